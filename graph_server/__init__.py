@@ -1,0 +1,1 @@
+"""Loads a shard of the graph, and serves walks and neighbours from it."""

@@ -1,0 +1,176 @@
+"""The graph as a worker sees it, in this process or on servers."""
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from graph_server.holder import Holder, graph_settings, visible_inputs
+from graph_server.ownership import Ownership
+from graph_server.service import ADMISSION_SECONDS, GraphService
+from graph_server.sources import Inputs
+from shardwalk_core import graph_pb2 as pb
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, unpack
+from shardwalk_core.cluster import Role
+from shardwalk_core.errors import Failure, JobError, ShardwalkError, Superseded, UserError
+from shardwalk_core.events import log
+from shardwalk_core.host import Host
+from shardwalk_core.ids import Ids
+from shardwalk_core.lists import Lists
+from shardwalk_core.parallel import spans
+from shardwalk_core.rpc import Direct, Endpoint
+from shardwalk_core.schema import Relation
+from shardwalk_core.settings import Config, differences
+from shardwalk_core.summary import GraphSummary
+
+if TYPE_CHECKING:
+    from shardwalk_core.rpc_client import Network
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Graph"]
+_RESTART = "Use the servers' config, or restart them with this one."
+
+
+class Graph:
+    def __init__(self, servers: Sequence[Endpoint], descriptions: list[pb.Description]) -> None:
+        self.servers = servers
+        self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
+        self.fingerprint = self.summary.fingerprint
+        self.ownership = Ownership(list(descriptions[0].run_starts), list(descriptions[0].run_owners))
+        self.is_local = isinstance(servers[0], Direct)
+        for server, description in zip(servers, descriptions, strict=True):
+            theirs = msgspec.json.decode(description.summary, type=GraphSummary)
+            if theirs.fingerprint != self.fingerprint:
+                cause = differences(theirs.contents(), self.summary.contents(), f"on {servers[0]}")
+                raise UserError(server, cause, "Every graph server must read the same edge files.")
+
+    @staticmethod
+    def load(config: Config, inputs: Inputs | None = None) -> "Graph":
+        holder = Holder(config)
+        holder.load(inputs)
+        service = GraphService(holder, Host())
+        return Graph([Direct(service)], [service.describe(pb.DescribeRequest())])
+
+    @staticmethod
+    def connect(config: Config, network: "Network", refresh: bool) -> "Graph":
+        """Waits for the servers, and checks that they hold the graph that `config` describes.
+
+        With `refresh`, they first look at their files again.
+        """
+        members = network.cluster.of(Role.GRAPH)
+        servers = [network.connect(member, SERVICE) for member in members]
+        try:
+            for member, server in zip(members, servers, strict=True):
+                found = server.call("Describe", pb.DescribeRequest())
+                network.cluster.check_peer(member, found.server_id, list(found.cluster))
+                if cause := differences(graph_settings(config), dict(found.settings), "there"):
+                    raise UserError(member, cause, _RESTART)
+                if refresh:
+                    server.call("Describe", pb.DescribeRequest(refresh=True))
+            descriptions = [_wait_until_ready(server) for server in servers]
+            graph = Graph(servers, descriptions)
+            for name, ours in (visible_inputs(config) if refresh else {}).items():
+                if all(ours != description.inputs[name] for description in descriptions):
+                    cause = f"its {name} edges are not those in {config.etype2files[name]}"
+                    raise UserError(members[0], cause, _RESTART)
+            return graph
+        except BaseException:
+            for server in servers:
+                server.close()
+            raise
+
+    def __enter__(self) -> "Graph":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for server in self.servers:
+            server.close()
+
+    def confirm(self) -> None:
+        """Waits for servers that have restarted, which must hold the same graph as before."""
+        for server in self.servers:
+            now = msgspec.json.decode(_wait_until_ready(server).summary, type=GraphSummary)
+            if now.fingerprint != self.fingerprint:
+                changes = differences(now.contents(), self.summary.contents(), "in the job")
+                remedy = "Run again to train on the new edges."
+                raise JobError(server, f"its graph changed during the job: {changes}", remedy)
+
+    def ids(self, rows: range) -> Iterator[Ids]:
+        """In pieces that fit a message."""
+        begin = rows.start
+        while begin < rows.stop:
+            end = min(rows.stop, begin + MESSAGE_BYTES // 8)
+            reply = self.servers[0].call("Nodes", pb.NodesRequest(graph=self.fingerprint, begin=begin, end=end))
+            ids = Ids.unpack(reply.id_text, reply.id_offsets)
+            yield ids
+            begin += len(ids)
+
+    def all_ids(self, rows: range) -> Ids:
+        return Ids.join(list(self.ids(rows)))
+
+    def strengths(self, direction: Relation, incoming: bool = False) -> Floats:
+        """The total weight of each source's edges, or each destination's."""
+        nodes = self.summary.type(direction.destination if incoming else direction.source)
+        request = pb.StrengthsRequest(
+            graph=self.fingerprint,
+            direction=self.summary.direction_number(direction),
+            incoming=incoming,
+        )
+        pieces = []
+        for span in spans(0, nodes.count, MESSAGE_BYTES // 4):
+            request.begin, request.end = span.start, span.stop
+            pieces.append(unpack(self.servers[0].call("Strengths", request).strengths, np.float32))
+        return np.concatenate(pieces)
+
+    def walks(
+        self, plan: pb.WalkPlan, numbers: range, readers: int = 1
+    ) -> tuple[RowArray, NDArray[np.uint16]]:
+        """The walks' nodes end to end, and their lengths."""
+        request = pb.WalksRequest(
+            graph=self.fingerprint, plan=plan, first=numbers.start, count=len(numbers), readers=readers
+        )
+        # Every worker picks the same server for the same walks.
+        server = self.servers[numbers.start // len(numbers) % len(self.servers)]
+        reply = server.call("Walks", request)
+        return unpack(reply.nodes, np.uint32), unpack(reply.lengths, np.uint16)
+
+    def lists(self, direction: Relation) -> Lists:
+        """All of a direction's edges, with both ends numbered within their types."""
+        number = self.summary.direction_number(direction)
+        replies = []
+        for server_id, server in enumerate(self.servers):
+            owned = self.ownership.rows(self.summary.type(direction.source), server_id)
+            request = pb.ListsRequest(
+                graph=self.fingerprint, direction=number, begin=owned.start, end=owned.stop
+            )
+            while request.begin < request.end:
+                replies.append(server.call("Lists", request))
+                request.begin += len(replies[-1].degrees) // 4
+        weights = np.concatenate([unpack(reply.weights, np.float32) for reply in replies])
+        return Lists.of_sizes(
+            np.concatenate([unpack(reply.degrees, np.uint32) for reply in replies]),
+            np.concatenate([unpack(reply.neighbours, np.uint32) for reply in replies]),
+            weights if len(weights) else None,
+        )
+
+
+def _wait_until_ready(server: Endpoint) -> pb.Description:
+    """A server that answers is making progress, so this has no time limit."""
+    next_notice = time.monotonic() + 1
+    while True:
+        description: pb.Description = server.call("Describe", pb.DescribeRequest())
+        if description.ready:
+            return description
+        if description.failure:
+            failure = msgspec.json.decode(description.failure, type=Failure)
+            raise msgspec.structs.replace(failure, place=f"{server}: {failure.place}").error()
+        if time.monotonic() > next_notice:
+            log.info("Waiting for %s (%s)", server, description.activity)
+            next_notice = time.monotonic() + 15
+        time.sleep(0.05)

@@ -1,0 +1,38 @@
+"""Joins the native router to the servers' endpoints."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graph_server.ownership import Ownership
+from shardwalk_core import _native
+from shardwalk_core import graph_pb2 as pb
+from shardwalk_core.arrays import RowArray, pack, unpack
+from shardwalk_core.rpc import Endpoint
+
+Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
+
+
+def make_router(
+    fingerprint: str, ownership: Ownership, servers: Sequence[Endpoint], calls: Executor
+) -> _native.Router:
+    def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
+        def put(server: Endpoint, parcel: Parcel) -> RowArray:
+            nodes, directions, arguments = parcel
+            if not len(nodes):
+                return nodes
+            request = pb.AskRequest(
+                graph=fingerprint,
+                has_edge=ask is _native.Ask.HAS_EDGE,
+                nodes=pack(nodes),
+                directions=pack(directions),
+                arguments=pack(arguments),
+            )
+            return unpack(server.call("Ask", request).answers, np.uint32)
+
+        return list(calls.map(put, servers, parcels))
+
+    return _native.Router(ownership.run_starts, ownership.run_owners, exchange)

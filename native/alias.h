@@ -1,0 +1,59 @@
+// Walker's alias method: an exact weighted draw in constant time.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "random.h"
+
+namespace shardwalk {
+
+struct AliasSlot {
+  float keep;      // The chance that a draw landing here stays.
+  uint32_t other;  // Where it goes otherwise.
+};
+
+inline uint32_t resolve(const AliasSlot& slot, uint32_t index, uint64_t bits) {
+  return fraction(bits) < slot.keep ? index : slot.other;
+}
+
+// Weights must not be negative, and at least one must be positive. `scaled` is scratch.
+inline void build_alias(std::span<const float> weights, AliasSlot* slots,
+                        std::vector<double>& scaled) {
+  const auto count = static_cast<uint32_t>(weights.size());
+  const double scale = count / std::accumulate(weights.begin(), weights.end(), 0.0);
+  scaled.resize(count);
+  for (uint32_t i = 0; i < count; ++i) {
+    scaled[i] = weights[i] * scale;
+    slots[i] = {1.0f, i};
+  }
+  const auto next_heavy = [&](uint32_t from) {
+    while (from < count && scaled[from] < 1) ++from;
+    return from;
+  };
+  uint32_t heavy = next_heavy(0);
+  for (uint32_t sweep = 0; sweep < count; ++sweep) {
+    // A donor that turns light behind the sweep is settled at once; one ahead of it waits.
+    for (uint32_t light = sweep; light <= sweep && heavy < count && scaled[light] < 1;) {
+      slots[light] = {static_cast<float>(scaled[light]), heavy};
+      scaled[heavy] -= 1 - scaled[light];
+      light = heavy;
+      heavy = next_heavy(heavy);
+    }
+  }
+}
+
+// Recovers each index's chance of being drawn, so the weights need not be stored as well.
+inline void alias_chances(std::span<const AliasSlot> slots, float* chances) {
+  const float per_slot = 1.0f / static_cast<float>(slots.size());
+  std::vector<double> sums(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    sums[i] += slots[i].keep;
+    sums[slots[i].other] += 1.0 - slots[i].keep;
+  }
+  for (size_t i = 0; i < slots.size(); ++i) chances[i] = static_cast<float>(sums[i]) * per_slot;
+}
+
+}  // namespace shardwalk

@@ -1,0 +1,147 @@
+#include "../packer.h"
+#include "arrays.h"
+
+namespace shardwalk::bindings {
+namespace {
+
+void bind_parsing(nb::module_& module) {
+  nb::class_<BadLine> bad_line(module, "BadLine");
+  nb::enum_<BadLine::Cause>(bad_line, "Cause")
+      .value("FIELD_COUNT", BadLine::kFieldCount)
+      .value("MISSING_VALUE", BadLine::kMissingValue)
+      .value("BAD_WEIGHT", BadLine::kBadWeight);
+  bad_line.def_ro("line", &BadLine::line).def_ro("cause", &BadLine::cause);
+
+  nb::class_<EdgeBatch>(module, "EdgeBatch")
+      .def(nb::init<>())
+      .def("__len__", [](const EdgeBatch& batch) { return batch.sources.size(); })
+      .def(
+          "parse",
+          [](EdgeBatch& batch, std::string_view block, char separator, bool weighted) {
+            return parse_edges(block, separator, weighted, batch);
+          },
+          "block"_a, "separator"_a, "weighted"_a, nb::keep_alive<1, 2>(), WithoutGil())
+      .def(
+          "add_numbers",
+          [](EdgeBatch& batch, Vector<const uint64_t> sources, Vector<const uint64_t> destinations,
+             Vector<const float> weights) {
+            batch.sources.reserve(sources.size());
+            batch.destinations.reserve(destinations.size());
+            for (uint64_t id : span_of(sources)) batch.sources.push_back(Id::of(id));
+            for (uint64_t id : span_of(destinations)) batch.destinations.push_back(Id::of(id));
+            batch.weights.insert(batch.weights.end(), weights.data(),
+                                 weights.data() + weights.size());
+          },
+          "sources"_a, "destinations"_a, "weights"_a, WithoutGil());
+
+  nb::class_<NodeBatch>(module, "NodeBatch")
+      .def(nb::init<>())
+      .def(
+          "parse",
+          [](NodeBatch& batch, std::string_view block, char separator) {
+            return parse_nodes(block, separator, batch);
+          },
+          "block"_a, "separator"_a, nb::keep_alive<1, 2>(), WithoutGil());
+}
+
+void bind_ids(nb::module_& module) {
+  nb::class_<IdTable>(module, "IdTable")
+      .def(nb::init<>())
+      .def("__len__", &IdTable::size)
+      .def(
+          "add_nodes",
+          [](IdTable& table, const NodeBatch& batch, std::string_view type) -> size_t {
+            const auto found = batch.ids_by_type.find(type);
+            if (found == batch.ids_by_type.end()) return 0;
+            std::vector<uint32_t> numbers(found->second.size());
+            table.intern(found->second, numbers.data());
+            return numbers.size();
+          },
+          "batch"_a, "node_type"_a, WithoutGil())
+      .def(
+          "number",
+          [](const IdTable& table, Vector<const bool> keep, uint32_t shard_count) {
+            Numbering order = without_gil([&] { return table.number(span_of(keep), shard_count); });
+            return std::tuple(to_numpy<Row>(std::move(order.row_of)),
+                              to_numpy<Row>(std::move(order.shard_starts)),
+                              to_numpy(std::move(order.ids)));
+          },
+          "keep"_a, "shard_count"_a);
+
+  module.def("match_ids",
+             [](Vector<const uint8_t> known_text, Vector<const uint64_t> known_offsets,
+                Vector<const uint8_t> wanted_text, Vector<const uint64_t> wanted_offsets) {
+               return to_numpy<uint32_t>(without_gil([&] {
+                 return match_ids(ids_of(known_text, known_offsets),
+                                  ids_of(wanted_text, wanted_offsets));
+               }));
+             });
+  module.def("take_ids", [](Vector<const uint8_t> text, Vector<const uint64_t> offsets,
+                            Vector<const uint32_t> positions) {
+    return to_numpy(
+        without_gil([&] { return take_ids(ids_of(text, offsets), span_of(positions)); }));
+  });
+}
+
+void bind_packing(nb::module_& module) {
+  nb::class_<EdgeLog>(module, "EdgeLog")
+      .def(
+          "__init__",
+          [](EdgeLog* log, int descriptor, bool weighted) {
+            new (log) EdgeLog(Spill(descriptor), weighted);
+          },
+          "descriptor"_a, "weighted"_a)
+      .def("add", &EdgeLog::add, WithoutGil())
+      .def("__len__", &EdgeLog::size)
+      .def_prop_ro("zero_weight_edges", &EdgeLog::zero_weight_edges)
+      .def_prop_ro("has_weights", &EdgeLog::has_weights)
+      .def_prop_ro("fingerprint", &EdgeLog::fingerprint)
+      .def("take_end", [](EdgeLog& log, size_t end) {
+        auto [counts, weights] = log.take_end(end);
+        return std::pair(to_numpy<uint64_t>(std::move(counts)),
+                         to_numpy<double>(std::move(weights)));
+      });
+
+  module.attr("BIT_PADDING") = kBitPadding;
+  module.def(
+      "plan_lists",
+      [](Vector<const uint64_t> degrees, Row destinations) {
+        return to_numpy<uint64_t>(
+            without_gil([&] { return plan_lists(span_of(degrees), destinations); }));
+      },
+      "degrees"_a, "destinations"_a);
+
+  nb::class_<Packer>(module, "Packer")
+      .def(
+          "__init__",
+          [](Packer* packer, int descriptor, Row first_source, Row destinations,
+             Vector<const uint64_t> starts, Vector<uint8_t> bytes, Vector<uint64_t> alias,
+             uint64_t bin_edges) {
+            new (packer) Packer(Spill(descriptor), first_source, destinations,
+                                structs_of<const ListStart>(starts), span_of(bytes),
+                                structs_of<AliasSlot>(alias), bin_edges);
+          },
+          "descriptor"_a, "first_source"_a, "destinations"_a, "starts"_a.noconvert(),
+          "packed"_a.noconvert(), "alias"_a.noconvert(), "bin_edges"_a, nb::keep_alive<1, 5>(),
+          nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
+      .def(
+          "scatter",
+          [](Packer& packer, const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
+             Vector<const Row> source_rows, Vector<const Row> destination_rows) {
+            packer.scatter(log, first, count, flipped, span_of(source_rows),
+                           span_of(destination_rows));
+          },
+          WithoutGil())
+      .def_prop_ro("bins", &Packer::bins)
+      .def("pack", &Packer::pack, WithoutGil());
+}
+
+}  // namespace
+
+void bind_loading(nb::module_& module) {
+  bind_parsing(module);
+  bind_ids(module);
+  bind_packing(module);
+}
+
+}  // namespace shardwalk::bindings

@@ -1,0 +1,12 @@
+// Compiled once for each instruction set. The build sets SHARDWALK_SET and SHARDWALK_LANES.
+#include "product.h"
+#include "skip_gram.h"
+
+#define SHARDWALK_QUOTE(name) #name
+#define SHARDWALK_NAME(name) SHARDWALK_QUOTE(name)
+
+namespace shardwalk::SHARDWALK_SET {
+
+extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET), skip_gram, multiply};
+
+}  // namespace shardwalk::SHARDWALK_SET

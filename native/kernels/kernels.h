@@ -1,0 +1,55 @@
+// The SIMD kernels. Each is written once, compiled for every instruction set, and chosen at run
+// time. This header and the kernels use no standard container: the linker could hand its AVX-512
+// copy to code that runs on any CPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shardwalk {
+
+// Kernels take rows whose length is a multiple of this many floats, padded with zeros.
+inline constexpr size_t kRowAlignment = 16;
+// This many pairs share their negatives.
+inline constexpr size_t kBatchPairs = 16;
+// A batch meets its negatives this many at a time, and its positives with the first group.
+inline constexpr size_t kNegativeGroup = 5;
+
+// Skip-gram with negative sampling, by plain SGD. For each group of negatives, all the batch's
+// scores are taken first, and the rows then move. Rows are shared between threads without locks.
+struct SkipGramBatches {
+  float* input_table;
+  float* output_table;
+  size_t width;
+  const uint32_t* inputs;     // kBatchPairs a batch.
+  const uint32_t* outputs;    // Likewise.
+  const uint32_t* negatives;  // negative_count a batch, rows of the output table.
+  size_t negative_count;
+  size_t pairs;  // The last batch may be short. Its spare entries must still name real rows.
+  float rate;
+  float bias;  // Added to every score.
+};
+
+// A product's columns must be a multiple of this.
+inline constexpr size_t kProductColumns = 16;
+
+// result = left · right, for blocks small enough to stay in cache. `left` may be transposed, by
+// swapping its two strides.
+struct Product {
+  const float* left;
+  size_t left_row_stride, left_inner_stride;
+  const float* right;
+  size_t right_stride;
+  float* result;
+  size_t result_stride;
+  size_t rows, inner, columns;
+  bool accumulate = false;  // Add to the result, not replace it.
+};
+
+struct Kernels {
+  const char* name;
+  void (*skip_gram)(const SkipGramBatches&);
+  void (*multiply)(const Product&);
+};
+
+}  // namespace shardwalk

@@ -1,0 +1,134 @@
+// The skip-gram step. See SkipGramBatches for its contract.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace shardwalk {
+namespace {
+
+struct BatchRows {
+  float* inputs[kBatchPairs];
+  float* outputs[kBatchPairs];
+  float* negatives[kNegativeGroup];
+};
+
+// Column k is for negative k. The positives take the column after the group's last.
+using Gradients = float[kNegativeGroup + 1][kBatchPairs];
+
+// Two pairs at a time fill 12 of AVX2's 16 registers with sums.
+template <size_t kNegatives, bool kPositives>
+inline void score(const BatchRows& rows, const BatchRows& next, const SkipGramBatches& job,
+                  Gradients& gradients) {
+  constexpr size_t kColumns = kNegatives + kPositives;
+  Floats partial[kColumns][kBatchPairs];
+  for (size_t pair = 0; pair < kBatchPairs; pair += 2) {
+    Floats sums[kColumns][2] = {};
+    const float* coming = next.negatives[pair / 2 < kNegatives ? pair / 2 : 0];
+    for (size_t at = 0; at < job.width; at += kLineFloats) {
+      __builtin_prefetch(coming + at, 1);
+      for (size_t j = 0; kPositives && j < 2; ++j) {
+        __builtin_prefetch(next.inputs[pair + j] + at, 1);
+        __builtin_prefetch(next.outputs[pair + j] + at, 1);
+      }
+    }
+    for (size_t at = 0; at < job.width; at += kLanes) {
+      const Floats inputs[2] = {load(rows.inputs[pair] + at), load(rows.inputs[pair + 1] + at)};
+      for (size_t k = 0; k < kNegatives; ++k) {
+        const Floats negative = load(rows.negatives[k] + at);
+        for (size_t j = 0; j < 2; ++j) sums[k][j] += inputs[j] * negative;
+      }
+      for (size_t j = 0; kPositives && j < 2; ++j) {
+        sums[kColumns - 1][j] += inputs[j] * load(rows.outputs[pair + j] + at);
+      }
+    }
+    for (size_t k = 0; k < kColumns; ++k) {
+      for (size_t j = 0; j < 2; ++j) partial[k][pair + j] = sums[k][j];
+    }
+  }
+  for (size_t k = 0; k < kColumns; ++k) {
+    const float label = k == kNegatives ? 1.0f : 0.0f;
+    for (size_t pair = 0; pair < kBatchPairs; pair += kLanes) {
+      const Floats logits = sum_each(&partial[k][pair]) + job.bias;
+      store(&gradients[k][pair], job.rate * (label - 1.0f / (1.0f + exponential(-logits))));
+    }
+  }
+}
+
+// A slice of the negatives and of their updates stays in registers while the pairs go by.
+template <size_t kNegatives, bool kPositives>
+inline void update(const BatchRows& rows, size_t pairs, size_t width, const Gradients& gradients) {
+  for (size_t at = 0; at < width; at += kLanes) {
+    Floats negatives[kNegatives], moves[kNegatives] = {};
+    for (size_t k = 0; k < kNegatives; ++k) negatives[k] = load(rows.negatives[k] + at);
+    for (size_t pair = 0; pair < pairs; ++pair) {
+      float* const input_at = rows.inputs[pair] + at;
+      const Floats input = load(input_at);
+      Floats moved = input;
+      if constexpr (kPositives) {
+        float* const output_at = rows.outputs[pair] + at;
+        const Floats output = load(output_at), gradient = splat(gradients[kNegatives][pair]);
+        moved += gradient * output;
+        store(output_at, output + gradient * input);
+      }
+      for (size_t k = 0; k < kNegatives; ++k) {
+        const Floats gradient = splat(gradients[k][pair]);
+        moved += gradient * negatives[k];
+        moves[k] += gradient * input;
+      }
+      store(input_at, moved);
+    }
+    for (size_t k = 0; k < kNegatives; ++k) {
+      store(rows.negatives[k] + at, load(rows.negatives[k] + at) + moves[k]);
+    }
+  }
+}
+
+template <bool kPositives, size_t kNegatives = kNegativeGroup>
+void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, size_t negatives,
+                 const SkipGramBatches& job) {
+  if constexpr (kNegatives > 1) {
+    if (negatives < kNegatives) {
+      return train_group<kPositives, kNegatives - 1>(rows, next, pairs, negatives, job);
+    }
+  }
+  Gradients gradients;
+  score<kNegatives, kPositives>(rows, next, job, gradients);
+  update<kNegatives, kPositives>(rows, pairs, job.width, gradients);
+}
+
+inline void find_negatives(const SkipGramBatches& job, size_t batch, size_t first, BatchRows& rows) {
+  for (size_t k = 0; k < kNegativeGroup && first + k < job.negative_count; ++k) {
+    const size_t row = job.negatives[batch * job.negative_count + first + k];
+    rows.negatives[k] = job.output_table + row * job.width;
+  }
+}
+
+inline void find_rows(const SkipGramBatches& job, size_t batch, BatchRows& rows) {
+  for (size_t pair = 0; pair < kBatchPairs; ++pair) {
+    rows.inputs[pair] = job.input_table + job.inputs[batch * kBatchPairs + pair] * job.width;
+    rows.outputs[pair] = job.output_table + job.outputs[batch * kBatchPairs + pair] * job.width;
+  }
+  find_negatives(job, batch, 0, rows);
+}
+
+void skip_gram(const SkipGramBatches& job) {
+  if (job.pairs == 0) return;
+  BatchRows both[2];
+  find_rows(job, 0, both[0]);
+  for (size_t batch = 0; batch * kBatchPairs < job.pairs; ++batch) {
+    const size_t left = job.pairs - batch * kBatchPairs;
+    const size_t pairs = left < kBatchPairs ? left : kBatchPairs;
+    BatchRows &rows = both[batch % 2], &next = both[1 - batch % 2];
+    find_rows(job, batch + (left > kBatchPairs), next);
+    train_group<true>(rows, next, pairs, job.negative_count, job);
+    for (size_t first = kNegativeGroup; first < job.negative_count; first += kNegativeGroup) {
+      find_negatives(job, batch, first, rows);
+      find_negatives(job, batch + (left > kBatchPairs), first, next);
+      train_group<false>(rows, next, pairs, job.negative_count - first, job);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardwalk

@@ -1,0 +1,133 @@
+#include "packer.h"
+
+#include <algorithm>
+
+namespace shardwalk {
+namespace {
+
+// A stable radix sort of records by their second word.
+template <size_t kWords>
+void sort_by_destination(std::vector<uint32_t>& records, Row destinations) {
+  constexpr unsigned kWidestDigit = 11;
+  const auto bits = static_cast<unsigned>(std::bit_width(destinations));
+  const auto width = static_cast<unsigned>(divide_up(bits, divide_up(bits, kWidestDigit)));
+  std::vector<uint32_t> sorted(records.size());
+  for (unsigned shift = 0; shift < bits; shift += width) {
+    const auto digit = [&](size_t i) { return records[i + 1] >> shift & low_mask(width); };
+    std::array<size_t, 1 << kWidestDigit> cursors{};
+    for (size_t i = 0; i < records.size(); i += kWords) cursors[digit(i)] += kWords;
+    std::exclusive_scan(cursors.begin(), cursors.end(), cursors.begin(), size_t{0});
+    for (size_t i = 0; i < records.size(); i += kWords) {
+      size_t& cursor = cursors[digit(i)];
+      std::copy_n(&records[i], kWords, &sorted[cursor]);
+      cursor += kWords;
+    }
+    records.swap(sorted);
+  }
+}
+
+// Parallel edges arrive in any order, and the store must not depend on it.
+void sort_weights_of_repeats(std::span<const uint32_t> neighbours, std::span<float> weights) {
+  for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
+    for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];) ++end;
+    if (end - begin > 1) std::ranges::sort(weights.subspan(begin, end - begin));
+  }
+}
+
+}  // namespace
+
+Packer::Packer(Spill spill, Row first_source, Row destinations, std::span<const ListStart> starts,
+               std::span<uint8_t> bytes, std::span<AliasSlot> alias, uint64_t bin_edges)
+    : spill_(spill),
+      first_source_(first_source),
+      destinations_(destinations),
+      starts_(starts),
+      bytes_(bytes),
+      alias_(alias) {
+  require(!starts.empty() && bytes.size() >= starts.back().byte + kBitPadding &&
+              (alias.empty() || alias.size() == starts.back().edge),
+          "the arrays do not fit the lists");
+  // Any two adjacent bins hold more than bin_edges, which keeps bin numbers within 16 bits.
+  bin_edges = std::max(bin_edges, starts.back().edge / (UINT16_MAX / 2 - 1) + 1);
+  const auto sources = static_cast<Row>(starts.size() - 1);
+  bin_of_.resize(sources);
+  bin_starts_.push_back(0);
+  for (Row source = 0; source < sources; ++source) {
+    const uint64_t with_this_one = starts[source + 1].edge - starts[bin_starts_.back()].edge;
+    if (source > bin_starts_.back() && with_this_one > bin_edges) bin_starts_.push_back(source);
+    bin_of_[source] = static_cast<uint16_t>(bin_starts_.size() - 1);
+  }
+  bin_starts_.push_back(sources);
+  filled_.resize(bins());
+}
+
+void Packer::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
+                     std::span<const Row> source_rows, std::span<const Row> destination_rows) {
+  std::vector<uint32_t> records = log.read(first, count);
+  const size_t log_words = log.record_words(), words = record_words();
+  std::vector<size_t> ends(bins());
+  size_t kept = 0;
+  for (size_t i = 0; i < records.size(); i += log_words) {
+    const uint32_t from = records[i + flipped], to = records[i + !flipped];
+    require(from < source_rows.size() && to < destination_rows.size(), "a node has no row");
+    records[kept] = source_rows[from] - first_source_;
+    records[kept + 1] = destination_rows[to];
+    if (log_words == 3) records[kept + 2] = records[i + 2];
+    kept += records[kept] < bin_of_.size() && records[kept + 1] != kNoRow ? log_words : 0;
+  }
+  for (size_t i = 0; i < kept; i += log_words) ends[bin_of_[records[i]]] += words;
+  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
+
+  std::vector<uint32_t> binned(kept / log_words * words);
+  for (size_t i = 0; i < kept; i += log_words) {
+    size_t& cursor = ends[bin_of_[records[i]]];
+    binned[cursor] = records[i];
+    binned[cursor + 1] = records[i + 1];
+    if (words == 3) binned[cursor + 2] = log_words == 3 ? records[i + 2] : std::bit_cast<Row>(1.0f);
+    cursor += words;
+  }
+  for (size_t bin = 0, begin = 0; bin < bins(); begin = ends[bin++]) {
+    const size_t size = ends[bin] - begin;
+    if (size == 0) continue;
+    const uint64_t edge = first_edge(bin) + std::atomic_ref(filled_[bin]).fetch_add(size / words);
+    spill_.write(edge * words, std::span(binned).subspan(begin, size));
+  }
+}
+
+void Packer::pack(size_t bin) {
+  require(bin < bins(), "no such bin");
+  const uint64_t base = first_edge(bin), edges = first_edge(bin + 1) - base;
+  require(filled_[bin] == edges, "the bin's edges differ from the degrees");
+  if (edges == 0) return;
+  const size_t words = record_words();
+  std::vector<uint32_t> records(edges * words);
+  spill_.read(base * words, records);
+  (words == 2 ? sort_by_destination<2> : sort_by_destination<3>)(records, destinations_);
+
+  const Row begin = bin_starts_[bin], end = bin_starts_[bin + 1];
+  std::vector<uint64_t> cursors(end - begin);
+  for (Row source = begin; source < end; ++source) {
+    cursors[source - begin] = starts_[source].edge - base;
+  }
+  std::vector<uint32_t> neighbours(edges);
+  std::vector<float> weights(alias_.empty() ? 0 : edges);
+  for (size_t i = 0; i < records.size(); i += words) {
+    const uint64_t position = cursors[records[i] - begin]++;
+    neighbours[position] = records[i + 1];
+    if (words == 3) weights[position] = std::bit_cast<float>(records[i + 2]);
+  }
+
+  std::vector<double> scratch;
+  for (Row source = begin; source < end; ++source) {
+    const ListStart& start = starts_[source];
+    const auto degree = static_cast<uint32_t>(starts_[source + 1].edge - start.edge);
+    const auto list = std::span(neighbours).subspan(start.edge - base, degree);
+    EliasFano(degree, destinations_).encode(list, bytes_.data() + start.byte);
+    if (weights.empty() || degree == 0) continue;
+    const auto list_weights = std::span(weights).subspan(start.edge - base, degree);
+    sort_weights_of_repeats(list, list_weights);
+    build_alias(list_weights, &alias_[start.edge], scratch);
+  }
+}
+
+}  // namespace shardwalk

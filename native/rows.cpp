@@ -1,0 +1,96 @@
+#include "rows.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+
+namespace shardwalk {
+namespace {
+
+template <typename From, typename To>
+void convert(Matrix<From> from, Matrix<To> to, auto each) {
+  require(from.rows == to.rows && from.columns == to.columns, "the rows differ in shape");
+  for (size_t row = 0; row < from.rows; ++row) {
+    std::transform(from[row], from[row] + from.columns, to[row], each);
+  }
+}
+
+}  // namespace
+
+void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float scale) {
+  for (size_t row = 0; row < rows.rows; ++row) {
+    const uint64_t row_key = random_at(key, first_row + row);
+    for (size_t column = 0; column < rows.columns; ++column) {
+      rows[row][column] = (2 * fraction(random_at(row_key, column)) - 1) * scale;
+    }
+  }
+}
+
+void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to) {
+  convert(from, to, [](float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    // Rounding could carry a NaN over into a zero.
+    return static_cast<uint16_t>((value == value ? bits + 0x7fff + (bits >> 16 & 1) : ~0u) >> 16);
+  });
+}
+
+void widen_rows(Matrix<const uint16_t> from, Matrix<float> to) {
+  convert(from, to, [](uint16_t value) { return std::bit_cast<float>(uint32_t{value} << 16); });
+}
+
+std::string format_rows(IdListView ids, Matrix<const float> rows) {
+  require(ids.size() == rows.rows && rows.columns > 0, "one id for each row is needed");
+  constexpr size_t kLongestFloat = 16;
+  std::string text, line(rows.columns * (kLongestFloat + 1), '\0');
+  text.reserve(rows.rows * rows.columns * 12);
+  for (size_t row = 0; row < rows.rows; ++row) {
+    char* end = line.data();
+    for (size_t column = 0; column < rows.columns; ++column) {
+      *end++ = column == 0 ? '\t' : ' ';
+      end = std::to_chars(end, end + kLongestFloat, rows[row][column]).ptr;
+    }
+    text.append(ids[row]).append(line.data(), end).push_back('\n');
+  }
+  return text;
+}
+
+std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns) {
+  IdList ids;
+  std::vector<float> values;
+  while (!text.empty()) {
+    const size_t id_end = text.find(columns == 0 ? '\n' : '\t');
+    require(id_end != text.npos, "a line is cut short");
+    ids.text.append(text.substr(0, id_end));
+    ids.offsets.push_back(ids.text.size());
+    const char *at = text.data() + id_end, *const end = text.data() + text.size();
+    for (size_t column = 0; column < columns; ++column) {
+      const auto [next, error] = std::from_chars(at + 1, end, values.emplace_back());
+      require(error == std::errc{} && next < end, "a value is not a number");
+      at = next;
+    }
+    require(*at == '\n', "a line has too many values");
+    text = {at + 1, end};
+  }
+  return {std::move(ids), std::move(values)};
+}
+
+std::string format_walks(std::span<const Row> nodes, std::span<const uint16_t> lengths,
+                         IdListView ids, std::span<const std::string> type_names,
+                         std::span<const Row> type_starts) {
+  require(!type_starts.empty() && type_starts[0] == 0 && type_starts.size() == type_names.size(),
+          "each type needs a name and a start");
+  std::string text;
+  for (uint16_t length : lengths) {
+    require(length > 0 && length <= nodes.size(), "the walks' lengths do not add up");
+    for (Row node : nodes.first(length)) {
+      require(node < ids.size(), "a walk names no node");
+      const auto type = std::ranges::upper_bound(type_starts, node) - type_starts.begin() - 1;
+      text.append(type_names[static_cast<size_t>(type)]).append(":").append(ids[node]).append(" ");
+    }
+    text.back() = '\n';
+    nodes = nodes.subspan(length);
+  }
+  return text;
+}
+
+}  // namespace shardwalk

@@ -1,0 +1,28 @@
+// Work on rows of a table: first values, the 16-bit wire form, and text.
+#pragma once
+
+#include <string>
+
+#include "ids.h"
+
+namespace shardwalk {
+
+// Uniform values within ±scale. A row's values depend on the key and its number alone.
+void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float scale);
+
+// To and from bfloat16, rounding to the nearest.
+void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to);
+void widen_rows(Matrix<const uint16_t> from, Matrix<float> to);
+
+// Lines of `id<TAB>v1 v2 …`, with the shortest digits that read back as the same floats.
+std::string format_rows(IdListView ids, Matrix<const float> rows);
+
+// Reads such lines back. With no columns, each line is an id alone.
+std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns);
+
+// Lines of space-separated `type:id`. Type t has the rows from type_starts[t] on.
+std::string format_walks(std::span<const Row> nodes, std::span<const uint16_t> lengths,
+                         IdListView ids, std::span<const std::string> type_names,
+                         std::span<const Row> type_starts);
+
+}  // namespace shardwalk

@@ -1,0 +1,1 @@
+"""Holds rows, leases out work, and writes part files."""

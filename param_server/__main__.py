@@ -1,0 +1,23 @@
+"""`python -m param_server`."""
+
+from typing import Any
+
+import click
+
+from shardwalk_core import command
+
+
+@click.command(context_settings=command.CONTEXT)
+@command.server_flags()
+@command.config_flags()
+@command.cluster_flags()
+def main(server_id: int, bind: str | None, **shared: Any) -> None:
+    """Hold a share of the rows, job after job, until stopped. Number 0 also leases out the work."""
+    from param_server.serve import serve
+
+    flags = command.Flags(**shared)
+    serve(flags, flags.config(), server_id, bind)
+
+
+if __name__ == "__main__":
+    command.run_command(main, "python -m param_server")

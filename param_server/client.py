@@ -1,0 +1,190 @@
+"""The tables as a worker or the coordinator sees them, in this process or on servers."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from google.protobuf.message import Message
+
+from param_server.service import ParameterService
+from shardwalk_core import params_pb2 as pb
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, pack, pack_rows, unpack_rows
+from shardwalk_core.checkpoint import Checkpoint, Manifest, Part, decode_manifest
+from shardwalk_core.errors import Superseded
+from shardwalk_core.ids import Ids
+from shardwalk_core.job import Layout
+from shardwalk_core.parallel import Pool, share, spans
+from shardwalk_core.rpc import Direct, Endpoint
+from shardwalk_core.cluster import Role
+
+if TYPE_CHECKING:
+    from shardwalk_core.rpc_client import Network
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Parameters"]
+COORDINATOR = pb.DESCRIPTOR.services_by_name["Coordinator"]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The rows first_row, first_row + partitions, …, and the lease or claim that holds them."""
+
+    table: str
+    lease: pb.Lease
+    holder: int
+    first_row: int = 0
+    partitions: int = 1
+    narrow: bool = False
+
+
+class Parameters:
+    def __init__(self, servers: Sequence[Endpoint]) -> None:
+        self.servers = servers
+        # Two calls for each server, so that one is packed while the other travels.
+        self._calls = Pool(2 * len(servers))
+
+    @staticmethod
+    def connect(network: "Network") -> "Parameters":
+        members = network.cluster.of(Role.PARAMETERS)
+        with contextlib.ExitStack() as on_failure:
+            servers = [network.connect(member, SERVICE) for member in members]
+            parameters = on_failure.enter_context(Parameters(servers))
+            for member, found in zip(members, parameters.describe(), strict=True):
+                network.cluster.check_peer(member, found.server_id, list(found.cluster))
+            on_failure.pop_all()
+        return parameters
+
+    def __enter__(self) -> "Parameters":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for server in self.servers:
+            server.close()
+        self._calls.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def local(self) -> ParameterService | None:
+        """The service itself, if it holds every row in this process."""
+        only = self.servers[0]
+        if len(self.servers) == 1 and isinstance(only, Direct):
+            assert isinstance(only.service, ParameterService)
+            return only.service
+        return None
+
+    def describe(self) -> list[pb.Description]:
+        return self._call_all("Describe", pb.Empty())
+
+    def open_tables(self, generation: str, layout: Layout) -> None:
+        request = pb.OpenRequest(generation=generation, layout=msgspec.json.encode(layout))
+        self._call_all("Open", request)
+
+    def close_tables(self, generation: str) -> None:
+        if generation:
+            self._call_all("Open", pb.OpenRequest(generation=generation))
+
+    def confirm(self, generation: str) -> None:
+        for server, description in zip(self.servers, self.describe(), strict=True):
+            if description.generation != generation:
+                raise Superseded(f"{server}: it has restarted")
+
+    def put_ids(
+        self, generation: str, nodes: int, ids_of: Callable[[range], Iterator[Ids]]
+    ) -> None:
+        for server_id, server in enumerate(self.servers):
+            rows = share(nodes, server_id, len(self.servers))
+            request = pb.PutIdsRequest(generation=generation, first_row=rows.start)
+            for ids in ids_of(rows):
+                request.id_text, request.id_offsets = pack(ids.text), pack(ids.offsets)
+                server.call("PutIds", request)
+                request.first_row += len(ids)
+
+    def pull(self, partition: Partition, nodes: int, into: Floats) -> None:
+        def pull_slice(piece: tuple[Endpoint, pb.Slice, Floats]) -> None:
+            server, wanted, rows = piece
+            unpack_rows(server.call("Pull", wanted).values, wanted.narrow, rows)
+
+        self._calls.each(pull_slice, self._slices(partition, nodes, into))
+
+    def overwrite(self, partition: Partition, nodes: int, values: Floats) -> None:
+        def write_slice(piece: tuple[Endpoint, pb.Slice, Floats]) -> None:
+            server, wanted, rows = piece
+            packed = pack_rows(rows, wanted.narrow)
+            server.call("Overwrite", pb.OverwriteRequest(slice=wanted, values=packed))
+
+        self._calls.each(write_slice, self._slices(partition, nodes, values))
+
+    def save(self, generation: str, task: str, name: str) -> list[Part]:
+        request = pb.SaveRequest(generation=generation, task=task, checkpoint=name)
+        return [part for reply in self._call_all("Save", request) for part in _parts(reply)]
+
+    def prune(self, generation: str, task: str, keep: list[str]) -> None:
+        # Server 0 goes first, because it has the manifests.
+        for server in self.servers:
+            server.call("Prune", pb.PruneRequest(generation=generation, task=task, keep=keep))
+
+    def lost_parts(self, manifest: Manifest) -> list[Part]:
+        """The parts that no server can read."""
+        lost = manifest.parts
+        for server in self.servers:
+            request = pb.PartList(
+                task=manifest.job.task, checkpoint=manifest.name, parts=msgspec.json.encode(lost)
+            )
+            intact = set(_parts(server.call("Verify", request)))
+            lost = [part for part in lost if part not in intact]
+        return lost
+
+    def manifests(self, task: str) -> list[Manifest]:
+        reply = self.servers[0].call("Manifests", pb.ManifestsRequest(task=task))
+        return [decode_manifest(data, self.servers[0]) for data in reply.manifests]
+
+    def checkpoint(self, save_dir: str, manifest: Manifest) -> Checkpoint:
+        """Reads the parts that are under `save_dir` there, and the others through the servers."""
+        folder = Path(save_dir, manifest.job.task, manifest.name)
+        return Checkpoint(folder, manifest, partial(self._fetch, manifest))
+
+    def _fetch(self, manifest: Manifest, part: Part) -> bytes | None:
+        request = pb.ReadPartRequest(task=manifest.job.task, checkpoint=manifest.name, part=part.file)
+        for server in self.servers:
+            pieces, request.offset = [], 0
+            while request.offset < part.size and (data := server.call("ReadPart", request).data):
+                pieces.append(data)
+                request.offset += len(data)
+            if pieces:
+                return b"".join(pieces)
+        return None
+
+    def _call_all(self, method: str, request: Message) -> list[Any]:
+        with ThreadPoolExecutor(len(self.servers)) as calls:
+            return list(calls.map(lambda server: server.call(method, request), self.servers))
+
+    def _slices(
+        self, partition: Partition, nodes: int, values: Floats
+    ) -> list[tuple[Endpoint, pb.Slice, Floats]]:
+        """Cuts a partition by server and message size, with the servers taking turns."""
+        first, stride = partition.first_row, partition.partitions
+        step = max(1, MESSAGE_BYTES // (4 * values.shape[1]))
+        pieces = []
+        for server_id, server in enumerate(self.servers):
+            owned = share(nodes, server_id, len(self.servers))
+            begin, end = (len(range(first, row, stride)) for row in (owned.start, owned.stop))
+            for turn, run in enumerate(spans(begin, min(end, len(values)), step)):
+                wanted = pb.Slice(
+                    generation=partition.lease.generation,
+                    table=partition.table,
+                    partitions=stride,
+                    first_row=first + run.start * stride,
+                    count=len(run),
+                    narrow=partition.narrow,
+                    holder=partition.holder,
+                    oldest_holder=partition.lease.oldest_holder,
+                )
+                pieces.append((turn, (server, wanted, values[run.start : run.stop])))
+        return [piece for _, piece in sorted(pieces, key=lambda entry: entry[0])]
+
+
+def _parts(reply: pb.PartList) -> list[Part]:
+    return msgspec.json.decode(reply.parts, type=list[Part])

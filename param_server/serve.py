@@ -1,0 +1,35 @@
+"""A parameter server's life: bind, then serve job after job until stopped."""
+
+import threading
+
+from param_server.client import COORDINATOR, SERVICE, Parameters
+from param_server.coordinator import LAST_SAVE_SECONDS, CoordinatorService
+from param_server.service import ParameterService
+from shardwalk_core.cluster import Address, Role
+from shardwalk_core.command import Flags, start_log
+from shardwalk_core.events import log
+from shardwalk_core.rpc import Direct
+from shardwalk_core.rpc_server import Server
+from shardwalk_core.settings import Config
+
+
+def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> None:
+    network = flags.network(config)
+    member = network.cluster.server(Role.PARAMETERS, server_id)
+    members = network.cluster.of(Role.PARAMETERS)
+    server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
+    start_log(config, f"param_server-{server_id}")
+    service = ParameterService(config, server, server_id, len(members), network.cluster.lines)
+    server.add(SERVICE, service)
+    coordinator = None
+    if server_id == 0:
+        others = [network.connect(other, SERVICE) for other in members[1:]]
+        coordinator = CoordinatorService(config.save_dir, Parameters([Direct(service), *others]))
+        server.add(COORDINATOR, coordinator)
+    with server.running():
+        server.set_ready(True)
+        log.info("Parameter server %d is ready on %s", server_id, bind or member.address)
+        log.info("It keeps its part files under %s", config.save_dir)
+        threading.Event().wait()
+    if coordinator:
+        coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)

@@ -1,0 +1,123 @@
+"""One server's share of a job's tables."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from shardwalk_core import _native, checkpoint
+from shardwalk_core import params_pb2 as pb
+from shardwalk_core.arrays import Floats, aligned_zeros, pack_rows, padded_width, unpack_rows
+from shardwalk_core.durable import sync_folder
+from shardwalk_core.errors import JobError, Superseded
+from shardwalk_core.ids import Ids
+from shardwalk_core.job import Layout
+from shardwalk_core.parallel import Pool, share, spans
+from shardwalk_core.rpc import MAX_MESSAGE_BYTES, require
+
+_INIT_ROWS = 1 << 14
+
+
+class Tables:
+    def __init__(self, layout: Layout, server_id: int, servers: int, pool: Pool) -> None:
+        self.layout, self.server_id = layout, server_id
+        self.rows = share(layout.nodes, server_id, servers)
+        self.padded: dict[str, Floats] = {}
+        self.values: dict[str, Floats] = {}
+        for spec in layout.tables:
+            width = padded_width(spec.columns) if spec.padded else spec.columns
+            self.padded[spec.name] = aligned_zeros(len(self.rows), width)
+            self.values[spec.name] = self.padded[spec.name][:, : spec.columns]
+            if spec.init_scale:
+                key = xxhash.xxh3_64_intdigest(spec.name.encode(), seed=layout.seed)
+                self._randomise(self.values[spec.name], key, spec.init_scale, pool)
+        self._id_pieces: dict[int, Ids] = {}
+        self._ids: Ids | None = None
+        self._holders: dict[tuple[str, int, int], int] = {}
+        self._oldest_holder = 0
+        self._lock = threading.Lock()
+        self._partition_locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
+
+    @property
+    def size(self) -> int:
+        return sum(values.nbytes for values in self.padded.values())
+
+    def put_ids(self, first_row: int, ids: Ids) -> None:
+        require(self.rows.start <= first_row <= self.rows.stop - len(ids), "not this server's rows")
+        with self._lock:
+            if self._ids is not None:
+                return
+            self._id_pieces[first_row] = ids
+            if sum(map(len, self._id_pieces.values())) == len(self.rows):
+                self._ids = Ids.join([self._id_pieces.pop(row) for row in sorted(self._id_pieces)])
+
+    def pull(self, wanted: pb.Slice) -> bytes:
+        rows = self._rows(wanted)
+        with self._hold(wanted):
+            self._fence(wanted)
+            return pack_rows(rows, wanted.narrow)
+
+    def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
+        rows = self._rows(wanted)
+        require(len(values) == rows.size * (2 if wanted.narrow else 4), "the values do not fit")
+        with self._hold(wanted):
+            self._fence(wanted)
+            unpack_rows(values, wanted.narrow, rows)
+
+    def save(self, folder: Path) -> list[checkpoint.Part]:
+        """Rows may move meanwhile. A part then holds a little more training than is recorded."""
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = list(self._write_parts(folder))
+        sync_folder(folder)
+        sync_folder(folder.parent)
+        return parts
+
+    def _write_parts(self, folder: Path) -> Iterator[checkpoint.Part]:
+        step = max(1, checkpoint.PART_BYTES // sum(4 * spec.columns for spec in self.layout.tables))
+        runs = [
+            (of_type.name, run)
+            for of_type in self.layout.types
+            for run in spans(max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step)
+        ]
+        for number, (node_type, run) in enumerate(runs):
+            require(self._ids is not None, "the rows have no ids yet")
+            assert self._ids is not None
+            begin, end = run.start - self.rows.start, run.stop - self.rows.start
+            tables = {name: values[begin:end].copy() for name, values in self.values.items()}
+            if not all(np.isfinite(values).all() for values in tables.values()):
+                cause = "some vectors are no longer finite, so they were not saved"
+                raise JobError("training", cause, "Lower lr. The last good checkpoint is kept.")
+            path = folder / f"part-{self.server_id:05}-{number:05}.safetensors"
+            yield checkpoint.write_part(path, node_type, run.start, self._ids.slice(begin, end), tables)
+
+    def _randomise(self, values: Floats, key: int, scale: float, pool: Pool) -> None:
+        def fill(run: range) -> None:
+            _native.randomise_rows(values[run.start : run.stop], self.rows[run.start], key, scale)
+
+        pool.each(fill, spans(0, len(values), _INIT_ROWS))
+
+    def _rows(self, wanted: pb.Slice) -> Floats:
+        require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
+        first = wanted.first_row - self.rows.start
+        rows = self.values[wanted.table][first :: wanted.partitions][: wanted.count]
+        require(len(rows) == wanted.count, "not this server's rows")
+        require(rows.nbytes < MAX_MESSAGE_BYTES, "too many rows for one call")
+        return rows
+
+    def _hold(self, wanted: pb.Slice) -> threading.Lock:
+        with self._lock:
+            return self._partition_locks[_partition(wanted)]
+
+    def _fence(self, wanted: pb.Slice) -> None:
+        with self._lock:
+            self._oldest_holder = max(self._oldest_holder, wanted.oldest_holder)
+            if wanted.holder < max(self._oldest_holder, self._holders.get(_partition(wanted), 0)):
+                raise Superseded("the partition has a later holder")
+            self._holders[_partition(wanted)] = wanted.holder
+
+
+def _partition(wanted: pb.Slice) -> tuple[str, int, int]:
+    return wanted.table, wanted.partitions, wanted.first_row % wanted.partitions

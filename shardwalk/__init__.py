@@ -1,0 +1,1 @@
+"""Node embeddings from edge files, on CPUs."""

@@ -1,0 +1,3 @@
+from shardwalk.cli import main
+
+main()

@@ -1,0 +1,154 @@
+"""Looks at a running cluster, and ends it."""
+
+import contextlib
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+
+from graph_server.client import SERVICE as GRAPH
+from param_server.client import COORDINATOR
+from param_server.client import SERVICE as PARAMETERS
+from shardwalk_core import graph_pb2, params_pb2
+from shardwalk_core.cluster import Member, Role
+from shardwalk_core.errors import Failure, JobError, UserError
+from shardwalk_core.events import log
+from shardwalk_core.job import JobStatus
+from shardwalk_core.machine import Usage
+from shardwalk_core.rpc import Unreachable
+from shardwalk_core.rpc_client import Network
+from shardwalk_core.units import count_text, plural, size_text
+from trainer.session import job_status
+
+_STOP_SECONDS = 30.0
+
+
+class ServerState(msgspec.Struct, kw_only=True):
+    address: str
+    reachable: bool = False
+    ready: bool = False
+    state: str = ""
+    usage: Usage = Usage()
+
+
+class GraphServerState(ServerState, kw_only=True):
+    stored_edges: int = 0
+    adjacency_bytes: int = 0
+    walk_steps: int = 0
+
+
+class ParamServerState(ServerState, kw_only=True):
+    table_bytes: int = 0
+
+
+class Survey(msgspec.Struct):
+    graph_servers: list[GraphServerState]
+    param_servers: list[ParamServerState]
+    job: JobStatus | None
+
+    def require_all(self) -> None:
+        servers: list[ServerState] = [*self.graph_servers, *self.param_servers]
+        if silent := [server.address for server in servers if not server.reachable]:
+            remedy = "Start the server, or run `shardwalk check` to see why it cannot be reached."
+            raise JobError(", ".join(silent), "no answer", remedy)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{role.value} {number} at {server.address}: {server.state}"
+            for role, servers in ((Role.GRAPH, self.graph_servers), (Role.PARAMETERS, self.param_servers))
+            for number, server in enumerate(servers)
+        ]
+        if job := self.job:
+            lines.append(
+                f"job {job.job_id} of task {job.task}: {job.state}, {job.share_done:.0%} done, "
+                f"{count_text(job.pairs)} pairs, {plural(len(job.workers), 'worker')}"
+            )
+        return "\n".join(lines)
+
+
+def survey(network: Network) -> Survey:
+    with ThreadPoolExecutor(64) as calls:
+        states = list(calls.map(lambda member: _state(network, member), network.cluster.servers))
+    holders = [state for state in states if isinstance(state, ParamServerState)]
+    job = None
+    if holders and holders[0].reachable:
+        first = network.cluster.of(Role.PARAMETERS)[0]
+        with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
+            job = job_status(coordinator)
+    return Survey([s for s in states if isinstance(s, GraphServerState)], holders, job)
+
+
+def usages(network: Network) -> dict[Role, list[Usage]]:
+    """Waits for each server."""
+    return {
+        role: [_usage(describe(network, member)) for member in network.cluster.of(role)]
+        for role in (Role.GRAPH, Role.PARAMETERS)
+    }
+
+
+def describe(network: Network, member: Member) -> Any:
+    is_graph = member.role is Role.GRAPH
+    return _call(network, member, "Describe", graph_pb2.DescribeRequest() if is_graph else params_pb2.Empty())
+
+
+def stop_servers(network: Network) -> None:
+    """Returns once the ports are free."""
+    holders = network.cluster.of(Role.PARAMETERS)
+    # The coordinator needs the other parameter servers for a last checkpoint.
+    for group in (holders[:1], holders[1:] + network.cluster.of(Role.GRAPH)):
+        with ThreadPoolExecutor(64) as calls:
+            list(calls.map(lambda member: _stop(network, member), group))
+
+
+def _stop(network: Network, member: Member) -> None:
+    try:
+        request = graph_pb2.StopRequest() if member.role is Role.GRAPH else params_pb2.Empty()
+        _call(network, member, "Stop", request)
+    except Unreachable:
+        log.info("%s does not answer, so it is taken as stopped", member)
+        return
+    deadline = time.monotonic() + _STOP_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((member.address.host, member.address.port), timeout=1).close()
+        except OSError:
+            log.info("Stopped %s", member)
+            return
+        time.sleep(0.05)
+    raise JobError(member, "it was told to stop, and still holds its port", "See its log.")
+
+
+def _call(network: Network, member: Member, method: str, request: Any) -> Any:
+    service = GRAPH if member.role is Role.GRAPH else PARAMETERS
+    with contextlib.closing(network.connect(member, service)) as server:
+        return server.call(method, request)
+
+
+def _usage(description: Any) -> Usage:
+    return msgspec.json.decode(description.usage, type=Usage)
+
+
+def _state(network: Network, member: Member) -> ServerState:
+    address = str(member.address)
+    kind = GraphServerState if member.role is Role.GRAPH else ParamServerState
+    try:
+        found = describe(network, member)
+    except Unreachable as error:
+        return kind(address=address, state=error.cause)
+    state = kind(address=address, reachable=True, ready=True, usage=_usage(found))
+    if isinstance(state, ParamServerState):
+        state.table_bytes = found.table_bytes
+        state.state = f"ready, {size_text(found.table_bytes)} of rows"
+    elif found.ready:
+        state.stored_edges, state.adjacency_bytes = found.stored_edges, found.adjacency_bytes
+        state.walk_steps = found.walk_steps
+        state.state = (
+            f"ready, {count_text(found.stored_edges)} stored edges in "
+            f"{size_text(found.adjacency_bytes)}, {count_text(found.walk_steps)} walk steps served"
+        )
+    else:
+        failure = found.failure and msgspec.json.decode(found.failure, type=Failure)
+        state.ready, state.state = False, f"failed: {failure.error()}" if failure else found.activity
+    return state

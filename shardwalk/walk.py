@@ -1,0 +1,45 @@
+"""`shardwalk walk`: one epoch's walks as text."""
+
+import dataclasses
+import sys
+
+from graph_server.client import Graph
+from shardwalk_core import _native
+from shardwalk_core.command import Flags
+from shardwalk_core.machine import allowed_cores
+from shardwalk_core.parallel import Pool, spans
+from shardwalk_core.rpc import Unreachable
+from shardwalk_core.rpc_client import Network
+from shardwalk_core.sizing import LOCAL_CHUNK_NODES
+from trainer.walks import Walking
+from trainer.worker import job_is_running
+
+
+def _is_training(network: Network) -> bool:
+    """Walks need no parameter server, so none is waited for."""
+    try:
+        return job_is_running(dataclasses.replace(network, patience=0))
+    except Unreachable:
+        return False
+
+
+def print_walks(flags: Flags) -> None:
+    config = flags.config()
+    if flags.ip_config:
+        network = flags.network(config)
+        graph = Graph.connect(config, network, refresh=not _is_training(network))
+    else:
+        graph = Graph.load(config)
+    with graph, Pool(config.threads or allowed_cores()) as pool:
+        walking, types = Walking.of(config, graph.summary), graph.summary.types
+        ids = graph.all_ids(range(graph.summary.nodes))
+        names, starts = [str(rows.name) for rows in types], [rows.first for rows in types]
+
+        def as_text(numbers: range) -> memoryview:
+            nodes, lengths = graph.walks(walking.plan, numbers)
+            return _native.format_walks(nodes, lengths, ids.text, ids.offsets, names, starts).data
+
+        pieces = spans(0, walking.walks_per_epoch, LOCAL_CHUNK_NODES // config.walk_len)
+        for text in pool.stream(as_text, pieces):
+            sys.stdout.buffer.write(text)
+        sys.stdout.flush()

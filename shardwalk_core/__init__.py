@@ -1,0 +1,1 @@
+"""What every role needs: settings, addresses, calls, stored formats and the compiled core."""

@@ -1,0 +1,51 @@
+"""Array types, and packed arrays as messages carry them."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk_core import _native
+
+Floats = NDArray[np.float32]
+RowArray = NDArray[np.uint32]
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+# gRPC is cheapest for each byte in messages of about this size.
+MESSAGE_BYTES = 4 << 20
+_CACHE_LINE_FLOATS = 16
+
+
+def pack(array: NDArray[Any]) -> bytes:
+    return array.tobytes()
+
+
+def unpack(data: bytes, element: type[Scalar]) -> NDArray[Scalar]:
+    """A read-only view. Raises ValueError if the length does not fit."""
+    return np.frombuffer(data, element)
+
+
+def pack_rows(rows: Floats, narrow: bool) -> bytes:
+    if not narrow:
+        return pack(rows)
+    halves = np.empty(rows.shape, np.uint16)
+    _native.narrow_rows(rows, halves)
+    return pack(halves)
+
+
+def unpack_rows(data: bytes, narrow: bool, into: Floats) -> None:
+    if narrow:
+        _native.widen_rows(unpack(data, np.uint16).reshape(into.shape), into)
+    else:
+        into[...] = unpack(data, np.float32).reshape(into.shape)
+
+
+def padded_width(columns: int) -> int:
+    return -(-columns // _native.ROW_ALIGNMENT) * _native.ROW_ALIGNMENT
+
+
+def aligned_zeros(rows: int, width: int) -> Floats:
+    """A table that starts on a cache line."""
+    memory = np.zeros(rows * width + _CACHE_LINE_FLOATS, np.float32)
+    skip = -(memory.ctypes.data // memory.itemsize) % _CACHE_LINE_FLOATS
+    return memory[skip : skip + rows * width].reshape(rows, width)

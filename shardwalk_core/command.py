@@ -1,0 +1,208 @@
+"""What the commands share: flags, exit codes and signals. It imports little, so --help is quick."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from shardwalk_core.cluster import Cluster
+    from shardwalk_core.rpc_client import Network
+    from shardwalk_core.security import Security
+    from shardwalk_core.settings import Config
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
+
+# A supervisor sets this for its children, and holds their standard input open.
+LIFELINE_VARIABLE = "SHARDWALK_LIFELINE"
+CONTEXT = {
+    "token_normalize_func": lambda name: name.replace("-", "_"),
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 100,
+}
+PATH = click.Path(path_type=Path)
+
+
+class Terminated(BaseException):
+    """SIGTERM, raised in the main thread as Ctrl-C is."""
+
+
+def _stacked(*options: Decorator[Function]) -> Decorator[Function]:
+    def decorate(function: Function) -> Function:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def config_flags(default: str | None = None, required: bool = True) -> Decorator[Function]:
+    choice: dict[str, Any] = {"default": default} if default else {"required": required}
+    return _stacked(
+        click.option("--conf", "--config", "conf", metavar="FILE", help="The config.", **choice),
+        click.option(
+            "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
+        ),
+    )
+
+
+def cluster_flags() -> Decorator[Function]:
+    return _stacked(
+        click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster's list."),
+        click.option("--token_file", type=PATH, help="Holds the token. Or set SHARDWALK_TOKEN."),
+        click.option("--tls_dir", type=PATH, help="Holds ca.pem, cert.pem and key.pem, for TLS."),
+        click.option("--insecure", is_flag=True, help="Serve other machines with no token."),
+    )
+
+
+def server_flags() -> Decorator[Function]:
+    return _stacked(
+        click.option(
+            "--server_id",
+            type=click.IntRange(0),
+            default=0,
+            help="Which of this role's lines in the list to serve, from 0.",
+        ),
+        click.option("--bind", metavar="HOST:PORT", help="Listen here, behind a port mapping."),
+    )
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The values of config_flags() and cluster_flags()."""
+
+    conf: str | None = None
+    overrides: tuple[str, ...] = ()
+    ip_config: Path | None = None
+    token_file: Path | None = None
+    tls_dir: Path | None = None
+    insecure: bool = False
+
+    def config(self, *overrides: str) -> "Config":
+        from shardwalk_core.config import find_config, load_config
+
+        assert self.conf is not None
+        return load_config(find_config(self.conf), [*self.overrides, *overrides])
+
+    def security(self) -> "Security":
+        from shardwalk_core.security import Security
+
+        return Security.load(self.token_file, self.insecure, self.tls_dir)
+
+    def network(self, config: "Config | None", cluster: "Cluster | None" = None) -> "Network":
+        """Without a config, calls are tried once."""
+        from shardwalk_core.cluster import Cluster
+        from shardwalk_core.config import uses_toy_data
+        from shardwalk_core.errors import UserError
+        from shardwalk_core.rpc_client import Network
+
+        cluster = cluster or Cluster.find(self.ip_config)
+        remote = [member for member in cluster.members if not member.address.is_loopback]
+        if config and remote and uses_toy_data(config):
+            raise UserError(
+                remote[0].place,
+                f"{remote[0].address} is not on loopback, but {self.conf} uses the toy data",
+                "Pass --conf with a config that names your own edge files.",
+            )
+        return Network(cluster, self.security(), config.wait_seconds if config else 0)
+
+    def config_words(self) -> list[str]:
+        assert self.conf is not None
+        return ["--conf", self.conf, *(word for one in self.overrides for word in ("--set", one))]
+
+    def cluster_words(self) -> list[str]:
+        paths = {"ip_config": self.ip_config, "token_file": self.token_file, "tls_dir": self.tls_dir}
+        return [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
+
+    def command_line(self, program: str) -> str:
+        """Another command with the same config and cluster, to paste into a shell."""
+        return f"{program} {shlex.join(self.config_words() + self.cluster_words())}"
+
+
+def start_log(config: "Config", process: str) -> None:
+    from shardwalk_core.events import keep_in_file
+
+    keep_in_file(log_path(config, process))
+
+
+def log_path(config: "Config", process: str) -> Path:
+    return Path(config.log_dir, config.task_name, f"{process}.log")
+
+
+def note_toy_data(config: "Config") -> None:
+    from shardwalk_core.config import uses_toy_data
+    from shardwalk_core.events import log
+
+    if uses_toy_data(config):
+        log.info("This config uses the bundled toy data. Set etype2files to train on your own.")
+
+
+def run_command(command: click.Command, name: str) -> NoReturn:
+    """Runs a command as the whole process, and exits with its code."""
+    # Nothing here uses numpy's threaded BLAS, whose idle threads spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    signal.signal(signal.SIGTERM, _raise_terminated)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if supervised := bool(os.environ.pop(LIFELINE_VARIABLE, None)):
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    code = _exit_code(command, name, supervised)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            code = code or 1
+    # Every file is closed by now. Threads that still wait on a lost server must not hold us up.
+    os._exit(code)
+
+
+def _exit_code(command: click.Command, name: str, supervised: bool) -> int:
+    from shardwalk_core import events
+    from shardwalk_core.errors import ShardwalkError, Superseded
+
+    events.show_on_console(supervised)
+    try:
+        with command.make_context(name, sys.argv[1:]) as context:
+            command.invoke(context)
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except ShardwalkError as error:
+        events.log.error("%s", error)
+        return error.exit_code
+    except Superseded as error:
+        events.log.error("%s. Run the command again.", error)
+        return 1
+    except MemoryError:
+        events.log.error("out of memory. Run `shardwalk estimate` to size the job.")
+        return 1
+    except BrokenPipeError:
+        # The reader of our output, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (KeyboardInterrupt, Terminated) as stop:
+        events.log.info("Stopped by %s.", "SIGTERM" if isinstance(stop, Terminated) else "Ctrl-C")
+        return 1
+    except Exception:
+        events.log.exception("this is a fault in Shardwalk. Please report it.")
+        return 1
+    return 0
+
+
+def _raise_terminated(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def _exit_with_supervisor() -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    os._exit(1)

@@ -1,0 +1,60 @@
+"""The errors that end a command without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+import msgspec
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An error as it travels between processes."""
+
+    place: str
+    cause: str
+    remedy: str
+    user_must_fix: bool
+
+    def error(self) -> "ShardwalkError":
+        kind = UserError if self.user_must_fix else JobError
+        return kind(self.place, self.cause, self.remedy)
+
+
+class ShardwalkError(Exception):
+    exit_code = 1
+
+    def __init__(self, place: object, cause: str, remedy: str) -> None:
+        super().__init__(str(place), cause, remedy)
+        self.place, self.cause, self.remedy = str(place), cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}. {self.remedy}"
+
+    def failure(self) -> Failure:
+        return Failure(self.place, self.cause, self.remedy, isinstance(self, UserError))
+
+
+class UserError(ShardwalkError):
+    """The config, the data or the flags must change, so a retry is useless."""
+
+    exit_code = 2
+
+
+class JobError(ShardwalkError):
+    """The job cannot go on now, though a retry may succeed."""
+
+
+class Superseded(Exception):
+    """The call named a job, lease or graph that is no longer the current one."""
+
+
+def nearest_hint(wrong: str, valid: Iterable[str]) -> str:
+    """A remedy for a misspelt name."""
+    names = sorted(valid)
+    if close := difflib.get_close_matches(wrong, names, n=1, cutoff=0.5):
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {', '.join(names)}."
+
+
+def excerpt(text: str, limit: int = 80) -> str:
+    """Users' text, made safe and short enough for a message."""
+    return repr(text[:limit]) + ("…" if len(text) > limit else "")

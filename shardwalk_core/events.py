@@ -1,0 +1,158 @@
+"""One stream of events, and the console and log file that read it.
+
+The stream is a standard logger. A record with a `progress` attribute redraws a bar on a terminal,
+and anywhere else becomes a plain line now and then.
+"""
+
+import json
+import logging
+import logging.handlers
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwalk_core.units import duration_text
+
+log = logging.getLogger("shardwalk")
+
+_LOG_FILE_BYTES = 5 << 20
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How far an activity has come."""
+
+    activity: str
+    share: float
+    figures: str
+    seconds: float
+    ended: bool
+
+    def __str__(self) -> str:
+        return f"{self.activity}: {self.share:.0%} {self.figures}".rstrip()
+
+
+@dataclass(frozen=True)
+class Event:
+    """A record as a child process hands it to its supervisor, in one line of JSON."""
+
+    level: int
+    text: str
+    progress: Stage | None = None
+
+    @staticmethod
+    def decode(line: bytes) -> "Event":
+        """Anything else that a process prints is kept as text."""
+        import msgspec
+
+        try:
+            return msgspec.json.decode(line, type=Event)
+        except (msgspec.DecodeError, UnicodeError):
+            return Event(logging.INFO, line.decode(errors="replace").rstrip())
+
+    def emit(self) -> None:
+        log.log(self.level, "%s", self.text, extra={"progress": self.progress})
+
+
+class Progress:
+    """Reports a long activity."""
+
+    def __init__(self, activity: str, share: float = 0.0) -> None:
+        self._started, self._first_share = time.monotonic(), share
+        self.detail = ""
+        self.stage = Stage(activity, share, "", 0.0, ended=False)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def update(self, share: float, detail: str) -> None:
+        self.detail, gained = detail, share - self._first_share
+        left = self.seconds * max(0.0, 1 - share) / gained if gained > 0 else None
+        self._report(share, "" if left is None else f"{duration_text(left)} left", ended=False)
+
+    def end(self) -> None:
+        self._report(1.0, duration_text(self.seconds), ended=True)
+
+    def _report(self, share: float, timing: str, ended: bool) -> None:
+        figures = ", ".join(filter(None, [self.detail, timing]))
+        self.stage = Stage(self.stage.activity, min(share, 1.0), figures, self.seconds, ended)
+        Event(logging.INFO, str(self.stage), self.stage).emit()
+
+
+class _Thinned(logging.Filter):
+    """Lets progress through at first each few seconds, and later each minute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_line = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        progress: Stage | None = getattr(record, "progress", None)
+        if progress is None or progress.ended:
+            return True
+        now = time.monotonic()
+        if min(now - self._last_line, progress.seconds) < min(2 + progress.seconds / 5, 60):
+            return False
+        self._last_line = now
+        return True
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return super().formatMessage(record) + label + record.message
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event = Event(record.levelno, super().format(record), getattr(record, "progress", None))
+        return json.dumps(asdict(event))
+
+
+class _Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        progress: Stage | None = getattr(record, "progress", None)
+        if progress is not None and not progress.ended:
+            if self._bar is None:
+                layout = "{desc}: {percentage:3.0f}%|{bar:20}|{postfix}"
+                self._bar = tqdm(desc=progress.activity, total=1.0, bar_format=layout, leave=False)
+            self._bar.set_postfix_str(progress.figures, refresh=False)
+            self._bar.update(progress.share - self._bar.n)
+            return
+        if self._bar is not None and (progress is not None or record.levelno >= logging.ERROR):
+            self._bar.close()
+            self._bar = None
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def show_on_console(supervised: bool) -> None:
+    handler = _Terminal() if sys.stderr.isatty() and not supervised else logging.StreamHandler()
+    handler.setFormatter(_Json() if supervised else _Lines("%(message).0s"))
+    if not (supervised or sys.stderr.isatty()):
+        handler.addFilter(_Thinned())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
+def keep_in_file(path: Path) -> None:
+    """Also writes the stream to a file, which rolls over so that it stays small."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = logging.handlers.RotatingFileHandler(
+            path, maxBytes=_LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
+        )
+    except OSError as error:
+        log.warning("no log file at %s: %s. Set log_dir to keep one.", path, error.strerror)
+        return
+    handler.addFilter(_Thinned())
+    handler.setFormatter(_Lines("%(asctime)s "))
+    log.addHandler(handler)

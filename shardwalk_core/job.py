@@ -1,0 +1,107 @@
+"""A job: what it trains, how far it has come, and what that cost. Calls and manifests carry these."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from shardwalk_core.machine import Usage
+from shardwalk_core.settings import FOLDER_NAME, differences
+from shardwalk_core.summary import GraphSummary, TypeRows, digest
+
+MAX_UNITS = 4096
+
+
+class TableSpec(msgspec.Struct, frozen=True):
+    """A table with one row for each node."""
+
+    name: Annotated[str, Meta(pattern=r"^\w[\w.]{0,99}\Z")]
+    columns: Annotated[int, Meta(ge=1, le=65_536)]
+    init_scale: float = 0.0
+    """Rows start uniform within plus and minus this."""
+    padded: bool = False
+    """Held as wide as the skip-gram kernel needs."""
+
+
+class Layout(msgspec.Struct, frozen=True):
+    types: list[TypeRows]
+    tables: list[TableSpec]
+    seed: Annotated[int, Meta(ge=0)]
+
+    @property
+    def nodes(self) -> int:
+        return sum(rows.count for rows in self.types)
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """A job is `total` items, walks or steps, in episodes. An episode's units are leased out."""
+
+    total: Annotated[int, Meta(ge=1)]
+    episode_size: Annotated[int, Meta(ge=1)]
+    least_units: Annotated[int, Meta(ge=1, le=MAX_UNITS)] = 1
+    reviewed: bool = False
+    """After each episode one worker judges the model, and may change the total."""
+
+
+class JobSpec(msgspec.Struct, frozen=True):
+    task: Annotated[str, Meta(pattern=FOLDER_NAME)]
+    settings: dict[str, str]
+    graph: GraphSummary
+    layout: Layout
+    plan: Plan
+    save_seconds: Annotated[float, Meta(gt=0)]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.settings, self.graph.fingerprint])
+
+    def differences(self, other: "JobSpec", where: str) -> str:
+        ours, theirs = self.settings | self.graph.contents(), other.settings | other.graph.contents()
+        return differences(ours, theirs, where)
+
+
+class Position(msgspec.Struct):
+    """The work that is left."""
+
+    total: int
+    first: int = 0
+    """Items before this are done."""
+    count: int = 0
+    """The size of the episode under way, or 0 between episodes."""
+    units: int = 0
+    units_done: set[int] = set()
+    notes: str = ""
+    """What the model's last review wants to remember."""
+
+
+class Tally(msgspec.Struct):
+    """One worker process's totals."""
+
+    pairs: int = 0
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    sampling_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    idle_seconds: float = 0.0
+    arithmetic_seconds: float = 0.0
+    usage: Usage = Usage()
+
+
+class WorkerRecord(msgspec.Struct):
+    worker_id: int
+    host: str
+    threads: int
+    tally: Tally
+
+
+class JobStatus(msgspec.Struct, frozen=True):
+    job_id: str
+    task: str
+    state: Literal["running", "finished", "failed"]
+    share_done: float
+    pairs: int
+    loss: float | None
+    workers: list[WorkerRecord]
+    """Those that are alive."""
+    notices: list[str]
+    """What the coordinator has had to say, such as that the job resumes."""

@@ -1,0 +1,56 @@
+"""Top-k lists by dot product, and their scores against held-out pairs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwalk_core import _native
+from shardwalk_core.arrays import Floats, RowArray
+from shardwalk_core.lists import Lists
+from shardwalk_core.machine import instruction_set
+from shardwalk_core.parallel import Pool, spans
+
+_QUERIES_PER_TASK = 192
+
+
+@dataclass(frozen=True)
+class RankingScores:
+    recall: float
+    ndcg: float
+    hit_rate: float
+
+
+def unit_rows(values: Floats) -> Floats:
+    lengths = np.linalg.norm(values, axis=1, keepdims=True)
+    return np.divide(values, lengths, out=np.zeros_like(values), where=lengths > 0)
+
+
+def top_k(queries: Floats, items: Floats, seen: Lists, k: int, pool: Pool) -> RowArray:
+    """Each query's best items, the best first, without those in its sorted `seen` list.
+
+    A list that runs out of items ends in NO_ROW. Memory does not grow with queries times items.
+    """
+    best = np.empty((len(queries), k), np.uint32)
+    kernels = instruction_set()
+
+    def rank(rows: range) -> None:
+        at, offsets = slice(rows.start, rows.stop), seen.offsets[rows.start : rows.stop + 1]
+        _native.top_k(queries[at], items, offsets, seen.members, best[at], kernels)
+
+    pool.each(rank, spans(0, len(queries), _QUERIES_PER_TASK))
+    return best
+
+
+def score_lists(best: RowArray, held_out: Lists) -> RankingScores:
+    """Averages over the queries, each of which must have a held-out item."""
+    queries, k = best.shape
+    shift = np.uint64(32)
+    truth = held_out.owners.astype(np.uint64) << shift | held_out.members
+    hits = np.isin(np.arange(queries, dtype=np.uint64)[:, None] << shift | best, truth)
+    gains = 1 / np.log2(np.arange(k) + 2)
+    ideal = np.cumsum(gains)[np.minimum(held_out.sizes, k) - 1]
+    return RankingScores(
+        recall=float(np.mean(hits.sum(axis=1) / held_out.sizes)),
+        ndcg=float(np.mean((hits * gains).sum(axis=1) / ideal)),
+        hit_rate=float(np.mean(hits.any(axis=1))),
+    )

@@ -1,0 +1,153 @@
+"""Every config key, with its type, limits, default and meaning."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Model = Literal["deepwalk", "node2vec", "metapath2vec"]
+OutputFormat = Literal["tsv", "npy"]
+
+# Marks a key that changes how a job runs, but not what it computes. A job resumes across these.
+_OPERATIONAL = {"operational": True}
+# A folder name that cannot leave its parent or hide in it.
+FOLDER_NAME = r"^[^./\x00-\x1f][^/\x00-\x1f]{0,199}\Z"
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Evaluation(Settings, frozen=True):
+    test: Annotated[str, Meta(description="Held-out edges, in the form of an edge file.")]
+    etype: Annotated[
+        str, Meta(description="The relation that they belong to. Needed if there are several.")
+    ] = ""
+    k: Annotated[int, Meta(ge=1, le=10_000, description="Length of each ranked list.")] = 20
+
+
+class Config(Settings, frozen=True):
+    model: Annotated[Model, Meta(description="What to train.")]
+    etype2files: Annotated[
+        dict[str, str],
+        Meta(
+            min_length=1,
+            max_length=1000,
+            description="Each relation's edges: a file or a folder of parts.",
+            extra=_OPERATIONAL,
+        ),
+    ]
+    ntype2files: Annotated[
+        dict[str, str], Meta(description="Each node type's node file.", extra=_OPERATIONAL)
+    ] = {}
+    task_name: Annotated[
+        str,
+        Meta(
+            pattern=FOLDER_NAME,
+            description="Names the job's folders. By default, the config file's stem.",
+            extra=_OPERATIONAL,
+        ),
+    ] = "job"
+    symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
+    shard_num: Annotated[
+        int,
+        Meta(ge=1, le=1_000_000, description="Virtual shards, which graph servers divide up."),
+    ] = 1000
+    encoding: Annotated[
+        str, Meta(description="The text encoding of data files.", extra=_OPERATIONAL)
+    ] = "utf-8"
+
+    meta_path: Annotated[
+        list[str],
+        Meta(
+            description="Relations for walks to follow, joined by `-`. By default, metapath2vec "
+            "goes there and back over each relation, from both ends."
+        ),
+    ] = []
+    walk_len: Annotated[int, Meta(ge=2, le=10_000, description="Nodes in a walk.")] = 24
+    walk_times: Annotated[
+        Annotated[int, Meta(ge=1, le=1_000_000)] | None,
+        Meta(
+            description="Walks from each start node, for each metapath and epoch. By default, "
+            "more for a denser graph."
+        ),
+    ] = None
+    win_size: Annotated[
+        int,
+        Meta(ge=1, le=255, description="Largest distance of a pair. It shrinks at random."),
+    ] = 3
+    p: Annotated[
+        float, Meta(ge=0.01, le=100, description="node2vec: a lower value returns more often.")
+    ] = 1.0
+    q: Annotated[
+        float, Meta(ge=0.01, le=100, description="node2vec: a lower value roams further.")
+    ] = 1.0
+
+    embed_size: Annotated[int, Meta(ge=1, le=4096, description="Values in a vector.")] = 64
+    neg_num: Annotated[
+        Annotated[int, Meta(ge=1, le=10_000)] | None,
+        Meta(description="Negatives for each pair. By default, 5."),
+    ] = None
+    epochs: Annotated[
+        Annotated[int, Meta(ge=1, le=100_000)] | None,
+        Meta(description="Passes of training. By default, 1."),
+    ] = None
+    lr: Annotated[
+        Annotated[float, Meta(gt=0, le=1e9)] | None,
+        Meta(description="The highest learning rate. By default, the model's own."),
+    ] = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seeds all that is random.")] = 0
+
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(
+            description="For each process. By default, its share of the cores it may use.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
+    save_seconds: Annotated[
+        float, Meta(gt=0, le=1e9, description="Time between checkpoints.", extra=_OPERATIONAL)
+    ] = 600.0
+    wait_seconds: Annotated[
+        float,
+        Meta(
+            gt=0,
+            le=1e9,
+            description="How long to wait for a server that does not answer.",
+            extra=_OPERATIONAL,
+        ),
+    ] = 600.0
+    save_dir: Annotated[
+        str, Meta(description="Checkpoints go to `<save_dir>/<task_name>/`.", extra=_OPERATIONAL)
+    ] = "checkpoints"
+    output_dir: Annotated[
+        str, Meta(description="Embeddings go to `<output_dir>/<task_name>/`.", extra=_OPERATIONAL)
+    ] = "embeddings"
+    log_dir: Annotated[
+        str, Meta(description="Log files go to `<log_dir>/<task_name>/`.", extra=_OPERATIONAL)
+    ] = "logs"
+    output_format: Annotated[
+        OutputFormat, Meta(description="The form of the embeddings.", extra=_OPERATIONAL)
+    ] = "tsv"
+    eval: Annotated[
+        Evaluation | None,
+        Meta(description="Held-out data to score the result on.", extra=_OPERATIONAL),
+    ] = None
+
+
+def training_settings(config: Config) -> dict[str, str]:
+    """The keys that decide a job's result, beside the graph, as text that can be compared."""
+    return {
+        field.name: msgspec.json.encode(getattr(config, field.name)).decode()
+        for field in msgspec.structs.fields(Config)
+        if field.type.__metadata__[0].extra != _OPERATIONAL
+    }
+
+
+def differences(ours: dict[str, str], theirs: dict[str, str], where: str) -> str:
+    """Names each key that differs, or gives "" if none does."""
+    return "; ".join(
+        f"{key} is {ours.get(key, 'absent')} here but {theirs.get(key, 'absent')} {where}"
+        for key in sorted(ours.keys() | theirs.keys())
+        if ours.get(key) != theirs.get(key)
+    )

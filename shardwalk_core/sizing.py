@@ -1,0 +1,45 @@
+"""How a job is cut up to fit. Both the code that allocates and the calculator read it here."""
+
+import math
+
+from shardwalk_core.arrays import padded_width
+from shardwalk_core.job import MAX_UNITS, Plan
+
+WALK_CACHE_BYTES = 256 << 20
+# A prepared node takes 6 bytes and a little more, and the next episode's raw one takes 4.
+EPISODE_BYTES_PER_NODE = 10.5
+REMOTE_CHUNK_NODES = 1 << 21
+LOCAL_CHUNK_NODES = 1 << 19
+_LOCAL_CHUNKS_PER_THREAD = 4
+# With fewer, partitions see too much between exchanges, and quality falls.
+_LEAST_EPISODES = 4
+_MOST_EPISODES = 24
+_ROW_BYTES_PER_PAIR = 1.5
+# The shares of a worker's memory that its partitions and its walks may take.
+_PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
+
+
+def held_partition_bytes(nodes: int, columns: int, units: int) -> int:
+    """One input partition and two outputs of half its size, or with one unit both tables."""
+    return 2 * math.ceil(nodes / units) * padded_width(columns) * 4
+
+
+def local_walk_plan(walks: int, walk_len: int, threads: int) -> Plan:
+    """Episodes here only bound the walks in memory, and the work that a restart repeats."""
+    nodes = LOCAL_CHUNK_NODES * _LOCAL_CHUNKS_PER_THREAD * threads
+    return Plan(walks, max(1, nodes // walk_len))
+
+
+def shared_walk_plan(
+    walks: int, walk_len: int, win_size: int, nodes: int, columns: int, workers: int, memory: int
+) -> Plan:
+    """As many episodes as traffic allows, and more partitions and episodes if memory needs them."""
+    least_units = math.ceil(held_partition_bytes(nodes, columns, 1) / (_PARTITION_SHARE * memory))
+    units = max(workers, least_units, 2)
+    # In 16 bits and both ways: the input table once, and the output table for each unit.
+    row_bytes = nodes * columns * 2 * 2 * (1 + units)
+    pairs = walks * walk_len * (win_size + 1)
+    affordable = min(_MOST_EPISODES, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
+    needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
+    episodes = max(_LEAST_EPISODES, affordable, needed)
+    return Plan(walks, math.ceil(walks / episodes), min(least_units, MAX_UNITS))

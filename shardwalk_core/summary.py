@@ -1,0 +1,72 @@
+"""What a loaded graph holds, in the form that handshakes and manifests carry."""
+
+import msgspec
+import xxhash
+
+from shardwalk_core.schema import NodeType, Relation
+from shardwalk_core.units import plural
+
+
+class TypeRows(msgspec.Struct, frozen=True):
+    name: NodeType
+    first: int
+    count: int
+    without_edges: int = 0
+    """Nodes that the input names but that have no edge, and so no row."""
+
+    @property
+    def rows(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+class EdgeCount(msgspec.Struct, frozen=True):
+    name: str
+    edges: int
+    weighted: bool
+    digest: str = ""
+
+    @property
+    def relation(self) -> Relation:
+        return Relation.parse(self.name)
+
+
+class GraphSummary(msgspec.Struct, frozen=True):
+    """The same on every server, however many there are."""
+
+    types: list[TypeRows]
+    relations: list[EdgeCount]
+    directions: list[EdgeCount]
+    shard_num: int
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.relations, self.directions, self.shard_num])
+
+    @property
+    def nodes(self) -> int:
+        return sum(rows.count for rows in self.types)
+
+    @property
+    def edges(self) -> int:
+        return sum(relation.edges for relation in self.relations)
+
+    def type(self, name: NodeType) -> TypeRows:
+        return next(rows for rows in self.types if rows.name == name)
+
+    def direction_number(self, direction: Relation) -> int:
+        return [known.name for known in self.directions].index(str(direction))
+
+    def contents(self) -> dict[str, str]:
+        """Each relation in words, to say where two graphs differ."""
+        return {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}
+
+    def __str__(self) -> str:
+        nodes = ", ".join(f"{rows.count:,} {rows.name}" for rows in self.types)
+        edges = ", ".join(
+            f"{r.edges:,} {r.name}{' (weighted)' if r.weighted else ''}" for r in self.relations
+        )
+        return f"nodes: {nodes}; edges: {edges}"
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(value, order="deterministic"))

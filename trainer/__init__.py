@@ -1,0 +1,1 @@
+"""The worker: trains a model on leased work, and turns checkpoints into embeddings."""

@@ -1,0 +1,27 @@
+"""`python -m trainer`."""
+
+from typing import Any
+
+import click
+
+from shardwalk_core import command
+
+
+@click.command(context_settings=command.CONTEXT)
+@command.config_flags()
+@command.cluster_flags()
+@click.option("--worker_id", type=click.IntRange(0, 1 << 20), help="By default, one is given.")
+@click.option(
+    "--workers", type=click.IntRange(1, 4096), default=1, help="How many workers to expect in all."
+)
+@click.option("--run_id", default="", hidden=True)
+def main(worker_id: int | None, workers: int, run_id: str, **shared: Any) -> None:
+    """Train as one worker, and leave a checkpoint of part files."""
+    from trainer.session import Seat
+    from trainer.standalone import train
+
+    train(command.Flags(**shared), Seat(worker_id, workers, run_id))
+
+
+if __name__ == "__main__":
+    command.run_command(main, "python -m trainer")

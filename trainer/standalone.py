@@ -1,0 +1,60 @@
+"""What `python -m trainer` does around the job: choose a cluster, and say what comes next."""
+
+import dataclasses
+
+import click
+
+from graph_server.client import Graph
+from shardwalk_core.checkpoint import Checkpoint
+from shardwalk_core.cluster import Role
+from shardwalk_core.command import Flags, note_toy_data, start_log
+from shardwalk_core.errors import ShardwalkError
+from shardwalk_core.events import log
+from shardwalk_core.rpc import Unreachable
+from shardwalk_core.rpc_client import Network
+from shardwalk_core.settings import Config
+from shardwalk_core.units import plural
+from trainer.session import Seat
+from trainer.worker import train_alone, train_on_cluster
+
+
+def train(flags: Flags, seat: Seat) -> None:
+    config = flags.config()
+    network = flags.network(config)
+    alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
+    start_log(config, f"worker-{seat.worker_id}" if seat.worker_id is not None else "worker")
+    if alone_because:
+        log.info("Training in one process, because %s.", alone_because)
+        note_toy_data(config)
+        result: Checkpoint | None = train_alone(config)[0]
+    else:
+        cluster = network.cluster
+        log.info("Training on %s", f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0])
+        if not seat.run:
+            note_toy_data(config)
+        expected = max(seat.expected_workers, len(cluster.of(Role.WORKER)))
+        result = train_on_cluster(config, network, dataclasses.replace(seat, expected_workers=expected))
+    if seat.run:
+        # The run that started this worker goes on to infer by itself.
+        return
+    if result is None:
+        log.info("This worker is a latecomer: the job has finished. `shardwalk run` starts another.")
+    else:
+        log.info(
+            "Wrote %s to %s. They are a checkpoint, and not yet embeddings.",
+            plural(len(result.manifest.parts), "part file"),
+            result.folder,
+        )
+    note_toy_data(config)
+    log.info("Next, turn the part files into embeddings:")
+    click.echo(flags.command_line("shardwalk infer"))
+
+
+def _bundled_server_problem(config: Config, network: Network) -> str:
+    try:
+        with Graph.connect(config, dataclasses.replace(network, patience=0), refresh=True):
+            return ""
+    except Unreachable:
+        return f"there is no ip_list.txt and no graph server at {network.cluster.servers[0].address}"
+    except ShardwalkError as error:
+        return f"there is no ip_list.txt, and {error.place} does not fit: {error.cause}"

@@ -1,0 +1,68 @@
+"""What the one training loop needs from a model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from graph_server.client import Graph
+from param_server.client import Parameters
+from shardwalk_core import params_pb2 as pb
+from shardwalk_core.checkpoint import Checkpoint
+from shardwalk_core.embeddings import Vectors
+from shardwalk_core.errors import JobError
+from shardwalk_core.job import Plan, TableSpec
+from shardwalk_core.parallel import Pool
+from shardwalk_core.settings import Config
+from trainer.session import Session
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a worker has to work with."""
+
+    config: Config
+    graph: Graph
+    parameters: Parameters
+    pool: Pool
+    expected_workers: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    total: int
+    notes: str
+
+
+class Diverged(JobError):
+    def __init__(self) -> None:
+        remedy = "Lower lr. The last good checkpoint, if there is one, is kept."
+        super().__init__("training", "the loss is no longer finite", remedy)
+
+
+class Step(Protocol):
+    @property
+    def tables(self) -> list[TableSpec]: ...
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def set_up(self, lease: pb.Lease) -> None:
+        """Writes whatever new tables need beyond their random values."""
+
+    def train(self, lease: pb.Lease, session: Session) -> None:
+        """Trains the leased unit, and returns once its rows are all back on the servers."""
+
+    def review(self, lease: pb.Lease, session: Session) -> Verdict: ...
+
+    def close(self) -> None: ...
+
+
+GraphOpener = Callable[[], AbstractContextManager[Graph]]
+
+
+@dataclass(frozen=True)
+class Model:
+    make_step: Callable[[Bench], Step]
+    export: Callable[[Checkpoint, GraphOpener, Pool], Iterator[Vectors]]
+    """Turns a checkpoint into vectors whose dot product ranks them."""

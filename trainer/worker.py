@@ -1,0 +1,103 @@
+"""Sets a worker up, in one process or on a cluster, and sees it through a job."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from graph_server.admission import only_worker, second_worker
+from graph_server.client import Graph
+from graph_server.sources import Inputs
+from param_server.client import COORDINATOR, Parameters
+from param_server.coordinator import LAST_SAVE_SECONDS, CoordinatorService
+from param_server.service import ParameterService
+from shardwalk_core.checkpoint import Checkpoint
+from shardwalk_core.cluster import Role
+from shardwalk_core.command import Terminated
+from shardwalk_core.events import log
+from shardwalk_core.host import Host
+from shardwalk_core.job import JobSpec, Layout
+from shardwalk_core.machine import allowed_cores
+from shardwalk_core.parallel import Pool
+from shardwalk_core.rpc import Direct, Endpoint
+from shardwalk_core.settings import Config, training_settings
+from trainer import account, loop
+from trainer.models import model_named
+from trainer.session import Seat, Session, job_status
+from trainer.step import Bench
+
+if TYPE_CHECKING:
+    from shardwalk_core.rpc_client import Network
+
+
+def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
+    """Also returns the graph, so that what follows need not load it again."""
+    model_named(config.model)
+    graph = Graph.load(config, inputs)
+    log.info("Graph: %s", graph.summary)
+    return train_with_own_rows(config, graph), graph
+
+
+def train_with_own_rows(config: Config, graph: Graph) -> Checkpoint:
+    with Parameters([Direct(ParameterService(config, Host()))]) as parameters:
+        coordinator = CoordinatorService(config.save_dir, parameters)
+        try:
+            result = _train(config, graph, parameters, Direct(coordinator), Seat())
+        except Terminated:
+            coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
+            raise
+        finally:
+            coordinator.shut_down(save=False, seconds=1)
+    assert result is not None
+    return result
+
+
+def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoint | None:
+    """Returns None to a latecomer."""
+    model_named(config.model)
+    if not network.cluster.of(Role.PARAMETERS):
+        return _train_on_graph_servers(config, network, seat)
+    coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
+    with contextlib.closing(coordinator), Parameters.connect(network) as parameters:
+        with Graph.connect(config, network, refresh=not job_is_running(network)) as graph:
+            log.info("Graph: %s", graph.summary)
+            return _train(config, graph, parameters, coordinator, seat)
+
+
+def job_is_running(network: "Network") -> bool:
+    """While one is, graph servers must not look at their files again."""
+    for first in network.cluster.of(Role.PARAMETERS)[:1]:
+        with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
+            status = job_status(coordinator)
+        return bool(status and status.state == "running" and status.workers)
+    return False
+
+
+def _train_on_graph_servers(config: Config, network: "Network", seat: Seat) -> Checkpoint:
+    place = network.cluster.path or "the bundled ip_list.txt"
+    if seat.worker_id:
+        raise second_worker(place, f"this is worker {seat.worker_id}")
+    with only_worker(network), Graph.connect(config, network, refresh=True) as graph:
+        log.info("Graph: %s", graph.summary)
+        return train_with_own_rows(config, graph)
+
+
+def _train(
+    config: Config, graph: Graph, parameters: Parameters, coordinator: Endpoint, seat: Seat
+) -> Checkpoint | None:
+    for rows in graph.summary.types:
+        if rows.without_edges:
+            log.info("%s: %d nodes have no edge, and are left out", rows.name, rows.without_edges)
+    with Pool(config.threads or allowed_cores()) as pool:
+        bench = Bench(config, graph, parameters, pool, seat.expected_workers)
+        with contextlib.closing(model_named(config.model).make_step(bench)) as step:
+            spec = JobSpec(
+                task=config.task_name,
+                settings=training_settings(config),
+                graph=graph.summary,
+                layout=Layout(graph.summary.types, step.tables, config.seed),
+                plan=step.plan,
+                save_seconds=config.save_seconds,
+            )
+            result = loop.work(bench, step, Session(coordinator, spec, seat, pool.threads))
+    if result:
+        account.say_where_time_went(result.manifest, graph.is_local)
+    return result
