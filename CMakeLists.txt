@@ -23,7 +23,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(CORE ${CMAKE_SOURCE_DIR}/shardwalk_core)
 
 file(GLOB BINDINGS CONFIGURE_DEPENDS native/bindings/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${BINDINGS})
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${BINDINGS})
 target_link_libraries(_native PRIVATE shardwalk_native)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CORE})
 nanobind_add_stub(_native_stub MODULE _native OUTPUT ${CORE}/_native.pyi PYTHON_PATH ${CORE}

@@ -1,9 +1,5 @@
 """The graph as a worker sees it, in this process or on servers."""
 
-import contextlib
-import secrets
-import socket
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -14,12 +10,12 @@ from numpy.typing import NDArray
 
 from graph_server.holder import Holder, graph_settings, visible_inputs
 from graph_server.ownership import Ownership
-from graph_server.service import ADMISSION_SECONDS, GraphService
+from graph_server.service import GraphService
 from graph_server.sources import Inputs
 from shardwalk_core import graph_pb2 as pb
 from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, unpack
 from shardwalk_core.cluster import Role
-from shardwalk_core.errors import Failure, JobError, ShardwalkError, Superseded, UserError
+from shardwalk_core.errors import Failure, JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
 from shardwalk_core.ids import Ids
@@ -42,7 +38,9 @@ class Graph:
         self.servers = servers
         self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
         self.fingerprint = self.summary.fingerprint
-        self.ownership = Ownership(list(descriptions[0].run_starts), list(descriptions[0].run_owners))
+        self.ownership = Ownership(
+            list(descriptions[0].run_starts), list(descriptions[0].run_owners)
+        )
         self.is_local = isinstance(servers[0], Direct)
         for server, description in zip(servers, descriptions, strict=True):
             theirs = msgspec.json.decode(description.summary, type=GraphSummary)
@@ -106,7 +104,9 @@ class Graph:
         begin = rows.start
         while begin < rows.stop:
             end = min(rows.stop, begin + MESSAGE_BYTES // 8)
-            reply = self.servers[0].call("Nodes", pb.NodesRequest(graph=self.fingerprint, begin=begin, end=end))
+            reply = self.servers[0].call(
+                "Nodes", pb.NodesRequest(graph=self.fingerprint, begin=begin, end=end)
+            )
             ids = Ids.unpack(reply.id_text, reply.id_offsets)
             yield ids
             begin += len(ids)
@@ -133,7 +133,11 @@ class Graph:
     ) -> tuple[RowArray, NDArray[np.uint16]]:
         """The walks' nodes end to end, and their lengths."""
         request = pb.WalksRequest(
-            graph=self.fingerprint, plan=plan, first=numbers.start, count=len(numbers), readers=readers
+            graph=self.fingerprint,
+            plan=plan,
+            first=numbers.start,
+            count=len(numbers),
+            readers=readers,
         )
         # Every worker picks the same server for the same walks.
         server = self.servers[numbers.start // len(numbers) % len(self.servers)]

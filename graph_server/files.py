@@ -78,6 +78,8 @@ def _describe(system: Any, name: str) -> InputFile:
 def _is_part(relative: str) -> bool:
     """Spark's rule, which passes over markers, checksums and files still being written."""
     return not any(
-        name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("._COPYING_")
+        name.startswith(".")
+        or (name.startswith("_") and "=" not in name)
+        or name.endswith("._COPYING_")
         for name in relative.split("/")
     )

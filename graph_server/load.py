@@ -119,7 +119,9 @@ class _Load:
             detail = f"read {count_text(len(edges))} {relation} edges"
             self.progress.update(_READING_SHARE * self.read_size / total, detail)
         if edges.zero_weight_edges:
-            log.info("%s: left out %s of weight 0", relation, plural(edges.zero_weight_edges, "edge"))
+            log.info(
+                "%s: left out %s of weight 0", relation, plural(edges.zero_weight_edges, "edge")
+            )
         if not len(edges):
             remedy = f"Check the job that writes it, or take {relation} out of etype2files."
             raise UserError(source, "there is no edge here", remedy)
@@ -199,7 +201,9 @@ class _Load:
 
         def report(share: float) -> None:
             done = (self.packed_edges + share * counted.edges) / all_edges
-            self.progress.update(_READING_SHARE + (1 - _READING_SHARE) * done, f"packing {direction}")
+            self.progress.update(
+                _READING_SHARE + (1 - _READING_SHARE) * done, f"packing {direction}"
+            )
 
         def scatter(task: tuple[_native.EdgeLog, range, bool]) -> int:
             edges, span, flipped = task
@@ -208,7 +212,9 @@ class _Load:
 
         with contextlib.ExitStack() as bins:
             arrays = (lists.starts, lists.packed, lists.alias)
-            packer = _native.Packer(self._spill(bins), first, destination.rows.count, *arrays, BIN_EDGES)
+            packer = _native.Packer(
+                self._spill(bins), first, destination.rows.count, *arrays, BIN_EDGES
+            )
             tasks = (
                 (self.logs[relation], span, flipped)
                 for relation, flipped in self._feeds(direction)

@@ -32,7 +32,9 @@ def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> Non
     service = GraphService(holder, server, network.cluster.lines, peers)
     server.add(SERVICE, service)
     with server.running():
-        log.info("Graph server %d of %d listens on %s", server_id, len(members), bind or member.address)
+        log.info(
+            "Graph server %d of %d listens on %s", server_id, len(members), bind or member.address
+        )
         holder.load()
         service.announce()
         if network.cluster.of(Role.PARAMETERS):

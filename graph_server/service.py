@@ -101,7 +101,9 @@ class GraphService:
 
     def walks(self, request: pb.WalksRequest) -> pb.WalksReply:
         store = self._store(request.graph)
-        require(request.count * request.plan.length <= MAX_WALK_NODES, "too many walks for one call")
+        require(
+            request.count * request.plan.length <= MAX_WALK_NODES, "too many walks for one call"
+        )
         for path in request.plan.metapaths:
             require(path.first_start + path.starts <= len(store.ids), "no such start nodes")
         if not self._walk_calls.acquire(blocking=False):
@@ -127,7 +129,9 @@ class GraphService:
         degrees, neighbours, weights = self._store(request.graph).shard.lists(
             request.direction, request.begin, end, MESSAGE_BYTES // 4
         )
-        return pb.ListsReply(degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights))
+        return pb.ListsReply(
+            degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights)
+        )
 
     def admit(self, request: pb.AdmitRequest) -> pb.AdmitReply:
         with self._lock:

@@ -49,7 +49,9 @@ class Store:
     @cached_property
     def shard(self) -> _native.Shard:
         adjacencies = []
-        for number, (direction, lists) in enumerate(zip(self.summary.directions, self.lists, strict=True)):
+        for number, (direction, lists) in enumerate(
+            zip(self.summary.directions, self.lists, strict=True)
+        ):
             source = self.summary.type(direction.relation.source)
             destination = self.summary.type(direction.relation.destination)
             owned = self.ownership.rows(source, self.server_id)

@@ -48,13 +48,14 @@ class Feeder {
   void flush(size_t type, size_t pairs) {
     if (pairs == 0) return;
     Queue& queue = queues_[type];
-    // Neighbouring pairs share rows. Dealing them out to different batches makes a batch's rows
-    // differ, which keeps the step stable and the kernel's stores independent.
-    const size_t whole = pairs / kBatchPairs;
-    for (size_t batch = 0, to = 0; batch < whole; ++batch) {
-      for (size_t lane = 0; lane < kBatchPairs; ++lane, ++to) {
-        inputs_[to] = queue.inputs[lane * whole + batch];
-        outputs_[to] = queue.outputs[lane * whole + batch];
+    // Neighbouring pairs share rows. A batch takes turns among a few distant runs of them, which
+    // keeps the kernel's stores independent and its rows in cache.
+    constexpr size_t kRuns = 4;
+    const size_t whole = pairs / kBatchPairs, run_length = whole * kBatchPairs / kRuns;
+    for (size_t step = 0, to = 0; step < run_length; ++step) {
+      for (size_t run = 0; run < kRuns; ++run, ++to) {
+        inputs_[to] = queue.inputs[run * run_length + step];
+        outputs_[to] = queue.outputs[run * run_length + step];
       }
     }
     const size_t batches = divide_up(pairs, kBatchPairs);

@@ -30,7 +30,9 @@ class Archive(contextlib.ExitStack):
             except BlockingIOError:
                 self.close()
                 remedy = "Wait for it to end, or give this one another task_name."
-                raise JobError(self.folder, "another run of this task is under way", remedy) from None
+                raise JobError(
+                    self.folder, "another run of this task is under way", remedy
+                ) from None
 
     def manifests(self) -> list[Manifest]:
         return [found.manifest for found in checkpoint.list_checkpoints(self.folder)]

@@ -15,12 +15,12 @@ from param_server.service import ParameterService
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import MESSAGE_BYTES, Floats, pack, pack_rows, unpack_rows
 from shardwalk_core.checkpoint import Checkpoint, Manifest, Part, decode_manifest
+from shardwalk_core.cluster import Role
 from shardwalk_core.errors import Superseded
 from shardwalk_core.ids import Ids
 from shardwalk_core.job import Layout
 from shardwalk_core.parallel import Pool, share, spans
 from shardwalk_core.rpc import Direct, Endpoint
-from shardwalk_core.cluster import Role
 
 if TYPE_CHECKING:
     from shardwalk_core.rpc_client import Network
@@ -147,7 +147,9 @@ class Parameters:
         return Checkpoint(folder, manifest, partial(self._fetch, manifest))
 
     def _fetch(self, manifest: Manifest, part: Part) -> bytes | None:
-        request = pb.ReadPartRequest(task=manifest.job.task, checkpoint=manifest.name, part=part.file)
+        request = pb.ReadPartRequest(
+            task=manifest.job.task, checkpoint=manifest.name, part=part.file
+        )
         for server in self.servers:
             pieces, request.offset = [], 0
             while request.offset < part.size and (data := server.call("ReadPart", request).data):

@@ -37,9 +37,14 @@ class CoordinatorService:
         require(bool(request.worker), "a worker needs a name")
         with self._changed:
             job = self._current()
-            same = job is not None and (job.spec.task, job.spec.fingerprint) == (spec.task, spec.fingerprint)
+            same = job is not None and (job.spec.task, job.spec.fingerprint) == (
+                spec.task,
+                spec.fingerprint,
+            )
             if job is not None and not job.is_running:
-                member = request.worker in job.roster.records or (request.run and request.run == job.run)
+                member = request.worker in job.roster.records or (
+                    request.run and request.run == job.run
+                )
                 if member and job.failure:
                     raise job.failure.failure().error()
                 if same and job.result and member:
@@ -71,7 +76,9 @@ class CoordinatorService:
                         manifest=msgspec.json.encode(job.result),
                         folder=str(job.archive.folder / job.result.name),
                     )
-                if job.board and (held := job.board.lease(request.worker, request.request, _units(job))):
+                if job.board and (
+                    held := job.board.lease(request.worker, request.request, _units(job))
+                ):
                     return _describe(job, job.board, held)
                 if not self._changed.wait(deadline - time.monotonic()):
                     return pb.Lease(kind=pb.Lease.WAIT)
@@ -83,7 +90,9 @@ class CoordinatorService:
             self._changed.notify_all()
             while True:
                 board = self._board_of(request.worker, request.generation)
-                if claim := board.claim(request.worker, request.lease, request.released, request.wanted):
+                if claim := board.claim(
+                    request.worker, request.lease, request.released, request.wanted
+                ):
                     return pb.ClaimReply(granted=True, partition=claim[0], number=claim[1])
                 if not request.wanted or not self._changed.wait(deadline - time.monotonic()):
                     return pb.ClaimReply(granted=False)
@@ -138,7 +147,9 @@ class CoordinatorService:
             assert job is not None
             if job.is_running:
                 lost = job.roster.records[worker]
-                job.say(f"Worker {lost.worker_id} on {lost.host} fell silent. Others take its work.")
+                job.say(
+                    f"Worker {lost.worker_id} on {lost.host} fell silent. Others take its work."
+                )
             job.drop(worker)
         return job
 
@@ -165,14 +176,18 @@ class CoordinatorService:
         self._changed.notify_all()
         return pb.JoinReply(outcome=pb.JoinReply.JOINED, worker_id=worker_id)
 
-    def _settle_rivals(self, job: Keeper, request: pb.JoinRequest, spec: JobSpec, same: bool) -> bool:
+    def _settle_rivals(
+        self, job: Keeper, request: pb.JoinRequest, spec: JobSpec, same: bool
+    ) -> bool:
         """Refuses a worker that clashes with a live one. False while that one may yet be dead."""
         rivals, error = _clash(job, request, spec, same)
         rivals = [rival for rival in rivals if rival != request.worker]
         now = time.monotonic()
         first_asked = self._first_asked.setdefault(request.worker, now)
-        if rivals and now - first_asked < _RIVAL_SECONDS and all(
-            job.roster.last_heard[rival] <= first_asked for rival in rivals
+        if (
+            rivals
+            and now - first_asked < _RIVAL_SECONDS
+            and all(job.roster.last_heard[rival] <= first_asked for rival in rivals)
         ):
             return False
         del self._first_asked[request.worker]
@@ -191,7 +206,9 @@ def _clash(
     if not same:
         changes = spec.differences(job.spec, "in the job")
         cause = changes or f"task_name is {spec.task} here but {job.spec.task} in the job"
-        return everyone, UserError(place, cause, "Use the running job's config, or wait for its end.")
+        return everyone, UserError(
+            place, cause, "Use the running job's config, or wait for its end."
+        )
     if request.run and job.run and request.run != job.run:
         return everyone, JobError(place, "another run is training it", "Wait for its end.")
     twins = job.roster.with_id(request.worker_id) if request.HasField("worker_id") else []

@@ -127,8 +127,10 @@ class Keeper:
                     saved.first,
                     saved.units_done,
                 )
-            due = self._save_before_ending if ending else (
-                time.monotonic() - saved_at >= self.spec.save_seconds
+            due = (
+                self._save_before_ending
+                if ending
+                else (time.monotonic() - saved_at >= self.spec.save_seconds)
             )
             if finished:
                 return self.archive.commit(self.generation, self.job_id, position, workers, True)

@@ -44,8 +44,12 @@ class Board:
     @property
     def share_done(self) -> float:
         at = self.position
-        under_way = sum(held.share_done for held in self.held.values() if held.kind == pb.Lease.TRAIN)
-        return (at.first + at.count * (len(at.units_done) + under_way) / max(1, at.units)) / at.total
+        under_way = sum(
+            held.share_done for held in self.held.values() if held.kind == pb.Lease.TRAIN
+        )
+        return (
+            at.first + at.count * (len(at.units_done) + under_way) / max(1, at.units)
+        ) / at.total
 
     def episode_size(self, first: int) -> int:
         return max(0, min(self.plan.episode_size, self.position.total - first))

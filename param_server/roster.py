@@ -22,7 +22,9 @@ class Roster:
 
     @property
     def alive(self) -> list[WorkerRecord]:
-        return sorted((self.records[worker] for worker in self.last_heard), key=lambda r: r.worker_id)
+        return sorted(
+            (self.records[worker] for worker in self.last_heard), key=lambda r: r.worker_id
+        )
 
     @property
     def pairs(self) -> int:
@@ -59,4 +61,6 @@ class Roster:
             self._loss_mark = (loss_sum, samples)
 
     def silent(self, now: float) -> list[str]:
-        return [worker for worker, heard in self.last_heard.items() if now - heard > SILENCE_SECONDS]
+        return [
+            worker for worker, heard in self.last_heard.items() if now - heard > SILENCE_SECONDS
+        ]

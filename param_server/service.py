@@ -66,7 +66,10 @@ class ParameterService:
             self._check_fit(layout)
             self._open = held = None
             with Pool(self._config.threads or allowed_cores()) as pool:
-                self._open = request.generation, Tables(layout, self._server_id, self._servers, pool)
+                self._open = (
+                    request.generation,
+                    Tables(layout, self._server_id, self._servers, pool),
+                )
         return pb.Empty()
 
     def put_ids(self, request: pb.PutIdsRequest) -> pb.Empty:

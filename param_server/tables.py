@@ -80,7 +80,9 @@ class Tables:
         runs = [
             (of_type.name, run)
             for of_type in self.layout.types
-            for run in spans(max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step)
+            for run in spans(
+                max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step
+            )
         ]
         for number, (node_type, run) in enumerate(runs):
             require(self._ids is not None, "the rows have no ids yet")
@@ -91,7 +93,9 @@ class Tables:
                 cause = "some vectors are no longer finite, so they were not saved"
                 raise JobError("training", cause, "Lower lr. The last good checkpoint is kept.")
             path = folder / f"part-{self.server_id:05}-{number:05}.safetensors"
-            yield checkpoint.write_part(path, node_type, run.start, self._ids.slice(begin, end), tables)
+            yield checkpoint.write_part(
+                path, node_type, run.start, self._ids.slice(begin, end), tables
+            )
 
     def _randomise(self, values: Floats, key: int, scale: float, pool: Pool) -> None:
         def fill(run: range) -> None:

@@ -102,7 +102,9 @@ def walk(**shared: Any) -> None:
 
 
 @shardwalk.command()
-@click.option("--edges", type=parse_count, required=True, metavar="N", help="Input lines: 10B, 1e10.")
+@click.option(
+    "--edges", type=parse_count, required=True, metavar="N", help="Input lines: 10B, 1e10."
+)
 @click.option("--nodes", type=parse_count, required=True, metavar="N", help="Nodes of all types.")
 @click.option("--dim", type=click.IntRange(1, 4096), default=64, help="Values in a vector.")
 @click.option("--weighted", is_flag=True, help="The edges have weights.")

@@ -13,7 +13,7 @@ from param_server.client import COORDINATOR
 from param_server.client import SERVICE as PARAMETERS
 from shardwalk_core import graph_pb2, params_pb2
 from shardwalk_core.cluster import Member, Role
-from shardwalk_core.errors import Failure, JobError, UserError
+from shardwalk_core.errors import Failure, JobError
 from shardwalk_core.events import log
 from shardwalk_core.job import JobStatus
 from shardwalk_core.machine import Usage
@@ -57,7 +57,10 @@ class Survey(msgspec.Struct):
     def __str__(self) -> str:
         lines = [
             f"{role.value} {number} at {server.address}: {server.state}"
-            for role, servers in ((Role.GRAPH, self.graph_servers), (Role.PARAMETERS, self.param_servers))
+            for role, servers in (
+                (Role.GRAPH, self.graph_servers),
+                (Role.PARAMETERS, self.param_servers),
+            )
             for number, server in enumerate(servers)
         ]
         if job := self.job:
@@ -90,7 +93,9 @@ def usages(network: Network) -> dict[Role, list[Usage]]:
 
 def describe(network: Network, member: Member) -> Any:
     is_graph = member.role is Role.GRAPH
-    return _call(network, member, "Describe", graph_pb2.DescribeRequest() if is_graph else params_pb2.Empty())
+    return _call(
+        network, member, "Describe", graph_pb2.DescribeRequest() if is_graph else params_pb2.Empty()
+    )
 
 
 def stop_servers(network: Network) -> None:
@@ -150,5 +155,8 @@ def _state(network: Network, member: Member) -> ServerState:
         )
     else:
         failure = found.failure and msgspec.json.decode(found.failure, type=Failure)
-        state.ready, state.state = False, f"failed: {failure.error()}" if failure else found.activity
+        state.ready, state.state = (
+            False,
+            f"failed: {failure.error()}" if failure else found.activity,
+        )
     return state

@@ -51,19 +51,24 @@ def evaluate(config: Config) -> Scores:
     training = {
         known: edge_source(path, config)
         for name, path in config.etype2files.items()
-        if (known := Relation.parse(name)) == relation or (config.symmetry and known == relation.reversed)
+        if (known := Relation.parse(name)) == relation
+        or (config.symmetry and known == relation.reversed)
     }
     log.info("Scoring on %s", config.eval.test)
     test = Inputs({relation: edge_source(config.eval.test, config)})
     one_way = msgspec.structs.replace(config, symmetry=False)
     test_sources, test_items = _pairs(Graph.load(one_way, test), relation, sources, items)
-    seen_sources, seen_items = _pairs(Graph.load(config, Inputs(training)), relation, sources, items)
+    seen_sources, seen_items = _pairs(
+        Graph.load(config, Inputs(training)), relation, sources, items
+    )
 
     queries, query_of_pair = np.unique(test_sources, return_inverse=True)
     held_out = Lists.of_pairs(query_of_pair, test_items, len(queries))
     known_queries = queries[queries < len(sources.ids)]
     if not len(known_queries):
-        remedy = f"Check that its columns are a {relation.source} and then a {relation.destination}."
+        remedy = (
+            f"Check that its columns are a {relation.source} and then a {relation.destination}."
+        )
         raise UserError(config.eval.test, "none of its sources has a vector", remedy)
     if relation.source == relation.destination:
         seen_sources = np.concatenate([seen_sources, known_queries])

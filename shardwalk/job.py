@@ -70,7 +70,9 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
     if flags.ip_config:
         if shape.graph_servers or shape.param_servers:
             remedy = "Leave out --graph_servers and --param_servers."
-            raise UserError(flags.ip_config, "the list already says which servers there are", remedy)
+            raise UserError(
+                flags.ip_config, "the list already says which servers there are", remedy
+            )
         result = _run_on_standing_cluster(flags, config, shape.workers or 1)
     elif shape != Shape():
         result = _run_on_new_cluster(flags, config, shape)
@@ -78,7 +80,9 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
         if DEFAULT_LIST.exists():
             log.info("Running in one process. To use %s, pass it as --ip_config.", DEFAULT_LIST)
         checkpoint, graph = train_alone(config)
-        written = infer(config, checkpoint, lambda: contextlib.nullcontext(graph), output_folder(config))
+        written = infer(
+            config, checkpoint, lambda: contextlib.nullcontext(graph), output_folder(config)
+        )
         del graph
         result = _result(config, checkpoint, written, [], [])
 
@@ -87,7 +91,9 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
         log.info("%s", result.eval)
     note_toy_data(config)
     result.seconds = time.monotonic() - started
-    log.info("Done in %s. The embeddings are in %s", duration_text(result.seconds), result.embeddings)
+    log.info(
+        "Done in %s. The embeddings are in %s", duration_text(result.seconds), result.embeddings
+    )
     return result
 
 
@@ -136,7 +142,9 @@ def _run_on_standing_cluster(flags: Flags, config: Config, workers: int) -> RunR
     return _finish(config, network, before)
 
 
-def _finish(config: Config, network: "Network", before: dict[Role, list[Usage]] | None) -> RunResult:
+def _finish(
+    config: Config, network: "Network", before: dict[Role, list[Usage]] | None
+) -> RunResult:
     from shardwalk.control import usages
 
     checkpoint, written = _infer(config, network, None, output_folder(config))
@@ -160,7 +168,9 @@ def _result(
         nodes={str(name): count for name, count in written.nodes.items()},
         pairs=checkpoint.manifest.pairs,
         # Every message has a server at one end, and only that end counts it.
-        wire_bytes=sum(one.sent_bytes + one.received_bytes for one in graph_servers + param_servers),
+        wire_bytes=sum(
+            one.sent_bytes + one.received_bytes for one in graph_servers + param_servers
+        ),
         workers=list(checkpoint.manifest.workers.values()),
         graph_servers=graph_servers,
         param_servers=param_servers,

@@ -23,7 +23,9 @@ _MODULES = {Role.GRAPH: "graph_server", Role.PARAMETERS: "param_server"}
 
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [one.getsockname()[1] for one in sockets]
 
 
@@ -39,7 +41,9 @@ class LocalCluster(contextlib.ExitStack):
 
     def start_servers(self, graph_servers: int, param_servers: int) -> Network:
         ports = free_ports(graph_servers + param_servers)
-        lines = [f"127.0.0.1:{port}{' ps' * (i >= graph_servers)}\n" for i, port in enumerate(ports)]
+        lines = [
+            f"127.0.0.1:{port}{' ps' * (i >= graph_servers)}\n" for i, port in enumerate(ports)
+        ]
         ip_config = self._scratch / "ip_list.txt"
         ip_config.write_text("".join(lines))
         self._flags = Flags(self._flags.conf, self._flags.overrides, ip_config)
@@ -50,7 +54,9 @@ class LocalCluster(contextlib.ExitStack):
         log.info("Each process keeps a log in %s", log_path(self._config, "run").parent)
         for member in cluster.servers:
             module = _MODULES[member.role]
-            argv = self._argv(module, len(cluster.of(member.role)), "--server_id", str(member.number))
+            argv = self._argv(
+                module, len(cluster.of(member.role)), "--server_id", str(member.number)
+            )
             self._supervisor.start(
                 Process(
                     str(member),

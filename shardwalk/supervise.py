@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -14,8 +13,8 @@ from pathlib import Path
 
 from param_server.coordinator import LAST_SAVE_SECONDS
 from shardwalk_core.command import LIFELINE_VARIABLE, Terminated
-from shardwalk_core.events import Event
 from shardwalk_core.errors import JobError, ShardwalkError, UserError
+from shardwalk_core.events import Event
 
 _POLL_SECONDS = 0.02
 _TAIL_LINES = 15

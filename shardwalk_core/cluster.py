@@ -152,7 +152,9 @@ class Cluster:
             for spelling in (member.address.host, *member.address.ips):
                 first = seen.setdefault((spelling, member.address.port), member)
                 if first is not member:
-                    cause = f"{member.address} is the same address as {first.address} ({first.place})"
+                    cause = (
+                        f"{member.address} is the same address as {first.address} ({first.place})"
+                    )
                     raise UserError(member.place, cause, "Give each server its own host and port.")
 
     def _refuse_mixed_loopback(self) -> None:

@@ -119,7 +119,11 @@ class Flags:
         return ["--conf", self.conf, *(word for one in self.overrides for word in ("--set", one))]
 
     def cluster_words(self) -> list[str]:
-        paths = {"ip_config": self.ip_config, "token_file": self.token_file, "tls_dir": self.tls_dir}
+        paths = {
+            "ip_config": self.ip_config,
+            "token_file": self.token_file,
+            "tls_dir": self.tls_dir,
+        }
         return [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
 
     def command_line(self, program: str) -> str:

@@ -93,7 +93,9 @@ def check_replaceable(folder: Path) -> None:
             read_manifest(folder)
         except UserError:
             remedy = "Move it away, or choose another output_dir or task_name."
-            raise UserError(folder, "this exists, and is not an embeddings folder", remedy) from None
+            raise UserError(
+                folder, "this exists, and is not an embeddings folder", remedy
+            ) from None
     with writing_to(folder.parent, "output_dir"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         _sibling(folder).mkdir()
@@ -152,7 +154,9 @@ def read_vectors(folder: Path, node_type: NodeType) -> Vectors:
         raise UserError(folder, f"there are no {node_type} vectors here", remedy)
     for name, expected in manifest.files.items():
         path = folder / name
-        if name.startswith(f"{node_type}.") and not (path.exists() and file_checksum(path) == expected):
+        if name.startswith(f"{node_type}.") and not (
+            path.exists() and file_checksum(path) == expected
+        ):
             raise UserError(path, "this file has changed or gone", "Run `shardwalk infer` again.")
     if manifest.format == "npy":
         text, offsets, _ = _native.parse_rows((folder / f"{node_type}.ids.txt").read_bytes(), 0)

@@ -56,7 +56,10 @@ class JobSpec(msgspec.Struct, frozen=True):
         return digest([self.settings, self.graph.fingerprint])
 
     def differences(self, other: "JobSpec", where: str) -> str:
-        ours, theirs = self.settings | self.graph.contents(), other.settings | other.graph.contents()
+        ours, theirs = (
+            self.settings | self.graph.contents(),
+            other.settings | other.graph.contents(),
+        )
         return differences(ours, theirs, where)
 
 

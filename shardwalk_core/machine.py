@@ -79,5 +79,7 @@ def instruction_set() -> str:
     usable = _native.instruction_sets()
     name = os.environ.get(_KERNELS_VARIABLE, usable[-1])
     if name not in usable:
-        raise UserError(_KERNELS_VARIABLE, f"this CPU cannot run {name}", nearest_hint(name, usable))
+        raise UserError(
+            _KERNELS_VARIABLE, f"this CPU cannot run {name}", nearest_hint(name, usable)
+        )
     return name

@@ -10,6 +10,8 @@ WALK_CACHE_BYTES = 256 << 20
 EPISODE_BYTES_PER_NODE = 10.5
 REMOTE_CHUNK_NODES = 1 << 21
 LOCAL_CHUNK_NODES = 1 << 19
+LANE_TABLE_BYTES = 64 << 20
+_MOST_LANES = 8
 _LOCAL_CHUNKS_PER_THREAD = 4
 # With fewer, partitions see too much between exchanges, and quality falls.
 _LEAST_EPISODES = 4
@@ -43,3 +45,9 @@ def shared_walk_plan(
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
     episodes = max(_LEAST_EPISODES, affordable, needed)
     return Plan(walks, math.ceil(walks / episodes), min(least_units, MAX_UNITS))
+
+
+def lanes_for(nodes: int, columns: int, threads: int) -> int:
+    """Threads seldom meet in a large table, and there lanes would only cost memory and time."""
+    small = held_partition_bytes(nodes, columns, 1) <= LANE_TABLE_BYTES
+    return min(threads, _MOST_LANES) if small else 1

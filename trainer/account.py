@@ -21,7 +21,9 @@ def say_who_joined(bench: Bench, session: Session) -> None:
         for worker in status.workers
     ]
     members = "".join(f"\n  {member}" for member in [*bench.graph.servers, *holders, *workers])
-    log.info("Joined job %s as worker %d. The cluster:%s", status.job_id, session.worker_id, members)
+    log.info(
+        "Joined job %s as worker %d. The cluster:%s", status.job_id, session.worker_id, members
+    )
 
 
 def say_where_time_went(manifest: Manifest, is_local: bool) -> None:

@@ -34,8 +34,8 @@ def key_of(*parts: int) -> int:
 
 
 class Episodes:
-    def __init__(self, bench: Bench, plan: graph_pb.WalkPlan) -> None:
-        self._bench, self._plan = bench, plan
+    def __init__(self, bench: Bench, plan: graph_pb.WalkPlan, lanes: int) -> None:
+        self._bench, self._plan, self._lanes = bench, plan, lanes
         self._fetchers = Pool(len(bench.graph.servers) * max(2, bench.pool.threads // 4))
         self._ahead: dict[range, Future[RawWalks]] = {}
         self._held: tuple[int, int, int] | None = None
@@ -52,9 +52,11 @@ class Episodes:
         def prepare(numbers: range) -> Chunk:
             future = coming.pop(numbers, None)
             nodes, lengths = future.result() if future else graph.walks(self._plan, numbers)
-            grid = (lease.units, output_shift(lease.units))
+            grid = (lease.units * self._lanes, output_shift(lease.units))
             key = key_of(config.seed, numbers.start)
-            block = _native.WalkBlock(nodes, lengths, graph.summary.nodes, *grid, config.win_size, key)
+            block = _native.WalkBlock(
+                nodes, lengths, graph.summary.nodes, *grid, config.win_size, key
+            )
             return Chunk(numbers, block)
 
         try:
@@ -63,7 +65,9 @@ class Episodes:
             for future in coming.values():
                 future.cancel()
         self._held = (lease.first, lease.count, lease.units)
-        self._ahead = self._fetch(self._cut(lease.first + lease.count, lease.next_count), lease.workers)
+        self._ahead = self._fetch(
+            self._cut(lease.first + lease.count, lease.next_count), lease.workers
+        )
         return self._chunks
 
     def close(self) -> None:
@@ -86,6 +90,7 @@ class Episodes:
         for stale in ahead.keys() - set(pieces):
             ahead[stale].cancel()
         return {
-            piece: ahead.get(piece) or self._fetchers.submit(graph.walks, self._plan, piece, readers)
+            piece: ahead.get(piece)
+            or self._fetchers.submit(graph.walks, self._plan, piece, readers)
             for piece in pieces
         }

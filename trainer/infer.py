@@ -3,10 +3,8 @@
 import json
 from pathlib import Path
 
-from shardwalk_core import checkpoint as checkpoints
 from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.embeddings import EmbeddingsManifest, write_embeddings
-from shardwalk_core.errors import UserError
 from shardwalk_core.events import log
 from shardwalk_core.machine import allowed_cores
 from shardwalk_core.parallel import Pool

@@ -34,7 +34,10 @@ def locate_checkpoint(
                 # Servers know best which job is the newest, but are not needed for one on disk.
                 asked = dataclasses.replace(network, patience=0) if whole else network
                 servers = stack.enter_context(Parameters.connect(asked))
-                held = [servers.checkpoint(config.save_dir, m) for m in servers.manifests(config.task_name)]
+                held = [
+                    servers.checkpoint(config.save_dir, m)
+                    for m in servers.manifests(config.task_name)
+                ]
             except Unreachable as error:
                 if not whole:
                     raise
@@ -53,6 +56,8 @@ def _choose(found: list[Checkpoint], folder: Path, named: bool) -> Checkpoint:
         raise UserError(folder, "there is no checkpoint here", remedy)
     # An older job's result is never passed off as the newest job's.
     if not (named or found[0].manifest.finished):
-        remedy = f"Train again to finish it, or take it as it is with --infer_from {found[0].folder}"
+        remedy = (
+            f"Train again to finish it, or take it as it is with --infer_from {found[0].folder}"
+        )
         raise UserError(folder, "the newest job is unfinished", remedy)
     return found[0]

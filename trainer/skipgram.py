@@ -5,24 +5,23 @@ same rows, so the result is that of one process taking the pairs in another orde
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 
 from param_server.client import Partition
 from shardwalk_core import _native, sizing
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import Floats, aligned_zeros, padded_width
+from shardwalk_core.arrays import Floats
 from shardwalk_core.events import log
-from shardwalk_core.job import Plan, TableSpec
+from shardwalk_core.job import Plan, TableSpec, Tally
 from shardwalk_core.machine import allowed_memory, instruction_set
 from shardwalk_core.parallel import spans
-from trainer.carousel import INPUT, OUTPUT, Carousel, Held
+from trainer.carousel import INPUT, OUTPUT, Carousel
 from trainer.episodes import Chunk, Episodes, key_of, output_shift
+from trainer.lanes import Lane, in_lanes, run_round
 from trainer.session import Session
 from trainer.step import Bench, Diverged, Verdict
 from trainer.walks import Walking, visit_rates
@@ -32,7 +31,10 @@ DEFAULT_RATE = 0.025
 DEFAULT_NEGATIVES = 5
 NEGATIVE_POWER = 0.75
 # Long enough to make the hand-over to a thread cheap, and short enough to keep threads level.
-_PAIRS_PER_TASK = 400_000
+_PAIRS_PER_TASK = 100_000
+_TASKS_PER_ROUND = 24
+# A small job is cut finer, so that its lanes still mix and its learning rate falls smoothly.
+_FEWEST_ROUNDS = 16
 
 
 class SkipGramStep:
@@ -40,7 +42,8 @@ class SkipGramStep:
         self._bench, self._config = bench, bench.config
         self._nodes = bench.graph.summary.nodes
         self._walking = Walking.of(bench.config, bench.graph.summary)
-        self._episodes = Episodes(bench, self._walking.plan)
+        self._lanes = sizing.lanes_for(self._nodes, bench.config.embed_size, bench.pool.threads)
+        self._episodes = Episodes(bench, self._walking.plan, self._lanes)
         self._carousel = Carousel(bench)
         self._samplers: dict[tuple[int, int], _native.NegativeSampler] = {}
         self._kernels = instruction_set()
@@ -80,9 +83,13 @@ class SkipGramStep:
         with session.timing("sampling"):
             chunks = self._episodes.chunks(lease)
         outputs = lease.units << output_shift(lease.units)
-        for done, (inputs, held) in enumerate(self._carousel.buckets(lease, session)):
-            with session.timing("arithmetic"):
-                for share in self._train_bucket(lease, chunks, inputs, held, session):
+        for done, (input_rows, output_rows) in enumerate(self._carousel.buckets(lease, session)):
+            with (
+                session.timing("arithmetic"),
+                in_lanes(input_rows, self._lanes) as sources,
+                in_lanes(output_rows, self._lanes) as targets,
+            ):
+                for share in self._train_bucket(lease, chunks, sources, targets, session.tally):
                     session.share_done = (done + share) / outputs
 
     def review(self, lease: pb.Lease, session: Session) -> Verdict:
@@ -96,8 +103,8 @@ class SkipGramStep:
     def _visits(self) -> Floats:
         return visit_rates(self._config, self._bench.graph)
 
-    def _sampler(self, partition: Partition) -> _native.NegativeSampler:
-        first, count = partition.first_row, partition.partitions
+    def _sampler(self, first: int, count: int) -> _native.NegativeSampler:
+        """For one of `count` output partitions."""
         if (first, count) not in self._samplers:
             self._samplers = {key: kept for key, kept in self._samplers.items() if key[1] == count}
             ends = [0, *(rows.rows.stop for rows in self._bench.graph.summary.types)]
@@ -107,38 +114,50 @@ class SkipGramStep:
         return self._samplers[first, count]
 
     def _train_bucket(
-        self, lease: pb.Lease, chunks: list[Chunk], inputs: Held, outputs: Held, session: Session
+        self,
+        lease: pb.Lease,
+        chunks: list[Chunk],
+        inputs: list[Lane],
+        outputs: list[Lane],
+        tally: Tally,
     ) -> Iterator[float]:
         """Yields the share of the bucket that is done."""
-        config, sampler = self._config, self._sampler(outputs.partition)
-        bucket = (inputs.partition.first_row, outputs.partition.first_row)
-        buckets = inputs.partition.partitions * outputs.partition.partitions
-        positions = sum(len(chunk.block) for chunk in chunks)
-        # A small job is cut finer, so that its learning rate still falls smoothly.
-        step = min(_PAIRS_PER_TASK * buckets // (config.win_size + 1), max(4096, positions // 16))
+        config, pool = self._config, self._bench.pool
+        samplers = {lane.number: self._sampler(lane.number, lane.count) for lane in outputs}
 
-        def train(task: tuple[Chunk, range]) -> tuple[float, tuple[int, float, int]]:
-            chunk, span = task
+        def train(chunk: Chunk, span: range, source: Lane, target: Lane) -> tuple[int, float, int]:
             walk = chunk.numbers.start + len(chunk.numbers) * span.start / len(chunk.block)
-            return (walk - lease.first) / lease.count, _native.train_skip_gram(
+            return _native.train_skip_gram(
                 chunk.block,
                 span.start,
                 span.stop,
-                bucket,
-                inputs.rows,
-                outputs.rows,
-                sampler,
+                (source.number, target.number),
+                source.rows,
+                target.rows,
+                samplers[target.number],
                 config.neg_num or DEFAULT_NEGATIVES,
                 (config.lr or DEFAULT_RATE) * (1 - walk / lease.total),
-                key_of(config.seed, chunk.numbers.start, span.start, *bucket),
+                key_of(config.seed, chunk.numbers.start, span.start, source.number, target.number),
                 self._kernels,
             )
 
-        tasks = ((chunk, span) for chunk in chunks for span in spans(0, len(chunk.block), step))
-        for share, (pairs, loss_sum, loss_count) in self._bench.pool.stream(train, tasks):
-            if not math.isfinite(loss_sum):
-                raise Diverged
-            session.tally.pairs += pairs
-            session.tally.loss_sum += loss_sum
-            session.tally.loss_count += loss_count
-            yield share
+        per_round = _TASKS_PER_ROUND * math.ceil(pool.threads / self._lanes)
+        step = _PAIRS_PER_TASK * inputs[0].count * outputs[0].count // (config.win_size + 1)
+        step = max(256, min(step, lease.total * config.walk_len // (_FEWEST_ROUNDS * per_round)))
+        pieces = [(chunk, span) for chunk in chunks for span in spans(0, len(chunk.block), step)]
+        for first in range(0, len(pieces), per_round):
+            for turn in range(self._lanes):
+                queues = [
+                    deque(
+                        partial(train, *piece, source, target)
+                        for piece in pieces[first : first + per_round]
+                    )
+                    for source, target in zip(inputs, outputs[turn:] + outputs[:turn], strict=True)
+                ]
+                for pairs, loss_sum, loss_count in run_round(queues, pool):
+                    if not math.isfinite(loss_sum):
+                        raise Diverged
+                    tally.pairs += pairs
+                    tally.loss_sum += loss_sum
+                    tally.loss_count += loss_count
+            yield min(1.0, (first + per_round) / len(pieces))

@@ -29,16 +29,23 @@ def train(flags: Flags, seat: Seat) -> None:
         result: Checkpoint | None = train_alone(config)[0]
     else:
         cluster = network.cluster
-        log.info("Training on %s", f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0])
+        log.info(
+            "Training on %s",
+            f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0],
+        )
         if not seat.run:
             note_toy_data(config)
         expected = max(seat.expected_workers, len(cluster.of(Role.WORKER)))
-        result = train_on_cluster(config, network, dataclasses.replace(seat, expected_workers=expected))
+        result = train_on_cluster(
+            config, network, dataclasses.replace(seat, expected_workers=expected)
+        )
     if seat.run:
         # The run that started this worker goes on to infer by itself.
         return
     if result is None:
-        log.info("This worker is a latecomer: the job has finished. `shardwalk run` starts another.")
+        log.info(
+            "This worker is a latecomer: the job has finished. `shardwalk run` starts another."
+        )
     else:
         log.info(
             "Wrote %s to %s. They are a checkpoint, and not yet embeddings.",
@@ -55,6 +62,8 @@ def _bundled_server_problem(config: Config, network: Network) -> str:
         with Graph.connect(config, dataclasses.replace(network, patience=0), refresh=True):
             return ""
     except Unreachable:
-        return f"there is no ip_list.txt and no graph server at {network.cluster.servers[0].address}"
+        return (
+            f"there is no ip_list.txt and no graph server at {network.cluster.servers[0].address}"
+        )
     except ShardwalkError as error:
         return f"there is no ip_list.txt, and {error.place} does not fit: {error.cause}"

@@ -36,7 +36,11 @@ class Walking:
             for steps in Schema.of(config).metapaths
         ]
         if not paths:
-            step = 0 if len(summary.directions) == 1 and len(summary.types) == 1 else _native.ANY_DIRECTION
+            step = (
+                0
+                if len(summary.directions) == 1 and len(summary.types) == 1
+                else _native.ANY_DIRECTION
+            )
             paths = [pb.Metapath(starts=summary.nodes, steps=[step], repeats=True)]
         p, q = (config.p, config.q) if config.model == "node2vec" else (1, 1)
         if (p, q) != (config.p, config.q):
@@ -44,7 +48,9 @@ class Walking:
         plan = pb.WalkPlan(metapaths=paths, length=config.walk_len, seed=config.seed, p=p, q=q)
         stored = sum(direction.edges for direction in summary.directions)
         starts = sum(path.starts for path in paths)
-        return Walking(plan, config.walk_times or default_walk_times(stored, starts, config.walk_len))
+        return Walking(
+            plan, config.walk_times or default_walk_times(stored, starts, config.walk_len)
+        )
 
     @property
     def walks_per_epoch(self) -> int:
