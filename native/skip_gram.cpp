@@ -70,7 +70,8 @@ class Feeder {
     const float bias = -std::log(static_cast<float>(task_.negative_count));
     sample_loss(bias);
     kernels_.skip_gram({task_.inputs.data, task_.outputs.data, task_.inputs.stride, inputs_,
-                        outputs_, negatives_.data(), task_.negative_count, pairs, task_.rate, bias});
+                        outputs_, negatives_.data(), task_.negative_count, pairs, task_.rate,
+                        bias});
     result_.pairs += pairs;
     queue.size -= pairs;
     std::copy_n(&queue.inputs[pairs], queue.size, queue.inputs.begin());

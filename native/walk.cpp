@@ -80,7 +80,7 @@ class Walkers {
     const bool second_order = plan_.p != 1 || plan_.q != 1;
     for (uint32_t step = 1; step < plan_.length && !moving_.empty(); ++step) {
       choose_directions(step);
-      second_order && step > 1 ? step_by_rejection(step) : step_freely(step);
+      second_order&& step > 1 ? step_by_rejection(step) : step_freely(step);
       std::erase_if(moving_, [&](uint32_t walker) { return at(step)[walker] == kNoRow; });
       for (uint32_t walker : moving_) ++lengths_[walker];
     }
@@ -198,7 +198,8 @@ Walks walk(const Graph& graph, const WalkPlan& plan, uint64_t first, uint32_t co
   walks.nodes.reserve(size_t{count} * plan.length);
   Walkers walkers(graph, plan);
   for (uint64_t done = 0; done < count; done += group) {
-    walkers.run(first + done, static_cast<uint32_t>(std::min<uint64_t>(group, count - done)), walks);
+    walkers.run(first + done, static_cast<uint32_t>(std::min<uint64_t>(group, count - done)),
+                walks);
   }
   return walks;
 }

@@ -1,4 +1,4 @@
-"""The Coordinator service, on parameter server 0. proto/params.proto states each call's contract."""
+"""The Coordinator service, on server 0. proto/params.proto states each call's contract."""
 
 import threading
 import time

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import click
 
 from shardwalk_core.command import CONTEXT, PATH, Flags, cluster_flags, config_flags, run_command
-from shardwalk_core.units import parse_count
+from shardwalk_core.units import parse_count, parse_size
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _PROCESSES = click.IntRange(1, 4096)
@@ -102,19 +102,21 @@ def walk(**shared: Any) -> None:
 
 
 @shardwalk.command()
-@click.option(
-    "--edges", type=parse_count, required=True, metavar="N", help="Input lines: 10B, 1e10."
-)
-@click.option("--nodes", type=parse_count, required=True, metavar="N", help="Nodes of all types.")
-@click.option("--dim", type=click.IntRange(1, 4096), default=64, help="Values in a vector.")
+@config_flags(required=False)
+@click.option("--edges", type=parse_count, metavar="N", help="Input lines, such as 10B or 1e10.")
+@click.option("--nodes", type=parse_count, metavar="N", help="Nodes of all types, such as 20M.")
+@click.option("--dim", type=click.IntRange(1, 4096), help="Values in a vector.")
+@click.option("--model", help="By default, metapath2vec.")
 @click.option("--weighted", is_flag=True, help="The edges have weights.")
 @_role_counts
+@click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster to size.")
+@click.option("--memory", type=parse_size, metavar="SIZE", help="One machine's, such as 64GiB.")
 @_json_flag
 def estimate(as_json: bool, **given: Any) -> None:
-    """Say how much memory each process of a job will need."""
-    from shardwalk.estimate import estimate_from_counts
+    """Say how much memory each process of a job needs, from a config or from counts."""
+    from shardwalk.estimate import estimate
 
-    result = estimate_from_counts(**given)
+    result = estimate(**given)
     _print_json(result) if as_json else click.echo(result)
 
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import safetensors.numpy
@@ -95,7 +95,7 @@ class Checkpoint:
 def write_part(
     path: Path, node_type: NodeType, first_row: int, ids: Ids, tables: dict[str, Floats]
 ) -> Part:
-    arrays = {"id-text": ids.text, "id-offsets": ids.offsets, **tables}
+    arrays: dict[str, Any] = {"id-text": ids.text, "id-offsets": ids.offsets, **tables}
     data = safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)})
     write_synced(path, data)
     return Part(path.name, node_type, first_row, len(ids), len(data), checksum(data))

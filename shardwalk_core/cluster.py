@@ -125,9 +125,11 @@ class Cluster:
         if server_id >= len(members):
             line = "host:port" if role is Role.GRAPH else "`host:port ps`"
             last = f"the last {role.value} is {len(members) - 1}"
+            if not members:
+                last = f"no {role.value} is listed"
             raise UserError(
                 self.path or "the bundled ip_list.txt",
-                f"--server_id is {server_id}, but {last if members else f'no {role.value} is listed'}",
+                f"--server_id is {server_id}, but {last}",
                 f"Ids count from 0. Pass a lower one, or add a {line} line on every machine.",
             )
         return members[server_id]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardwalk_core.security import Security
     from shardwalk_core.settings import Config
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
 # A supervisor sets this for its children, and holds their standard input open.
@@ -35,7 +35,7 @@ class Terminated(BaseException):
     """SIGTERM, raised in the main thread as Ctrl-C is."""
 
 
-def _stacked(*options: Decorator[Function]) -> Decorator[Function]:
+def _stacked(*options: Decorator) -> Decorator:
     def decorate(function: Function) -> Function:
         for option in reversed(options):
             function = option(function)
@@ -44,7 +44,7 @@ def _stacked(*options: Decorator[Function]) -> Decorator[Function]:
     return decorate
 
 
-def config_flags(default: str | None = None, required: bool = True) -> Decorator[Function]:
+def config_flags(default: str | None = None, required: bool = True) -> Decorator:
     choice: dict[str, Any] = {"default": default} if default else {"required": required}
     return _stacked(
         click.option("--conf", "--config", "conf", metavar="FILE", help="The config.", **choice),
@@ -54,7 +54,7 @@ def config_flags(default: str | None = None, required: bool = True) -> Decorator
     )
 
 
-def cluster_flags() -> Decorator[Function]:
+def cluster_flags() -> Decorator:
     return _stacked(
         click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster's list."),
         click.option("--token_file", type=PATH, help="Holds the token. Or set SHARDWALK_TOKEN."),
@@ -63,7 +63,7 @@ def cluster_flags() -> Decorator[Function]:
     )
 
 
-def server_flags() -> Decorator[Function]:
+def server_flags() -> Decorator:
     return _stacked(
         click.option(
             "--server_id",

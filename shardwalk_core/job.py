@@ -1,4 +1,4 @@
-"""A job: what it trains, how far it has come, and what that cost. Calls and manifests carry these."""
+"""What a job trains, how far it has come, and what that cost, for calls and manifests."""
 
 from typing import Annotated, Literal
 

@@ -37,7 +37,7 @@ _OPTIONS = [
 ]
 
 
-class Server(Host, grpc.GenericRpcHandler):  # type: ignore[type-arg]
+class Server(Host, grpc.GenericRpcHandler):
     def __init__(self, member: Member, bind: Address | None, security: Security) -> None:
         self._token = security.token.encode()
         self._handlers: dict[str, Any] = {}

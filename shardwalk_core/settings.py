@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-Model = Literal["deepwalk", "node2vec", "metapath2vec"]
+Model = Literal["deepwalk", "node2vec", "metapath2vec", "lightgcn"]
 OutputFormat = Literal["tsv", "npy"]
 
 # Marks a key that changes how a job runs, but not what it computes. A job resumes across these.
@@ -53,6 +53,13 @@ class Config(Settings, frozen=True):
         int,
         Meta(ge=1, le=1_000_000, description="Virtual shards, which graph servers divide up."),
     ] = 1000
+    min_count: Annotated[
+        int, Meta(ge=1, le=10**12, description="Leave out nodes that are in fewer input edges.")
+    ] = 1
+    cache_dir: Annotated[
+        str | None,
+        Meta(description="Keep the packed graph here, and run from it.", extra=_OPERATIONAL),
+    ] = None
     encoding: Annotated[
         str, Meta(description="The text encoding of data files.", extra=_OPERATIONAL)
     ] = "utf-8"
@@ -73,9 +80,12 @@ class Config(Settings, frozen=True):
         ),
     ] = None
     win_size: Annotated[
-        int,
-        Meta(ge=1, le=255, description="Largest distance of a pair. It shrinks at random."),
-    ] = 3
+        Annotated[int, Meta(ge=1, le=255)] | None,
+        Meta(
+            description="Largest distance of a pair. It shrinks at random. By default, 5 for "
+            "deepwalk and node2vec, and otherwise 3."
+        ),
+    ] = None
     p: Annotated[
         float, Meta(ge=0.01, le=100, description="node2vec: a lower value returns more often.")
     ] = 1.0
@@ -83,21 +93,73 @@ class Config(Settings, frozen=True):
         float, Meta(ge=0.01, le=100, description="node2vec: a lower value roams further.")
     ] = 1.0
 
+    num_layers: Annotated[
+        Annotated[int, Meta(ge=0, le=16)] | None,
+        Meta(
+            description="lightgcn: rounds of propagation. By default, the length of "
+            "sample_num_list, or else 3 when full and 1 when sampled."
+        ),
+    ] = None
+    propagation: Annotated[
+        Literal["full", "sampled"] | None,
+        Meta(description="lightgcn: by default, chosen from the cluster, memory and likely time."),
+    ] = None
+    sample_num_list: Annotated[
+        list[Annotated[int, Meta(ge=1, le=10_000)]],
+        Meta(
+            description="Sampled propagation: neighbours for each relation, layer by layer. "
+            "By default, 10."
+        ),
+    ] = []
+    loss: Annotated[
+        Literal["softmax", "bpr"],
+        Meta(description="lightgcn: a softmax over cosines, or the paper's BPR."),
+    ] = "softmax"
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0.02, le=10)] | None,
+        Meta(description="Of the softmax. By default, it is fitted to the validation edges."),
+    ] = None
+    positives: Annotated[
+        Literal["edges", "walks"],
+        Meta(description="lightgcn: train on edges, or on the pairs of metapath walks."),
+    ] = "edges"
+    batch_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 22)] | None,
+        Meta(description="lightgcn: positives in a step. By default, chosen from the graph."),
+    ] = None
+
     embed_size: Annotated[int, Meta(ge=1, le=4096, description="Values in a vector.")] = 64
     neg_num: Annotated[
         Annotated[int, Meta(ge=1, le=10_000)] | None,
-        Meta(description="Negatives for each pair. By default, 5."),
+        Meta(
+            description="Negatives for each pair. By default, 5 for walk models, 512 for a "
+            "softmax and 1 for BPR."
+        ),
     ] = None
     epochs: Annotated[
         Annotated[int, Meta(ge=1, le=100_000)] | None,
-        Meta(description="Passes of training. By default, 1."),
+        Meta(
+            description="Passes of training. By default, walk models make 1, and lightgcn finds "
+            "its own length."
+        ),
     ] = None
     lr: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="The highest learning rate. By default, the model's own."),
     ] = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seeds all that is random.")] = 0
+    warm_start_from: Annotated[
+        str | None,
+        Meta(description="Start from a checkpoint, an embeddings folder, or `latest`."),
+    ] = None
+    freeze: Annotated[
+        list[str], Meta(description="Types whose warm-started vectors stay as they are.")
+    ] = []
 
+    max_time: Annotated[
+        Annotated[float, Meta(gt=0, le=1e9)] | None,
+        Meta(description="Seconds of training, within which the job ends.", extra=_OPERATIONAL),
+    ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(

@@ -19,6 +19,19 @@ _MOST_EPISODES = 24
 _ROW_BYTES_PER_PAIR = 1.5
 # The shares of a worker's memory that its partitions and its walks may take.
 _PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
+# With walk_times unset, walks cross each stored edge about this often, within the bounds below.
+_CROSSINGS = 40
+_FEWEST_WALKS, _MOST_WALKS = 10, 200
+_SMALL_JOB_NODES = 500_000
+
+
+def default_walk_times(stored_edges: int, starts: int, walk_len: int) -> int:
+    wanted = max(_CROSSINGS * stored_edges, _SMALL_JOB_NODES) / (starts * walk_len)
+    return round(min(max(wanted, _FEWEST_WALKS), _MOST_WALKS))
+
+
+def default_window(model: str) -> int:
+    return 5 if model in ("deepwalk", "node2vec") else 3
 
 
 def held_partition_bytes(nodes: int, columns: int, units: int) -> int:

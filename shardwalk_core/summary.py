@@ -56,6 +56,12 @@ class GraphSummary(msgspec.Struct, frozen=True):
     def direction_number(self, direction: Relation) -> int:
         return [known.name for known in self.directions].index(str(direction))
 
+    def roles(self) -> tuple[set[NodeType], set[NodeType]]:
+        """The types that are ranked for, and those that are ranked. One type may be in both."""
+        declared = {counted.relation for counted in self.relations}
+        one_way = [relation for relation in declared if relation.reversed not in declared]
+        return {r.source for r in one_way}, {r.destination for r in one_way}
+
     def contents(self) -> dict[str, str]:
         """Each relation in words, to say where two graphs differ."""
         return {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}

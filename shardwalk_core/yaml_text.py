@@ -17,7 +17,7 @@ MAX_VALUES = 100_000
 class _Loader(yaml.SafeLoader):
     depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it nests deeper than {MAX_DEPTH} levels")

@@ -9,11 +9,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardwalk_core import _native, sizing
-from shardwalk_core import graph_pb2 as graph_pb
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import RowArray
 from shardwalk_core.parallel import Pool, spans
 from trainer.step import Bench
+from trainer.walks import Walking
 
 RawWalks = tuple[RowArray, NDArray[np.uint16]]
 
@@ -25,7 +25,7 @@ class Chunk:
 
 
 def output_shift(units: int) -> int:
-    """Workers that share a table halve its output partitions, to fetch one while training another."""
+    """Shared output partitions are halved, so that one can travel while another is trained."""
     return 0 if units == 1 else 1
 
 
@@ -34,8 +34,9 @@ def key_of(*parts: int) -> int:
 
 
 class Episodes:
-    def __init__(self, bench: Bench, plan: graph_pb.WalkPlan, lanes: int) -> None:
-        self._bench, self._plan, self._lanes = bench, plan, lanes
+    def __init__(self, bench: Bench, walking: Walking, lanes: int) -> None:
+        self._bench, self._plan, self._lanes = bench, walking.plan, lanes
+        self._window = walking.window
         self._fetchers = Pool(len(bench.graph.servers) * max(2, bench.pool.threads // 4))
         self._ahead: dict[range, Future[RawWalks]] = {}
         self._held: tuple[int, int, int] | None = None
@@ -54,9 +55,7 @@ class Episodes:
             nodes, lengths = future.result() if future else graph.walks(self._plan, numbers)
             grid = (lease.units * self._lanes, output_shift(lease.units))
             key = key_of(config.seed, numbers.start)
-            block = _native.WalkBlock(
-                nodes, lengths, graph.summary.nodes, *grid, config.win_size, key
-            )
+            block = _native.WalkBlock(nodes, lengths, graph.summary.nodes, *grid, self._window, key)
             return Chunk(numbers, block)
 
         try:

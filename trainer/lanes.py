@@ -6,7 +6,7 @@ again into lanes, and in each round the threads take different input and output 
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -42,8 +42,9 @@ def in_lanes(held: Held, lanes: int) -> Iterator[list[Lane]]:
         view[...] = copy
 
 
-def run_round(queues: list[deque[Callable[[], Result]]], pool: Pool) -> list[Result]:
-    """Each thread empties a queue of its own, and then helps with the others."""
+def run_round(lanes: Iterable[Iterable[Callable[[], Result]]], pool: Pool) -> list[Result]:
+    """Each thread does the tasks of a lane of its own, and then helps with the others."""
+    queues = [deque(tasks) for tasks in lanes]
 
     def drain(thread: int) -> list[Result]:
         results = []

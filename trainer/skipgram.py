@@ -5,7 +5,6 @@ same rows, so the result is that of one process taking the pairs in another orde
 """
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from functools import cached_property, partial
 
@@ -27,9 +26,10 @@ from trainer.step import Bench, Diverged, Verdict
 from trainer.walks import Walking, visit_rates
 
 VISITS = "visits"
-DEFAULT_RATE = 0.025
 DEFAULT_NEGATIVES = 5
-NEGATIVE_POWER = 0.75
+# Below word2vec's 0.75, scores keep more of a node's popularity. That ranked far better on sparse
+# data, and made no difference to labels.
+NEGATIVE_POWER = 0.4
 # Long enough to make the hand-over to a thread cheap, and short enough to keep threads level.
 _PAIRS_PER_TASK = 100_000
 _TASKS_PER_ROUND = 24
@@ -42,8 +42,10 @@ class SkipGramStep:
         self._bench, self._config = bench, bench.config
         self._nodes = bench.graph.summary.nodes
         self._walking = Walking.of(bench.config, bench.graph.summary)
+        # A wider window moves each row more often in a row.
+        self._rate = bench.config.lr or min(0.05, max(0.025, 0.2 / (self._walking.window + 1)))
         self._lanes = sizing.lanes_for(self._nodes, bench.config.embed_size, bench.pool.threads)
-        self._episodes = Episodes(bench, self._walking.plan, self._lanes)
+        self._episodes = Episodes(bench, self._walking, self._lanes)
         self._carousel = Carousel(bench)
         self._samplers: dict[tuple[int, int], _native.NegativeSampler] = {}
         self._kernels = instruction_set()
@@ -52,7 +54,7 @@ class SkipGramStep:
             self._config.model,
             self._walking.walk_times * (self._config.epochs or 1),
             self._config.walk_len,
-            self._config.win_size,
+            self._walking.window,
             self._config.embed_size,
             self._kernels,
         )
@@ -72,7 +74,7 @@ class SkipGramStep:
         walks = self._walking.walks_per_epoch * (config.epochs or 1)
         if bench.parameters.local:
             return sizing.local_walk_plan(walks, config.walk_len, bench.pool.threads)
-        shape = (config.walk_len, config.win_size, self._nodes, config.embed_size)
+        shape = (config.walk_len, self._walking.window, self._nodes, config.embed_size)
         return sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
 
     def set_up(self, lease: pb.Lease) -> None:
@@ -136,25 +138,25 @@ class SkipGramStep:
                 target.rows,
                 samplers[target.number],
                 config.neg_num or DEFAULT_NEGATIVES,
-                (config.lr or DEFAULT_RATE) * (1 - walk / lease.total),
+                self._rate * (1 - walk / lease.total),
                 key_of(config.seed, chunk.numbers.start, span.start, source.number, target.number),
                 self._kernels,
             )
 
         per_round = _TASKS_PER_ROUND * math.ceil(pool.threads / self._lanes)
-        step = _PAIRS_PER_TASK * inputs[0].count * outputs[0].count // (config.win_size + 1)
+        step = _PAIRS_PER_TASK * inputs[0].count * outputs[0].count // (self._walking.window + 1)
         step = max(256, min(step, lease.total * config.walk_len // (_FEWEST_ROUNDS * per_round)))
         pieces = [(chunk, span) for chunk in chunks for span in spans(0, len(chunk.block), step)]
         for first in range(0, len(pieces), per_round):
             for turn in range(self._lanes):
-                queues = [
-                    deque(
+                tasks = [
+                    [
                         partial(train, *piece, source, target)
                         for piece in pieces[first : first + per_round]
-                    )
+                    ]
                     for source, target in zip(inputs, outputs[turn:] + outputs[:turn], strict=True)
                 ]
-                for pairs, loss_sum, loss_count in run_round(queues, pool):
+                for pairs, loss_sum, loss_count in run_round(tasks, pool):
                     if not math.isfinite(loss_sum):
                         raise Diverged
                     tally.pairs += pairs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graph_server.client import Graph
-from shardwalk_core import _native
+from shardwalk_core import _native, sizing
 from shardwalk_core import graph_pb2 as pb
 from shardwalk_core.arrays import Floats
 from shardwalk_core.events import log
@@ -13,16 +13,12 @@ from shardwalk_core.schema import Schema
 from shardwalk_core.settings import Config
 from shardwalk_core.summary import GraphSummary
 
-# With walk_times unset, walks cross each stored edge about this often, within the bounds below.
-_CROSSINGS = 40
-_FEWEST_WALKS, _MOST_WALKS = 10, 200
-_SMALL_JOB_NODES = 500_000
-
 
 @dataclass(frozen=True)
 class Walking:
     plan: pb.WalkPlan
     walk_times: int
+    window: int
 
     @staticmethod
     def of(config: Config, summary: GraphSummary) -> "Walking":
@@ -48,18 +44,12 @@ class Walking:
         plan = pb.WalkPlan(metapaths=paths, length=config.walk_len, seed=config.seed, p=p, q=q)
         stored = sum(direction.edges for direction in summary.directions)
         starts = sum(path.starts for path in paths)
-        return Walking(
-            plan, config.walk_times or default_walk_times(stored, starts, config.walk_len)
-        )
+        times = config.walk_times or sizing.default_walk_times(stored, starts, config.walk_len)
+        return Walking(plan, times, config.win_size or sizing.default_window(config.model))
 
     @property
     def walks_per_epoch(self) -> int:
         return self.walk_times * sum(path.starts for path in self.plan.metapaths)
-
-
-def default_walk_times(stored_edges: int, starts: int, walk_len: int) -> int:
-    wanted = max(_CROSSINGS * stored_edges, _SMALL_JOB_NODES) / (starts * walk_len)
-    return round(min(max(wanted, _FEWEST_WALKS), _MOST_WALKS))
 
 
 def visit_rates(config: Config, graph: Graph) -> Floats:

@@ -56,10 +56,13 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
     if not network.cluster.of(Role.PARAMETERS):
         return _train_on_graph_servers(config, network, seat)
     coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
-    with contextlib.closing(coordinator), Parameters.connect(network) as parameters:
-        with Graph.connect(config, network, refresh=not job_is_running(network)) as graph:
-            log.info("Graph: %s", graph.summary)
-            return _train(config, graph, parameters, coordinator, seat)
+    with (
+        contextlib.closing(coordinator),
+        Parameters.connect(network) as parameters,
+        Graph.connect(config, network, refresh=not job_is_running(network)) as graph,
+    ):
+        log.info("Graph: %s", graph.summary)
+        return _train(config, graph, parameters, coordinator, seat)
 
 
 def job_is_running(network: "Network") -> bool:

@@ -67,6 +67,7 @@ auto without_gil(auto work) {
   return work();
 }
 
+void bind_parsing(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_skip_gram(nb::module_& module);

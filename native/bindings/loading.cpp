@@ -4,46 +4,6 @@
 namespace shardwalk::bindings {
 namespace {
 
-void bind_parsing(nb::module_& module) {
-  nb::class_<BadLine> bad_line(module, "BadLine");
-  nb::enum_<BadLine::Cause>(bad_line, "Cause")
-      .value("FIELD_COUNT", BadLine::kFieldCount)
-      .value("MISSING_VALUE", BadLine::kMissingValue)
-      .value("BAD_WEIGHT", BadLine::kBadWeight);
-  bad_line.def_ro("line", &BadLine::line).def_ro("cause", &BadLine::cause);
-
-  nb::class_<EdgeBatch>(module, "EdgeBatch")
-      .def(nb::init<>())
-      .def("__len__", [](const EdgeBatch& batch) { return batch.sources.size(); })
-      .def(
-          "parse",
-          [](EdgeBatch& batch, std::string_view block, char separator, bool weighted) {
-            return parse_edges(block, separator, weighted, batch);
-          },
-          "block"_a, "separator"_a, "weighted"_a, nb::keep_alive<1, 2>(), WithoutGil())
-      .def(
-          "add_numbers",
-          [](EdgeBatch& batch, Vector<const uint64_t> sources, Vector<const uint64_t> destinations,
-             Vector<const float> weights) {
-            batch.sources.reserve(sources.size());
-            batch.destinations.reserve(destinations.size());
-            for (uint64_t id : span_of(sources)) batch.sources.push_back(Id::of(id));
-            for (uint64_t id : span_of(destinations)) batch.destinations.push_back(Id::of(id));
-            batch.weights.insert(batch.weights.end(), weights.data(),
-                                 weights.data() + weights.size());
-          },
-          "sources"_a, "destinations"_a, "weights"_a, WithoutGil());
-
-  nb::class_<NodeBatch>(module, "NodeBatch")
-      .def(nb::init<>())
-      .def(
-          "parse",
-          [](NodeBatch& batch, std::string_view block, char separator) {
-            return parse_nodes(block, separator, batch);
-          },
-          "block"_a, "separator"_a, nb::keep_alive<1, 2>(), WithoutGil());
-}
-
 void bind_ids(nb::module_& module) {
   nb::class_<IdTable>(module, "IdTable")
       .def(nb::init<>())
@@ -68,14 +28,13 @@ void bind_ids(nb::module_& module) {
           },
           "keep"_a, "shard_count"_a);
 
-  module.def("match_ids",
-             [](Vector<const uint8_t> known_text, Vector<const uint64_t> known_offsets,
-                Vector<const uint8_t> wanted_text, Vector<const uint64_t> wanted_offsets) {
-               return to_numpy<uint32_t>(without_gil([&] {
-                 return match_ids(ids_of(known_text, known_offsets),
-                                  ids_of(wanted_text, wanted_offsets));
-               }));
-             });
+  module.def(
+      "match_ids", [](Vector<const uint8_t> known_text, Vector<const uint64_t> known_offsets,
+                      Vector<const uint8_t> wanted_text, Vector<const uint64_t> wanted_offsets) {
+        return to_numpy<uint32_t>(without_gil([&] {
+          return match_ids(ids_of(known_text, known_offsets), ids_of(wanted_text, wanted_offsets));
+        }));
+      });
   module.def("take_ids", [](Vector<const uint8_t> text, Vector<const uint64_t> offsets,
                             Vector<const uint32_t> positions) {
     return to_numpy(
@@ -139,7 +98,6 @@ void bind_packing(nb::module_& module) {
 }  // namespace
 
 void bind_loading(nb::module_& module) {
-  bind_parsing(module);
   bind_ids(module);
   bind_packing(module);
 }

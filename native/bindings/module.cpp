@@ -26,6 +26,7 @@ NB_MODULE(_native, module) {
     return names;
   });
 
+  bind_parsing(module);
   bind_loading(module);
   bind_graph(module);
   bind_skip_gram(module);

@@ -15,7 +15,9 @@ void bind_rows(nb::module_& module) {
       "rows"_a.noconvert(), "first_row"_a, "key"_a, "scale"_a, WithoutGil());
   module.def(
       "narrow_rows",
-      [](Rows<const float> from, Rows<uint16_t> to) { narrow_rows(matrix_of(from), matrix_of(to)); },
+      [](Rows<const float> from, Rows<uint16_t> to) {
+        narrow_rows(matrix_of(from), matrix_of(to));
+      },
       "wide"_a, "narrow"_a.noconvert(), WithoutGil());
   module.def(
       "widen_rows",

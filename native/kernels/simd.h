@@ -22,7 +22,8 @@ inline Floats splat(float value) { return value - Floats{}; }
 // Each lane with bit kHalf clear gets two lanes of a, and each other lane two of b.
 template <size_t kHalf, size_t... kLane>
 inline Floats fold(Floats a, Floats b, std::index_sequence<kLane...>) {
-  const Floats straight = __builtin_shufflevector(a, b, (kLane & kHalf ? kLanes + kLane : kLane)...);
+  const Floats straight =
+      __builtin_shufflevector(a, b, (kLane & kHalf ? kLanes + kLane : kLane)...);
   const Floats other = __builtin_shufflevector(b, a, (kLane & kHalf ? kLanes + kLane : kLane)...);
   return straight + __builtin_shufflevector(other, other, (kLane ^ kHalf)...);
 }

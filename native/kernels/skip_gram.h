@@ -97,7 +97,8 @@ void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, siz
   update<kNegatives, kPositives>(rows, pairs, job.width, gradients);
 }
 
-inline void find_negatives(const SkipGramBatches& job, size_t batch, size_t first, BatchRows& rows) {
+inline void find_negatives(const SkipGramBatches& job, size_t batch, size_t first,
+                           BatchRows& rows) {
   for (size_t k = 0; k < kNegativeGroup && first + k < job.negative_count; ++k) {
     const size_t row = job.negatives[batch * job.negative_count + first + k];
     rows.negatives[k] = job.output_table + row * job.width;
@@ -123,9 +124,10 @@ void skip_gram(const SkipGramBatches& job) {
     find_rows(job, batch + (left > kBatchPairs), next);
     train_group<true>(rows, next, pairs, job.negative_count, job);
     for (size_t first = kNegativeGroup; first < job.negative_count; first += kNegativeGroup) {
+      BatchRows ahead;
       find_negatives(job, batch, first, rows);
-      find_negatives(job, batch + (left > kBatchPairs), first, next);
-      train_group<false>(rows, next, pairs, job.negative_count - first, job);
+      find_negatives(job, batch + (left > kBatchPairs), first, ahead);
+      train_group<false>(rows, ahead, pairs, job.negative_count - first, job);
     }
   }
 }

@@ -1,0 +1,28 @@
+import os
+
+import hypothesis
+import pytest
+from harness import Processes
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("SHARDWALK_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def processes():
+    with Processes() as started:
+        yield started
