@@ -21,6 +21,13 @@ uint64_t hash_text(std::string_view text) {
 
 std::string_view text_of(const Id& id) { return {id.text, id.length}; }
 
+size_t length_of(const Id& id) {
+  if (id.kind == Id::kText) return id.length;
+  char digits[20];
+  const char* end = std::to_chars(digits, std::end(digits), id.key).ptr;
+  return static_cast<size_t>(end - digits) + (id.kind == Id::kNegative);
+}
+
 std::vector<Id> parse_all(IdListView list) {
   std::vector<Id> ids(list.size());
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = Id::of(list[i]);
@@ -112,7 +119,9 @@ void IdTable::intern(std::span<const Id> ids, uint32_t* numbers) {
         texts_.offsets.resize(size_ + 1, texts_.text.size());
         texts_.text.append(text_of(id));
         texts_.offsets.push_back(texts_.text.size());
+        ++text_ids_;
       }
+      id_bytes_ += length_of(id);
       slot = {id.key, static_cast<uint32_t>(size_++), id.kind};
     }
     numbers[i] = slot.number;
@@ -150,6 +159,7 @@ Numbering IdTable::number(std::span<const bool> keep, uint32_t shard_count) cons
     std::sort(ordered.begin() + starts[shard], ordered.begin() + starts[shard + 1], by_id);
   }
 
+  result.ids.text.reserve(id_bytes_);
   result.ids.offsets.reserve(ordered.size() + 1);
   for (Row row = 0; row < ordered.size(); ++row) {
     result.row_of[ordered[row].number] = row;

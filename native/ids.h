@@ -1,6 +1,7 @@
 // Node ids, and the table that turns them into dense rows.
 #pragma once
 
+#include <atomic>
 #include <shared_mutex>
 #include <span>
 #include <string>
@@ -65,6 +66,9 @@ class IdTable {
   // Writes kNoRow for an id that was never interned.
   void find(std::span<const Id> ids, uint32_t* numbers) const;
   size_t size() const;
+  // The length of all the ids as text, and how many are not plain integers.
+  uint64_t id_bytes() const { return id_bytes_; }
+  uint64_t text_ids() const { return text_ids_; }
   // `keep` holds a flag for each arrival number.
   Numbering number(std::span<const bool> keep, uint32_t shard_count) const;
 
@@ -83,6 +87,7 @@ class IdTable {
   mutable std::shared_mutex mutex_;
   std::vector<Slot> slots_ = std::vector<Slot>(1024);
   size_t size_ = 0;
+  std::atomic<uint64_t> id_bytes_ = 0, text_ids_ = 0;
   IdList texts_;  // By arrival number, up to the last text id. A number's entry is empty.
 };
 

@@ -11,6 +11,7 @@ EPISODE_BYTES_PER_NODE = 10.5
 REMOTE_CHUNK_NODES = 1 << 21
 LOCAL_CHUNK_NODES = 1 << 19
 LANE_TABLE_BYTES = 64 << 20
+_LEAST_BIN_EDGES, _EDGES_PER_WRITE = 1 << 18, 2048
 _MOST_LANES = 8
 _LOCAL_CHUNKS_PER_THREAD = 4
 # With fewer, partitions see too much between exchanges, and quality falls.
@@ -23,6 +24,15 @@ _PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
 _CROSSINGS = 40
 _FEWEST_WALKS, _MOST_WALKS = 10, 200
 _SMALL_JOB_NODES = 500_000
+
+
+def bin_edges(edges: int) -> int:
+    """How many of a direction's edges a thread holds at a time while packing.
+
+    That many are read, and then written out among all the bins. For those writes to stay large,
+    bins must grow with the root of the edges.
+    """
+    return max(_LEAST_BIN_EDGES, math.isqrt(_EDGES_PER_WRITE * edges))
 
 
 def default_walk_times(stored_edges: int, starts: int, walk_len: int) -> int:

@@ -7,7 +7,21 @@ namespace {
 void bind_ids(nb::module_& module) {
   nb::class_<IdTable>(module, "IdTable")
       .def(nb::init<>())
-      .def("__len__", &IdTable::size)
+      .def("__len__", &IdTable::size, WithoutGil())
+      .def_prop_ro("id_bytes", &IdTable::id_bytes)
+      .def_prop_ro("text_ids", &IdTable::text_ids)
+      .def(
+          "add_end",
+          [](IdTable& table, const EdgeBatch& batch, size_t end) {
+            const std::vector<Id>& ids = end == 0 ? batch.sources : batch.destinations;
+            std::vector<uint32_t> numbers(ids.size());
+            {
+              const nb::gil_scoped_release release;
+              table.intern(ids, numbers.data());
+            }
+            return to_numpy<uint32_t>(std::move(numbers));
+          },
+          "batch"_a, "end"_a)
       .def(
           "add_nodes",
           [](IdTable& table, const NodeBatch& batch, std::string_view type) -> size_t {

@@ -1,0 +1,171 @@
+"""Projects a graph's size from the start of each of its sources."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graph_server.sources import EdgeSource, Inputs
+from shardwalk_core import _native
+from shardwalk_core.arrays import RowArray
+from shardwalk_core.errors import UserError
+from shardwalk_core.graph_size import Degrees, GraphSize, RelationSize
+from shardwalk_core.machine import allowed_memory
+from shardwalk_core.parallel import Pool
+from shardwalk_core.schema import NodeType, Relation
+
+THOROUGH_EDGES = 30_000_000
+# A survey's id takes up to 150 bytes, and its tables may have a third of the memory.
+_MEMORY_PER_ID = 450
+_COUNT_EVERY = 1 << 20
+
+Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Survey:
+    size: GraphSize
+    edges_read: int
+
+
+@dataclass
+class _End:
+    """How often each node, by arrival number, was met at one end of a relation."""
+
+    lines: Counts = field(default_factory=lambda: np.zeros(0, np.int64))
+    runs: Counts = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Adjacent lines count once here. Else a file sorted by this end would seem to have shown
+    every node many times, and so to have no more."""
+    waiting: list[RowArray] = field(default_factory=list)
+
+    def count(self) -> None:
+        if self.waiting:
+            numbers, self.waiting = np.concatenate(self.waiting), []
+            firsts = np.concatenate([numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]])
+            self.lines, self.runs = _tally(self.lines, numbers), _tally(self.runs, firsts)
+
+    @property
+    def seen(self) -> int:
+        return int(np.count_nonzero(self.lines))
+
+    def nodes(self, share: float) -> float:
+        """Chao's extrapolation from the rarest nodes, with Chiu's correction for skew."""
+        once, twice, thrice, four = (int(np.count_nonzero(self.runs == n)) for n in (1, 2, 3, 4))
+        if share >= 1 or not once:
+            return self.seen
+        unseen = once * once / (2 * twice + 1)
+        unseen += thrice / (4 * four + 4) * max(0, once - twice * thrice / (2 * four + 2))
+        return self.seen - unseen * math.expm1(-once * (1 / share - 1) / unseen)
+
+    def degrees(self, share: float, type_nodes: int) -> Degrees:
+        counts, lines = self.lines[self.lines > 0], int(self.lines.sum())
+        nodes = self.nodes(share)
+        grouped = 2 * self.runs.sum() < lines
+        # A small count in a sample is mostly chance, so it is drawn towards the mean.
+        prior = 0.0 if grouped else 1 - share
+        relative = (counts + prior) / (lines / (self.seen if grouped else nodes) + prior)
+        skew = math.exp(np.average(np.log(relative), weights=counts)) * type_nodes / nodes
+        return Degrees(max(1.0, skew), int(counts.max()) / lines * (share if grouped else 1))
+
+
+def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int = THOROUGH_EDGES) -> Survey:
+    """Reads about `most_edges`, shared out by size. The counts of a smaller input are exact."""
+    names = sorted({end for r in inputs.edges for end in (r.source, r.destination)})
+    tables = {name: _native.IdTable() for name in names}
+    total = max(1, sum(source.size for source in inputs.edges.values()))
+    most_ids = allowed_memory() // _MEMORY_PER_ID
+    samples = {}
+    for relation, source in sorted(inputs.edges.items()):
+        part = source.size / total
+        pair = (tables[relation.source], tables[relation.destination])
+        samples[relation] = _sample(source, pair, pool, most_edges * part, most_ids * part)
+        if not samples[relation][1][0].seen:
+            raise no_edges(source, relation)
+
+    def nodes_of(name: NodeType) -> int:
+        ends = [
+            (end, share)
+            for relation, (share, pair) in samples.items()
+            for end, at in zip(pair, (relation.source, relation.destination), strict=True)
+            if at == name
+        ]
+        elsewhere = len(tables[name]) - max(end.seen for end, _ in ends)
+        return round(max(end.nodes(share) for end, share in ends)) + elsewhere
+
+    types = {name: nodes_of(name) for name in names}
+    relations = {
+        relation: RelationSize(
+            round(int(first.lines.sum()) / share),
+            inputs.edges[relation].weighted,
+            (
+                first.degrees(share, types[relation.source]),
+                second.degrees(share, types[relation.destination]),
+            ),
+        )
+        for relation, (share, (first, second)) in samples.items()
+    }
+    read = sum(int(first.lines.sum()) for _, (first, _) in samples.values())
+    return Survey(GraphSize(types, relations, symmetry, *id_lengths(tables, types)), read)
+
+
+def id_lengths(
+    tables: dict[NodeType, _native.IdTable], types: dict[NodeType, int]
+) -> tuple[float, float]:
+    """The mean length of an id and the share that are text, if the types grow to these sizes."""
+    weights = {name: types[name] / max(1, len(table)) for name, table in tables.items()}
+    nodes = max(1, sum(types.values()))
+    return (
+        sum(table.id_bytes * weights[name] for name, table in tables.items()) / nodes,
+        sum(table.text_ids * weights[name] for name, table in tables.items()) / nodes,
+    )
+
+
+def no_edges(source: EdgeSource, relation: Relation) -> UserError:
+    remedy = f"Check the job that writes it, or take {relation} out of etype2files."
+    return UserError(source, "there is no edge here", remedy)
+
+
+def _sample(
+    source: EdgeSource,
+    tables: tuple[_native.IdTable, _native.IdTable],
+    pool: Pool,
+    most_edges: float,
+    most_ids: float,
+) -> tuple[float, tuple[_End, _End]]:
+    """The share of the source that was read, and what it held."""
+    ends, ids_before = (_End(), _End()), sum(map(len, tables))
+    edges = size = counted = 0
+    whole = True
+
+    def batches() -> Iterator[tuple[int, Callable[[], _native.EdgeBatch]]]:
+        nonlocal whole
+        for pending in source.batches():
+            if edges and size and (edges > most_edges or new_ids() > most_ids):
+                whole = False
+                return
+            yield pending
+
+    def new_ids() -> int:
+        return sum(map(len, tables)) - ids_before
+
+    def number(pending: tuple[int, Callable[[], _native.EdgeBatch]]) -> tuple[int, list[RowArray]]:
+        batch = pending[1]()
+        return pending[0], [table.add_end(batch, end) for end, table in enumerate(tables)]
+
+    for batch_size, numbers in pool.stream(number, batches()):
+        size, edges = size + batch_size, edges + len(numbers[0])
+        for end, of_end in zip(ends, numbers, strict=True):
+            end.waiting.append(of_end)
+        if edges - counted > max(_COUNT_EVERY, new_ids() // 4):
+            counted = edges
+            pool.each(_End.count, ends)
+    pool.each(_End.count, ends)
+    return 1.0 if whole else min(1.0, size / source.size), ends
+
+
+def _tally(counts: Counts, numbers: RowArray) -> Counts:
+    more = np.bincount(numbers, minlength=len(counts))
+    more[: len(counts)] += counts
+    return more

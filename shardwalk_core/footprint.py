@@ -1,0 +1,105 @@
+"""What a graph costs the process that loads and holds it, in bytes of resident memory."""
+
+from dataclasses import dataclass
+
+from shardwalk_core import sizing
+from shardwalk_core.graph_size import DirectionSize, GraphSize
+
+MIB = 1 << 20
+# Python, numpy and our own modules. A process that uses the network also has gRPC.
+PROCESS_BYTES = 46 * MIB
+NETWORK_BYTES = 14 * MIB
+_READER_BYTES = 7 * MIB
+_LIST_START_BYTES, _ALIAS_BYTES = 16, 8
+# An id table's 16-byte slots are between a third and a half full.
+_ID_TABLE_BYTES = 40
+
+
+@dataclass(frozen=True)
+class ShardFootprint:
+    """The fullest of `servers` shards, without the process around it."""
+
+    graph: GraphSize
+    servers: int
+    threads: int
+
+    @property
+    def adjacency(self) -> int:
+        return round(self._share * sum(map(_adjacency, self.graph.directions.values())))
+
+    @property
+    def node_data(self) -> int:
+        """Ids and strengths, which every server keeps for every node."""
+        graph = self.graph
+        strengths = sum(
+            one.sources + one.destinations * (not graph.symmetry)
+            for one in graph.directions.values()
+        )
+        return round(graph.nodes * (graph.id_length + 8)) + 4 * strengths
+
+    @property
+    def at_rest(self) -> int:
+        return self.adjacency + self.node_data
+
+    def loading(self, mapped: bool = False) -> int:
+        """The peak. With `mapped`, it leaves out lists that lie in a cache file."""
+        return max(self._reading, self._numbering, self._packing + self.adjacency * (not mapped))
+
+    @property
+    def spill(self) -> int:
+        """On disk: the log of every edge, and one direction's owned edges in their bins."""
+        logs = sum(one.edges * _record(one.weighted) for one in self.graph.relations.values())
+        bins = max(one.edges * _record(one.weighted) for one in self.graph.directions.values())
+        # A log is given back as it is read for the last time, which without symmetry is the first.
+        return logs + round(bins * self._share) * self.graph.symmetry
+
+    @property
+    def _share(self) -> float:
+        """A node is never split, so a server may be over its share by half of a hub, or more."""
+        graph = self.graph
+        hub = max(one.largest_degree for one in graph.directions.values())
+        hub_share = hub / max(1, graph.stored_edges)
+        return min(1.0, max(1 / self.servers + hub_share / 2, hub_share))
+
+    @property
+    def _tables(self) -> float:
+        """The id tables, and each relation's counts at both ends."""
+        graph = self.graph
+        counts = sum(
+            (graph.types[relation.source] + graph.types[relation.destination]) * (8 << one.weighted)
+            for relation, one in graph.relations.items()
+        )
+        return graph.nodes * (_ID_TABLE_BYTES + graph.text_ids * (graph.id_length + 8)) + counts
+
+    @property
+    def _reading(self) -> int:
+        growing = max(self.graph.types.values()) * _ID_TABLE_BYTES * 2 / 3
+        return round(self._tables + growing + self.threads * _READER_BYTES)
+
+    @property
+    def _numbering(self) -> int:
+        sorting = max(self.graph.types.values()) * (16 + 4 + 1 + self.graph.id_length + 8)
+        return round(self._tables + sorting)
+
+    @property
+    def _packing(self) -> int:
+        def scratch(one: DirectionSize) -> float:
+            owned = round(one.edges * self._share)
+            size = sizing.bin_edges(owned)
+            held = min(owned, self.threads * size) + max(0, one.largest_degree - size)
+            return held * 2 * _record(one.weighted) + 2 * one.sources * self._share
+
+        return round(
+            self.node_data
+            + 4 * self.graph.nodes
+            + max(map(scratch, self.graph.directions.values()))
+        )
+
+
+def _record(weighted: bool) -> int:
+    return 12 if weighted else 8
+
+
+def _adjacency(one: DirectionSize) -> int:
+    starts = _LIST_START_BYTES * one.sources
+    return starts + one.packed_bytes + _ALIAS_BYTES * one.edges * one.weighted

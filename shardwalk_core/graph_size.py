@@ -1,0 +1,104 @@
+"""The few numbers about a graph that decide what it costs, whether counted or projected."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from shardwalk_core import _native
+from shardwalk_core.schema import NodeType, Relation, directions_of
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """How a relation's edges fall on the nodes at one end."""
+
+    skew: float = 1.0
+    """The degree of a typical edge's node, as a geometric mean, over the mean degree."""
+    largest_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class RelationSize:
+    edges: int
+    weighted: bool
+    ends: tuple[Degrees, Degrees] = (Degrees(), Degrees())
+
+
+@dataclass(frozen=True)
+class DirectionSize:
+    sources: int
+    destinations: int
+    edges: int
+    weighted: bool
+    largest_degree: int
+    packed_bytes: int
+
+
+@dataclass(frozen=True)
+class GraphSize:
+    types: dict[NodeType, int]
+    relations: dict[Relation, RelationSize]
+    symmetry: bool
+    id_length: float
+    """The mean, in bytes of text."""
+    text_ids: float = 0.0
+    """The share of the ids that are not plain integers."""
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.types.values())
+
+    @property
+    def edges(self) -> int:
+        return sum(one.edges for one in self.relations.values())
+
+    @property
+    def stored_edges(self) -> int:
+        return self.edges * (1 + self.symmetry)
+
+    @cached_property
+    def directions(self) -> dict[Relation, DirectionSize]:
+        directions = directions_of(list(self.relations), self.symmetry)
+        return {direction: self._direction(direction) for direction in directions}
+
+    def scaled(self, edges: int, nodes: int) -> "GraphSize":
+        """A graph of the same make with other totals."""
+        return replace(
+            self,
+            types={name: max(1, count * nodes // self.nodes) for name, count in self.types.items()},
+            relations={
+                relation: replace(one, edges=max(1, one.edges * edges // self.edges))
+                for relation, one in self.relations.items()
+            },
+        )
+
+    def _direction(self, direction: Relation) -> DirectionSize:
+        feeds = [
+            (self.relations[relation], self.relations[relation].ends[flipped])
+            for relation, flipped in feeds_of(direction, self.symmetry)
+            if relation in self.relations
+        ]
+        sources, destinations = self.types[direction.source], self.types[direction.destination]
+        edges = sum(one.edges for one, _ in feeds)
+        typical = sum(one.edges * end.skew for one, end in feeds) / max(1, sources)
+        return DirectionSize(
+            sources,
+            destinations,
+            edges,
+            any(one.weighted for one, _ in feeds),
+            max(round(typical), *(round(one.edges * end.largest_share) for one, end in feeds)),
+            round(edges * _bytes_per_edge(typical, destinations)),
+        )
+
+
+def feeds_of(direction: Relation, symmetry: bool) -> list[tuple[Relation, bool]]:
+    """The relations whose edges a direction would hold, and whether it holds them backwards."""
+    return [(direction, False), (direction.reversed, True)][: 1 + symmetry]
+
+
+def _bytes_per_edge(degree: float, destinations: int) -> float:
+    """Asks the packer itself, about one list."""
+    length = min(max(1, round(degree)), _native.NO_ROW)
+    starts = _native.plan_lists(np.array([length], np.uint64), min(destinations, _native.NO_ROW))
+    return int(starts[-1]) / length
