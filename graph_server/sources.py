@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+import msgspec
+
 from graph_server.files import list_files
 from graph_server.text import TextEdges, TextNodes
 from shardwalk_core._native import EdgeBatch, NodeBatch
@@ -33,6 +35,12 @@ class EdgeSource(Source[EdgeBatch], Protocol):
 class Inputs:
     edges: dict[Relation, EdgeSource]
     nodes: dict[NodeType, Source[NodeBatch]] = field(default_factory=dict)
+
+
+def reading_settings(config: Config) -> dict[str, str]:
+    """Every key that changes how the same files are read."""
+    keys = ("encoding", "separator", "header", "columns", "where", "max_bad_lines")
+    return {key: msgspec.json.encode(getattr(config, key), order="sorted").decode() for key in keys}
 
 
 def edge_source(path: str, config: Config) -> EdgeSource:

@@ -62,6 +62,7 @@ def make_config(document: dict[str, Any], folder: Path, place_of: Callable[[str]
     def located(files: dict[str, str]) -> dict[str, str]:
         return {name: locate_input(path, folder) for name, path in files.items()}
 
+    start = config.warm_start_from
     return replace(
         config,
         etype2files=located(config.etype2files),
@@ -70,6 +71,8 @@ def make_config(document: dict[str, Any], folder: Path, place_of: Callable[[str]
         save_dir=_absolute(config.save_dir),
         output_dir=_absolute(config.output_dir),
         log_dir=_absolute(config.log_dir),
+        cache_dir=config.cache_dir and _absolute(config.cache_dir),
+        warm_start_from=start if start in (None, "latest") else _absolute(str(start)),
     )
 
 

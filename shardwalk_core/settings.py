@@ -7,6 +7,7 @@ from msgspec import Meta
 
 Model = Literal["deepwalk", "node2vec", "metapath2vec", "lightgcn"]
 OutputFormat = Literal["tsv", "npy"]
+Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive"]
 
 # Marks a key that changes how a job runs, but not what it computes. A job resumes across these.
 _OPERATIONAL = {"operational": True}
@@ -63,6 +64,41 @@ class Config(Settings, frozen=True):
     encoding: Annotated[
         str, Meta(description="The text encoding of data files.", extra=_OPERATIONAL)
     ] = "utf-8"
+    separator: Annotated[
+        Separator | None,
+        Meta(description="Of text files. By default, found in each file.", extra=_OPERATIONAL),
+    ] = None
+    header: Annotated[
+        bool | None,
+        Meta(
+            description="Whether edge files start with column names. By default, found in each.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
+    columns: Annotated[
+        dict[str, list[str]],
+        Meta(
+            description="Each relation's source, destination and perhaps weight, by name or by "
+            "position from 1. A single list serves every relation.",
+            extra=_OPERATIONAL,
+        ),
+    ] = {}
+    where: Annotated[
+        dict[str, str],
+        Meta(
+            description="Each relation's rows of a shared table, as `column=value`.",
+            extra=_OPERATIONAL,
+        ),
+    ] = {}
+    max_bad_lines: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10**15,
+            description="Lines that may be skipped in each input, if they cannot be read.",
+            extra=_OPERATIONAL,
+        ),
+    ] = 0
 
     meta_path: Annotated[
         list[str],
