@@ -14,6 +14,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   message(FATAL_ERROR ${NEEDS_COMPILER})
 endif()
 
+# Lets square roots be vectorised.
+add_compile_options(-fno-math-errno)
 add_subdirectory(native)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,7 +1,9 @@
 """The graph as a worker sees it, in this process or on servers."""
 
+import secrets
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -10,17 +12,19 @@ from numpy.typing import NDArray
 
 from graph_server.holder import Holder, graph_settings, visible_inputs
 from graph_server.ownership import Ownership
+from graph_server.routing import make_router
 from graph_server.service import GraphService
 from graph_server.sources import Inputs
+from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, unpack
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, unpack, unpack_rows
 from shardwalk_core.cluster import Role
 from shardwalk_core.errors import Failure, JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
 from shardwalk_core.ids import Ids
 from shardwalk_core.lists import Lists
-from shardwalk_core.parallel import spans
+from shardwalk_core.parallel import Pool, spans
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.schema import Relation
 from shardwalk_core.settings import Config, differences
@@ -41,6 +45,8 @@ class Graph:
         self.ownership = Ownership(
             list(descriptions[0].run_starts), list(descriptions[0].run_owners)
         )
+        self._calls = Pool(2 * len(servers))
+        self._router = make_router(self.fingerprint, self.ownership, servers, self._calls)
         self.is_local = isinstance(servers[0], Direct)
         for server, description in zip(servers, descriptions, strict=True):
             theirs = msgspec.json.decode(description.summary, type=GraphSummary)
@@ -144,14 +150,55 @@ class Graph:
         reply = server.call("Walks", request)
         return unpack(reply.nodes, np.uint32), unpack(reply.lengths, np.uint16)
 
-    def lists(self, direction: Relation) -> Lists:
-        """All of a direction's edges, with both ends numbered within their types."""
+    def draw(self, direction: Relation, nodes: RowArray, tickets: RowArray) -> RowArray:
+        """A neighbour of each node, by weight, or NO_ROW. A ticket is any random number."""
         number = self.summary.direction_number(direction)
+        drawn = np.empty(len(nodes), np.uint32)
+        for span in spans(0, len(nodes), MESSAGE_BYTES // 8):
+            at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
+            drawn[at] = self._router.answer(_native.Ask.DRAW, nodes[at], directions, tickets[at])
+        return drawn
+
+    def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:
+        """For every node, the sum of its neighbours' values, by weight and each direction's scale."""
+        upload, step = secrets.token_hex(8), max(1, MESSAGE_BYTES // values[0].nbytes)
+        sums = np.empty_like(values)
+
+        def sum_on(server_id: int) -> None:
+            call = self.servers[server_id].call
+            put = partial(pb.PutColumnsRequest, graph=self.fingerprint, upload=upload)
+            for span in spans(0, len(values), step):
+                piece = pack(values[span.start : span.stop])
+                call("PutColumns", put(columns=values.shape[1], first_row=span.start, values=piece))
+            request = pb.SumsRequest(graph=self.fingerprint, upload=upload, scales=scales)
+            for of_type in self.summary.types:
+                owned = self.ownership.rows(of_type, server_id)
+                for span in spans(owned.start, owned.stop, step):
+                    request.begin, request.end = span.start, span.stop
+                    unpack_rows(call("Sums", request).sums, False, sums[span.start : span.stop])
+            call("PutColumns", put())
+
+        self._calls.each(sum_on, range(len(self.servers)))
+        return sums
+
+    def lists(self, direction: Relation, sources: int | None = None) -> Lists:
+        """A direction's edges, with both ends numbered within their types.
+
+        `sources` limits them to the first so many sources, which are a random sample.
+        """
+        number, of_type = (
+            self.summary.direction_number(direction),
+            self.summary.type(direction.source),
+        )
+        end = of_type.first + (sources or of_type.count)
         replies = []
         for server_id, server in enumerate(self.servers):
-            owned = self.ownership.rows(self.summary.type(direction.source), server_id)
+            owned = self.ownership.rows(of_type, server_id)
             request = pb.ListsRequest(
-                graph=self.fingerprint, direction=number, begin=owned.start, end=owned.stop
+                graph=self.fingerprint,
+                direction=number,
+                begin=owned.start,
+                end=min(owned.stop, end),
             )
             while request.begin < request.end:
                 replies.append(server.call("Lists", request))

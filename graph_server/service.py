@@ -11,6 +11,7 @@ import numpy as np
 from graph_server.holder import Holder, graph_settings
 from graph_server.routing import make_router
 from graph_server.store import Store
+from graph_server.uploads import Uploads
 from graph_server.walk_cache import WalkCache
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
@@ -49,6 +50,7 @@ class GraphService:
         self._walk_calls = threading.Semaphore(_MOST_WALK_CALLS)
         self._peer_calls = ThreadPoolExecutor(walkers * len(self._peers))
         self._walk_cache = WalkCache()
+        self._uploads = Uploads(threads)
         self._lock = threading.Lock()
         self._walk_steps = 0
         self._admitted, self._admitted_until = pb.AdmitRequest(), 0.0
@@ -132,6 +134,13 @@ class GraphService:
         return pb.ListsReply(
             degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights)
         )
+
+    def put_columns(self, request: pb.PutColumnsRequest) -> pb.PutColumnsReply:
+        self._uploads.put(self._store(request.graph), request)
+        return pb.PutColumnsReply()
+
+    def sums(self, request: pb.SumsRequest) -> pb.SumsReply:
+        return pb.SumsReply(sums=pack(self._uploads.sums(self._store(request.graph), request)))
 
     def admit(self, request: pb.AdmitRequest) -> pb.AdmitReply:
         with self._lock:

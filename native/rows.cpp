@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
+#include <cmath>
+
+#include "dispatch.h"
 
 namespace shardwalk {
 namespace {
@@ -36,6 +39,40 @@ void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to) {
 
 void widen_rows(Matrix<const uint16_t> from, Matrix<float> to) {
   convert(from, to, [](uint16_t value) { return std::bit_cast<float>(uint32_t{value} << 16); });
+}
+
+void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const float> gradients,
+                Matrix<float> values, Matrix<float> means, Matrix<float> squares) {
+  const auto fits = [&](const auto& matrix, size_t count) {
+    return matrix.rows == count && matrix.columns == values.columns;
+  };
+  require(fits(gradients, rows.size()) && fits(means, values.rows) && fits(squares, values.rows) &&
+              (rows.empty() || std::ranges::max(rows) < values.rows) && step.step > 0,
+          "the gradients do not fit the table");
+  // With 0.99, a row's first move is about `rate` even if it comes late in the job.
+  constexpr float kSquareDecay = 0.99f, kEpsilon = 1e-12f;
+  const auto unbias = [&](float decay) {
+    return 1 - std::pow(decay, static_cast<float>(step.step));
+  };
+  const float rate = step.rate * std::sqrt(unbias(kSquareDecay)) / unbias(step.momentum);
+  const float momentum = step.momentum;
+  const FlushDenormals flush_denormals;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Row coming = rows[std::min(i + 4, rows.size() - 1)];
+    for (size_t c = 0; c < values.columns; c += 16) {
+      for (const Matrix<float>& table : {values, means, squares})
+        __builtin_prefetch(table[coming] + c);
+    }
+    const float* __restrict gradient = gradients[i];
+    float* __restrict value = values[rows[i]];
+    float* __restrict mean = means[rows[i]];
+    float* __restrict square = squares[rows[i]];
+    for (size_t c = 0; c < values.columns; ++c) {
+      mean[c] = momentum * mean[c] + (1 - momentum) * gradient[c];
+      square[c] = kSquareDecay * square[c] + (1 - kSquareDecay) * gradient[c] * gradient[c];
+      value[c] -= rate * mean[c] / (std::sqrt(square[c]) + kEpsilon);
+    }
+  }
 }
 
 std::string format_rows(IdListView ids, Matrix<const float> rows) {

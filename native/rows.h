@@ -1,4 +1,4 @@
-// Work on rows of a table: first values, the 16-bit wire form, and text.
+// Work on rows of a table: first values, the 16-bit wire form, the optimiser, and text.
 #pragma once
 
 #include <string>
@@ -13,6 +13,16 @@ void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float 
 // To and from bfloat16, rounding to the nearest.
 void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to);
 void widen_rows(Matrix<const uint16_t> from, Matrix<float> to);
+
+struct AdamStep {
+  float rate;
+  float momentum;  // The first moment's decay.
+  uint64_t step;   // From 1.
+};
+
+// Moves the given rows of `values`, and no others, by one row of `gradients` each.
+void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const float> gradients,
+                Matrix<float> values, Matrix<float> means, Matrix<float> squares);
 
 // Lines of `id<TAB>v1 v2 …`, with the shortest digits that read back as the same floats.
 std::string format_rows(IdListView ids, Matrix<const float> rows);

@@ -7,6 +7,23 @@
 namespace shardwalk {
 namespace {
 
+// The chance that two distant entries are the same row.
+float repeat_rate(std::span<const uint32_t> rows) {
+  const size_t half = rows.size() / 2;
+  uint32_t repeats = 0;
+  for (size_t i = 0; i < half; ++i) repeats += rows[i] == rows[i + half];
+  return half == 0 ? 0 : static_cast<float>(repeats) / static_cast<float>(half);
+}
+
+// A batch's scores are all taken before its rows move. Where a hub or a tiny type fills the batch,
+// so many moves land on one row that it overshoots, and the rate must give way.
+float damping(float input_repeats, float output_repeats, float negative_repeats) {
+  constexpr float kPairs = kBatchPairs, kNegatives = kNegativeGroup, kSafeMoves = 1.5f * kPairs;
+  const float on_input = (1 + kNegatives) * (1 + kPairs * input_repeats);
+  const float on_output = kPairs * (1 + kNegatives * negative_repeats + output_repeats);
+  return std::min(1.0f, kSafeMoves / std::max(on_input, on_output));
+}
+
 // Pairs wait here by the type of their output, which is the type that their negatives need.
 class Feeder {
  public:
@@ -69,9 +86,11 @@ class Feeder {
     // The bias makes an untrained pair's chance 1 / (1 + negatives), which is the true share.
     const float bias = -std::log(static_cast<float>(task_.negative_count));
     sample_loss(bias);
+    const float rate =
+        task_.rate * damping(repeat_rate({queue.inputs.data(), pairs}),
+                             repeat_rate({queue.outputs.data(), pairs}), repeat_rate(negatives_));
     kernels_.skip_gram({task_.inputs.data, task_.outputs.data, task_.inputs.stride, inputs_,
-                        outputs_, negatives_.data(), task_.negative_count, pairs, task_.rate,
-                        bias});
+                        outputs_, negatives_.data(), task_.negative_count, pairs, rate, bias});
     result_.pairs += pairs;
     queue.size -= pairs;
     std::copy_n(&queue.inputs[pairs], queue.size, queue.inputs.begin());

@@ -1,6 +1,7 @@
 """The tables as a worker or the coordinator sees them, in this process or on servers."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import NDArray
 
 from param_server.service import ParameterService
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, Floats, pack, pack_rows, unpack_rows
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, pack_rows, unpack_rows
 from shardwalk_core.checkpoint import Checkpoint, Manifest, Part, decode_manifest
 from shardwalk_core.cluster import Role
 from shardwalk_core.errors import Superseded
@@ -41,11 +44,21 @@ class Partition:
     narrow: bool = False
 
 
+@dataclass(frozen=True)
+class Move:
+    """One step of Adam."""
+
+    rate: float
+    momentum: float
+    step: int
+
+
 class Parameters:
     def __init__(self, servers: Sequence[Endpoint]) -> None:
         self.servers = servers
         # Two calls for each server, so that one is packed while the other travels.
         self._calls = Pool(2 * len(servers))
+        self._pushes = itertools.count(1)
 
     @staticmethod
     def connect(network: "Network") -> "Parameters":
@@ -117,6 +130,46 @@ class Parameters:
 
         self._calls.each(write_slice, self._slices(partition, nodes, values))
 
+    def gather(self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, into: Floats) -> None:
+        def gather_from(piece: tuple[Endpoint, NDArray[np.intp]]) -> None:
+            server, places = piece
+            wanted = self._wanted(table, lease, rows[places])
+            values = np.empty((len(places), into.shape[1]), np.float32)
+            unpack_rows(server.call("Gather", wanted).values, wanted.narrow, values)
+            into[places] = values
+
+        by_server = self._group(rows, nodes, into.shape[1])
+        self._calls.each(gather_from, ((server, p) for server, pieces in by_server for p in pieces))
+
+    def push(
+        self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, gradients: Floats, move: Move
+    ) -> None:
+        """The caller makes one push at a time."""
+
+        def push_to(server_pieces: tuple[Endpoint, list[NDArray[np.intp]]]) -> None:
+            server, pieces = server_pieces
+            for places in pieces:
+                wanted = self._wanted(table, lease, rows[places])
+                request = pb.PushRequest(
+                    rows=wanted,
+                    gradients=pack_rows(np.take(gradients, places, axis=0), wanted.narrow),
+                    stream=lease.number,
+                    sequence=next(self._pushes),
+                    oldest_holder=lease.oldest_holder,
+                    rate=move.rate,
+                    momentum=move.momentum,
+                    step=move.step,
+                )
+                server.call("Push", request)
+
+        self._calls.each(push_to, self._group(rows, nodes, gradients.shape[1]))
+
+    def copy(self, lease: pb.Lease, source: str, target: str) -> None:
+        request = pb.CopyRequest(
+            generation=lease.generation, source=source, target=target, holder=lease.number
+        )
+        self._call_all("Copy", request)
+
     def save(self, generation: str, task: str, name: str) -> list[Part]:
         request = pb.SaveRequest(generation=generation, task=task, checkpoint=name)
         return [part for reply in self._call_all("Save", request) for part in _parts(reply)]
@@ -162,6 +215,23 @@ class Parameters:
     def _call_all(self, method: str, request: Message) -> list[Any]:
         with ThreadPoolExecutor(len(self.servers)) as calls:
             return list(calls.map(lambda server: server.call(method, request), self.servers))
+
+    def _wanted(self, table: str, lease: pb.Lease, rows: RowArray) -> pb.GatherRequest:
+        narrow = self.local is None
+        return pb.GatherRequest(
+            generation=lease.generation, table=table, rows=pack(rows), narrow=narrow
+        )
+
+    def _group(
+        self, rows: RowArray, nodes: int, columns: int
+    ) -> list[tuple[Endpoint, list[NDArray[np.intp]]]]:
+        """For each server, the places of its rows, in pieces that fit a message."""
+        step, groups = max(1, MESSAGE_BYTES // (4 * columns)), []
+        for server_id, server in enumerate(self.servers):
+            owned = share(nodes, server_id, len(self.servers))
+            places = np.flatnonzero((rows >= owned.start) & (rows < owned.stop))
+            groups.append((server, [places[i : i + step] for i in range(0, len(places), step)]))
+        return groups
 
     def _slices(
         self, partition: Partition, nodes: int, values: Floats

@@ -107,6 +107,8 @@ class CoordinatorService:
                 board = self._board_of(request.worker, request.generation)
                 board.complete(request.worker, request.lease, request.total, request.notes)
                 self._completed[request.worker] = receipt
+                if request.notice:
+                    job.say(request.notice[:1000])
                 self._changed.notify_all()
         return pb.Empty()
 

@@ -91,7 +91,7 @@ class Board:
         held, at = self.holding(worker, lease), self.position
         self.release(worker)
         if held.kind == pb.Lease.SET_UP:
-            self.is_set_up = True
+            self.is_set_up, at.notes = True, at.notes or notes
         elif held.kind == pb.Lease.REVIEW:
             at.total, at.notes = total or at.total, notes
         else:

@@ -37,6 +37,7 @@ class ParameterService:
     ) -> None:
         self._config, self._host, self._cluster_lines = config, host, cluster_lines
         self._server_id, self._servers = server_id, servers
+        self._pool = Pool(config.threads or allowed_cores())
         self._open: tuple[str, Tables] | None = None
 
     def tables(self, generation: str) -> Tables:
@@ -65,11 +66,8 @@ class ParameterService:
             layout = msgspec.json.decode(request.layout, type=Layout)
             self._check_fit(layout)
             self._open = held = None
-            with Pool(self._config.threads or allowed_cores()) as pool:
-                self._open = (
-                    request.generation,
-                    Tables(layout, self._server_id, self._servers, pool),
-                )
+            tables = Tables(layout, self._server_id, self._servers, self._pool)
+            self._open = request.generation, tables
         return pb.Empty()
 
     def put_ids(self, request: pb.PutIdsRequest) -> pb.Empty:
@@ -82,6 +80,17 @@ class ParameterService:
 
     def overwrite(self, request: pb.OverwriteRequest) -> pb.Empty:
         self.tables(request.slice.generation).overwrite(request.slice, request.values)
+        return pb.Empty()
+
+    def gather(self, request: pb.GatherRequest) -> pb.Rows:
+        return pb.Rows(values=self.tables(request.generation).gather(request))
+
+    def push(self, request: pb.PushRequest) -> pb.Empty:
+        self.tables(request.rows.generation).push(request, self._pool)
+        return pb.Empty()
+
+    def copy(self, request: pb.CopyRequest) -> pb.Empty:
+        self.tables(request.generation).copy(request)
         return pb.Empty()
 
     def save(self, request: pb.SaveRequest) -> pb.PartList:

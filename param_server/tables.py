@@ -10,15 +10,23 @@ import xxhash
 
 from shardwalk_core import _native, checkpoint
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import Floats, aligned_zeros, pack_rows, padded_width, unpack_rows
+from shardwalk_core.arrays import (
+    Floats,
+    RowArray,
+    aligned_zeros,
+    pack_rows,
+    padded_width,
+    unpack,
+    unpack_rows,
+)
 from shardwalk_core.durable import sync_folder
 from shardwalk_core.errors import JobError, Superseded
 from shardwalk_core.ids import Ids
-from shardwalk_core.job import Layout
+from shardwalk_core.job import Layout, moments_of
 from shardwalk_core.parallel import Pool, share, spans
 from shardwalk_core.rpc import MAX_MESSAGE_BYTES, require
 
-_INIT_ROWS = 1 << 14
+_ROWS_PER_TASK = 1 << 12
 
 
 class Tables:
@@ -38,6 +46,7 @@ class Tables:
         self._ids: Ids | None = None
         self._holders: dict[tuple[str, int, int], int] = {}
         self._oldest_holder = 0
+        self._last_pushed: dict[int, int] = {}
         self._lock = threading.Lock()
         self._partition_locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
 
@@ -66,6 +75,38 @@ class Tables:
         with self._hold(wanted):
             self._fence(wanted)
             unpack_rows(values, wanted.narrow, rows)
+
+    def gather(self, wanted: pb.GatherRequest) -> bytes:
+        values = self.values[wanted.table]
+        return pack_rows(np.take(values, self._places(wanted), axis=0), wanted.narrow)
+
+    def push(self, request: pb.PushRequest, pool: Pool) -> None:
+        name, places = request.rows.table, self._places(request.rows)
+        tables = [self.values[table] for table in (name, *moments_of(name))]
+        gradients = np.empty((len(places), tables[0].shape[1]), np.float32)
+        unpack_rows(request.gradients, request.rows.narrow, gradients)
+        require(bool(np.isfinite(gradients).all()), "the gradients are not finite")
+        sound = 0 <= request.momentum < 1 and 0 <= request.rate < np.inf and request.step > 0
+        require(sound, "bad optimiser settings")
+        with self._lock:
+            self._refuse_below(request.stream, request.oldest_holder)
+            if request.sequence <= self._last_pushed.get(request.stream, 0):
+                return
+            self._last_pushed[request.stream] = request.sequence
+
+        def move(run: range) -> None:
+            at = slice(run.start, run.stop)
+            step = (request.rate, request.momentum, request.step)
+            _native.apply_adam(*step, places[at], gradients[at], *tables)
+
+        pool.each(move, spans(0, len(places), _ROWS_PER_TASK))
+
+    def copy(self, request: pb.CopyRequest) -> None:
+        source, target = self.values[request.source], self.values[request.target]
+        require(source.shape == target.shape, "the tables differ in shape")
+        with self._lock:
+            self._refuse_below(request.holder, request.holder)
+        target[...] = source
 
     def save(self, folder: Path) -> list[checkpoint.Part]:
         """Rows may move meanwhile. A part then holds a little more training than is recorded."""
@@ -101,7 +142,7 @@ class Tables:
         def fill(run: range) -> None:
             _native.randomise_rows(values[run.start : run.stop], self.rows[run.start], key, scale)
 
-        pool.each(fill, spans(0, len(values), _INIT_ROWS))
+        pool.each(fill, spans(0, len(values), _ROWS_PER_TASK))
 
     def _rows(self, wanted: pb.Slice) -> Floats:
         require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
@@ -115,12 +156,26 @@ class Tables:
         with self._lock:
             return self._partition_locks[_partition(wanted)]
 
+    def _places(self, wanted: pb.GatherRequest) -> RowArray:
+        places = unpack(wanted.rows, np.uint32) - np.uint32(self.rows.start)
+        require(not len(places) or places.max() < len(self.rows), "not this server's rows")
+        size = len(places) * self.values[wanted.table].shape[1] * 4
+        require(size < MAX_MESSAGE_BYTES, "too many rows for one call")
+        return places
+
     def _fence(self, wanted: pb.Slice) -> None:
         with self._lock:
-            self._oldest_holder = max(self._oldest_holder, wanted.oldest_holder)
-            if wanted.holder < max(self._oldest_holder, self._holders.get(_partition(wanted), 0)):
+            self._refuse_below(wanted.holder, wanted.oldest_holder)
+            if wanted.holder < self._holders.get(_partition(wanted), 0):
                 raise Superseded("the partition has a later holder")
             self._holders[_partition(wanted)] = wanted.holder
+
+    def _refuse_below(self, holder: int, oldest_holder: int) -> None:
+        if oldest_holder > self._oldest_holder:
+            self._oldest_holder = oldest_holder
+            self._last_pushed = {s: n for s, n in self._last_pushed.items() if s >= oldest_holder}
+        if holder < self._oldest_holder:
+            raise Superseded("the lease has run out")
 
 
 def _partition(wanted: pb.Slice) -> tuple[str, int, int]:

@@ -25,7 +25,7 @@ from shardwalk_core.settings import Config
 from shardwalk_core.units import duration_text
 from trainer.infer import infer, output_folder
 from trainer.locate import locate_checkpoint
-from trainer.models import model_named
+from trainer.models import require_trainable
 from trainer.session import Seat
 from trainer.worker import train_alone, train_on_cluster
 
@@ -62,7 +62,7 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
     start_log(config, "run")
     note_toy_data(config)
     # Whatever would fail after training must fail now.
-    model_named(config.model)
+    require_trainable(config.model)
     check_replaceable(output_folder(config))
     if config.eval:
         list_files(config.eval.test)

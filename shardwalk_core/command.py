@@ -153,6 +153,8 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     """Runs a command as the whole process, and exits with its code."""
     # Nothing here uses numpy's threaded BLAS, whose idle threads spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # torch's idle threads would otherwise spin on the cores that the native kernels need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     signal.signal(signal.SIGTERM, _raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,6 +7,7 @@ and anywhere else becomes a plain line now and then.
 import json
 import logging
 import logging.handlers
+import os
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -123,9 +124,18 @@ class _Terminal(logging.Handler):
         progress: Stage | None = getattr(record, "progress", None)
         if progress is not None and not progress.ended:
             if self._bar is None:
-                layout = "{desc}: {percentage:3.0f}%|{bar:20}|{postfix}"
-                self._bar = tqdm(desc=progress.activity, total=1.0, bar_format=layout, leave=False)
-            self._bar.set_postfix_str(progress.figures, refresh=False)
+                layout = "{desc}: {percentage:3.0f}%|{bar:20}| {unit}"
+                # Some terminals give their size as 0, and tqdm would then draw nothing.
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 100
+                self._bar = tqdm(
+                    desc=progress.activity,
+                    total=1.0,
+                    bar_format=layout,
+                    leave=False,
+                    ncols=width,
+                    nrows=20,
+                )
+            self._bar.unit = progress.figures
             self._bar.update(progress.share - self._bar.n)
             return
         if self._bar is not None and (progress is not None or record.levelno >= logging.ERROR):

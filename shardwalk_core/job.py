@@ -23,6 +23,11 @@ class TableSpec(msgspec.Struct, frozen=True):
     """Held as wide as the skip-gram kernel needs."""
 
 
+def moments_of(table: str) -> tuple[str, str]:
+    """The names of the tables that hold Adam's state for one that takes gradients."""
+    return f"{table}.mean", f"{table}.square"
+
+
 class Layout(msgspec.Struct, frozen=True):
     types: list[TypeRows]
     tables: list[TableSpec]

@@ -163,7 +163,7 @@ def test_no_child_outlives_a_run(how, processes):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log():
-    words = ["run", "--conf", write_config(epochs=30)]
+    words = ["run", "--conf", write_config(epochs=8, threads=1)]
     plain = shardwalk(*words).stderr
     assert "\r" not in plain
     assert "pairs/s" in plain

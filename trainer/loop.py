@@ -46,16 +46,19 @@ def work(bench: Bench, step: Step, session: Session) -> Checkpoint | None:
 
 
 def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
-    if lease.kind == lease.REVIEW:
-        verdict = step.review(lease, session)
-        session.complete(verdict.total, verdict.notes)
-        return
     if lease.kind == lease.TRAIN:
         step.train(lease, session)
+        session.complete()
+    elif lease.kind == lease.REVIEW:
+        verdict = step.review(lease, session)
+        session.complete(verdict.total, verdict.notes, verdict.notice)
     else:
         bench.parameters.put_ids(lease.generation, bench.graph.summary.nodes, bench.graph.ids)
-        _restore(lease, bench) if lease.manifest else step.set_up(lease)
-    session.complete()
+        if lease.manifest:
+            _restore(lease, bench)
+            session.complete()
+        else:
+            session.complete(notes=step.set_up(lease))
 
 
 def _restore(lease: pb.Lease, bench: Bench) -> None:

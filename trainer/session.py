@@ -109,7 +109,7 @@ class Session:
             if reply.granted or not wanted:
                 return reply
 
-    def complete(self, total: int = 0, notes: str = "") -> None:
+    def complete(self, total: int = 0, notes: str = "", notice: str = "") -> None:
         request = pb.CompleteRequest(
             worker=self._name,
             generation=self._lease.generation,
@@ -117,6 +117,7 @@ class Session:
             tally=self._encoded_tally(),
             total=total,
             notes=notes,
+            notice=notice,
         )
         self._coordinator.call("Complete", request)
 

@@ -77,9 +77,10 @@ class SkipGramStep:
         shape = (config.walk_len, self._walking.window, self._nodes, config.embed_size)
         return sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
 
-    def set_up(self, lease: pb.Lease) -> None:
+    def set_up(self, lease: pb.Lease) -> str:
         partition = Partition(VISITS, lease, lease.number)
         self._bench.parameters.overwrite(partition, self._nodes, self._visits[:, None])
+        return ""
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         with session.timing("sampling"):

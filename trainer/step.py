@@ -32,6 +32,8 @@ class Bench:
 class Verdict:
     total: int
     notes: str
+    notice: str = ""
+    """For every worker's log."""
 
 
 class Diverged(JobError):
@@ -47,8 +49,8 @@ class Step(Protocol):
     @property
     def plan(self) -> Plan: ...
 
-    def set_up(self, lease: pb.Lease) -> None:
-        """Writes whatever new tables need beyond their random values."""
+    def set_up(self, lease: pb.Lease) -> str:
+        """Writes what new tables need beyond their random values, and returns the first notes."""
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         """Trains the leased unit, and returns once its rows are all back on the servers."""
@@ -66,3 +68,4 @@ class Model:
     make_step: Callable[[Bench], Step]
     export: Callable[[Checkpoint, GraphOpener, Pool], Iterator[Vectors]]
     """Turns a checkpoint into vectors whose dot product ranks them."""
+    needs_torch: bool = False

@@ -19,8 +19,9 @@ from shardwalk_core.machine import allowed_cores
 from shardwalk_core.parallel import Pool
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.settings import Config, training_settings
+from shardwalk_core.units import plural
 from trainer import account, loop
-from trainer.models import model_named
+from trainer.models import model_named, require_trainable
 from trainer.session import Seat, Session, job_status
 from trainer.step import Bench
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
     """Also returns the graph, so that what follows need not load it again."""
-    model_named(config.model)
+    require_trainable(config.model)
     graph = Graph.load(config, inputs)
     log.info("Graph: %s", graph.summary)
     return train_with_own_rows(config, graph), graph
@@ -52,7 +53,7 @@ def train_with_own_rows(config: Config, graph: Graph) -> Checkpoint:
 
 def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoint | None:
     """Returns None to a latecomer."""
-    model_named(config.model)
+    require_trainable(config.model)
     if not network.cluster.of(Role.PARAMETERS):
         return _train_on_graph_servers(config, network, seat)
     coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
@@ -88,7 +89,7 @@ def _train(
 ) -> Checkpoint | None:
     for rows in graph.summary.types:
         if rows.without_edges:
-            log.info("%s: %d nodes have no edge, and are left out", rows.name, rows.without_edges)
+            log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))
     with Pool(config.threads or allowed_cores()) as pool:
         bench = Bench(config, graph, parameters, pool, seat.expected_workers)
         with contextlib.closing(model_named(config.model).make_step(bench)) as step:

@@ -71,6 +71,7 @@ void bind_parsing(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_skip_gram(nb::module_& module);
+void bind_gradients(nb::module_& module);
 void bind_rows(nb::module_& module);
 
 }  // namespace shardwalk::bindings

@@ -1,5 +1,6 @@
 #include <nanobind/stl/function.h>
 
+#include "../dispatch.h"
 #include "../router.h"
 #include "../sparse.h"
 #include "../walk.h"
@@ -76,7 +77,16 @@ void bind_shards(nb::module_& module) {
                               to_numpy<uint32_t>(std::move(lists.neighbours)),
                               to_numpy<float>(std::move(lists.weights)));
           },
-          "direction"_a, "begin"_a, "end"_a, "most_edges"_a);
+          "direction"_a, "begin"_a, "end"_a, "most_edges"_a)
+      .def(
+          "add_neighbour_sums",
+          [](const Shard& shard, Direction direction, Row begin, float scale,
+             Rows<const float> values, Rows<float> sums, std::string_view instruction_set) {
+            add_neighbour_sums(shard.adjacency(direction), begin, scale, matrix_of(values),
+                               matrix_of(sums), kernels_named(instruction_set));
+          },
+          "direction"_a, "begin"_a, "scale"_a, "values"_a, "sums"_a.noconvert(),
+          "instruction_set"_a, WithoutGil());
 
   nb::class_<Router, Graph>(module, "Router")
       .def(

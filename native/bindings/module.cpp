@@ -30,5 +30,6 @@ NB_MODULE(_native, module) {
   bind_loading(module);
   bind_graph(module);
   bind_skip_gram(module);
+  bind_gradients(module);
   bind_rows(module);
 }

@@ -7,6 +7,7 @@
 
 namespace shardwalk::SHARDWALK_SET {
 
-extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET), skip_gram, multiply};
+extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET), skip_gram, multiply,
+                                 multiply_sparse, exponentiate};
 
 }  // namespace shardwalk::SHARDWALK_SET

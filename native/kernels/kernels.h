@@ -46,10 +46,29 @@ struct Product {
   bool accumulate = false;  // Add to the result, not replace it.
 };
 
+// For rows [begin, end) of a CSR matrix: result = base + matrix · dense. Rows are `width` floats
+// long, which may be any number. `base` may be null.
+struct SparseProduct {
+  const int64_t* offsets;
+  const uint32_t* columns;
+  const float* weights;
+  size_t begin, end;
+  const float* dense;
+  const float* base;
+  float* result;
+  size_t width;
+};
+
+// scores = exp(scale · scores + shift), in place, for a multiple of kProductColumns of them.
+// Returns their sum.
+using Exponentiate = float(float* scores, size_t count, float scale, float shift);
+
 struct Kernels {
   const char* name;
   void (*skip_gram)(const SkipGramBatches&);
   void (*multiply)(const Product&);
+  void (*multiply_sparse)(const SparseProduct&);
+  Exponentiate* exponentiate;
 };
 
 }  // namespace shardwalk

@@ -1,4 +1,4 @@
-// A small dense matrix product. See Product for its contract.
+// The dense and sparse matrix products. kernels.h states their contracts.
 #pragma once
 
 #include "kernels.h"
@@ -39,6 +39,59 @@ void multiply_rows(const Product& job, size_t row) {
 
 void multiply(const Product& job) {
   for (size_t row = 0; row < job.rows; row += kTileRows) multiply_rows<kTileRows>(job, row);
+}
+
+// Sums kVectors of a row's columns in registers, then passes on what is left of the row.
+template <size_t kVectors = 8>
+void sum_neighbours(const SparseProduct& job, size_t row, size_t at) {
+  constexpr int64_t kAhead = 8;
+  const int64_t first = job.offsets[row], end = job.offsets[row + 1],
+                last = job.offsets[job.end] - 1;
+  for (; at + kVectors * kLanes <= job.width; at += kVectors * kLanes) {
+    Floats sums[kVectors] = {};
+    for (int64_t edge = first; edge < end; ++edge) {
+      const float* neighbour = job.dense + job.columns[edge] * job.width + at;
+      const float* coming =
+          job.dense + job.columns[edge + kAhead < last ? edge + kAhead : last] * job.width + at;
+      const Floats weight = splat(job.weights[edge]);
+      for (size_t v = 0; v < kVectors; ++v) {
+        if (v * kLanes % kLineFloats == 0) __builtin_prefetch(coming + v * kLanes);
+        sums[v] += weight * load(neighbour + v * kLanes);
+      }
+    }
+#pragma GCC unroll 8
+    for (size_t v = 0; v < kVectors; ++v) {
+      const size_t place = row * job.width + at + v * kLanes;
+      store(job.result + place, job.base == nullptr ? sums[v] : sums[v] + load(job.base + place));
+    }
+  }
+  if constexpr (kVectors > 1) {
+    if (at < job.width) sum_neighbours<kVectors / 2>(job, row, at);
+  } else {
+    for (; at < job.width; ++at) {
+      float sum = job.base == nullptr ? 0 : job.base[row * job.width + at];
+      for (int64_t edge = first; edge < end; ++edge) {
+        sum += job.weights[edge] * job.dense[job.columns[edge] * job.width + at];
+      }
+      job.result[row * job.width + at] = sum;
+    }
+  }
+}
+
+void multiply_sparse(const SparseProduct& job) {
+  for (size_t row = job.begin; row < job.end; ++row) sum_neighbours(job, row, 0);
+}
+
+float exponentiate(float* scores, size_t count, float scale, float shift) {
+  Floats sums = {};
+  for (size_t at = 0; at < count; at += kLanes) {
+    const Floats powers = exponential(load(scores + at) * scale + shift);
+    store(scores + at, powers);
+    sums += powers;
+  }
+  float sum = 0;
+  for (size_t lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  return sum;
 }
 
 }  // namespace

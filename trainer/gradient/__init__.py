@@ -1,0 +1,1 @@
+"""The torch gradient step, and the parts that it is made of."""

@@ -1,0 +1,92 @@
+"""The sizes that a gradient job takes from its config and its graph."""
+
+import math
+from dataclasses import dataclass
+
+from shardwalk_core.errors import UserError
+from shardwalk_core.settings import Config
+from shardwalk_core.summary import GraphSummary
+from shardwalk_core.units import size_text
+from trainer.gradient.positives import GROUP_PAIRS
+
+# On a dense graph a pass over every edge would be far more than the vectors need.
+_MOST_PAIRS_PER_NODE = 30
+_FEWEST_EPOCH_PAIRS = 16 * GROUP_PAIRS
+# Full propagation costs the same for any batch, so steps are few and large.
+_STEPS_PER_EPOCH = 12
+_MOST_FULL_PAIRS, _MOST_SAMPLED_PAIRS = 1 << 20, 1 << 16
+_MOST_SAMPLED_ROWS = 1 << 22
+FULL_LAYERS, FAN_OUT = 3, 10
+# Bytes at the peak of full propagation, and nanoseconds of one core, as measured at 64 columns.
+_FULL_BYTES_PER_EDGE, _FULL_TABLES = 40, 14
+_NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
+
+
+@dataclass(frozen=True)
+class Recipe:
+    is_full: bool
+    reason: str
+    layers: int
+    fan_outs: list[int]
+    epoch_groups: int
+    batch_pairs: int
+    """Of all the workers together."""
+    negatives: int
+    """For each group."""
+
+    @staticmethod
+    def of(config: Config, summary: GraphSummary, shared: bool, memory: int) -> "Recipe":
+        """`shared` says that the rows are on parameter servers."""
+        fan_outs = config.sample_num_list or [FAN_OUT]
+        if config.sample_num_list and config.num_layers not in (None, len(fan_outs)):
+            cause = f"it has {len(fan_outs)} entries, but num_layers is {config.num_layers}"
+            raise UserError(
+                "sample_num_list", cause, "Give one for each layer, or leave num_layers out."
+            )
+        pairs = max(_FEWEST_EPOCH_PAIRS, min(summary.edges, _MOST_PAIRS_PER_NODE * summary.nodes))
+        asked = len(config.sample_num_list) or config.num_layers
+        full_layers = FULL_LAYERS if asked is None else asked
+        is_full, reason = _choose(config, summary, shared, memory, pairs, full_layers)
+        layers = full_layers if is_full or asked is not None else 1
+        most = _MOST_FULL_PAIRS
+        if not is_full:
+            reach = 3 * math.prod(1 + fan_outs[min(i, len(fan_outs) - 1)] for i in range(layers))
+            crowded = summary.nodes > _MOST_SAMPLED_ROWS
+            most = min(_MOST_SAMPLED_PAIRS, _MOST_SAMPLED_ROWS // reach if crowded else most)
+        batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // _STEPS_PER_EPOCH))
+        negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
+        groups = math.ceil(pairs / GROUP_PAIRS)
+        return Recipe(is_full, reason, layers, fan_outs, groups, batch, negatives or GROUP_PAIRS)
+
+
+def full_bytes(stored_edges: int, nodes: int, columns: int) -> int:
+    return _FULL_BYTES_PER_EDGE * stored_edges + _FULL_TABLES * 4 * nodes * columns
+
+
+def _choose(
+    config: Config, summary: GraphSummary, shared: bool, memory: int, pairs: int, layers: int
+) -> tuple[bool, str]:
+    stored = sum(direction.edges for direction in summary.directions)
+    need = full_bytes(stored, summary.nodes, config.embed_size)
+    too_large = f"full propagation needs about {size_text(need)} of {size_text(memory)}"
+    if config.propagation == "full" and need > memory:
+        raise UserError("propagation", too_large, "Set `propagation: sampled`.")
+    if config.propagation:
+        return config.propagation == "full", "the config says so"
+    if shared:
+        return False, "the rows are on parameter servers"
+    if config.sample_num_list:
+        return False, "sample_num_list is set"
+    if need > memory * 0.7:
+        return False, too_large
+    steps = max(_STEPS_PER_EPOCH, pairs / _MOST_FULL_PAIRS)
+    full = pairs * _NS_PER_PAIR + steps * 2 * layers * stored * _NS_PER_FULL_EDGE
+    rows = min(
+        3 * (1 + FAN_OUT) * pairs,
+        max(_STEPS_PER_EPOCH, pairs / _MOST_SAMPLED_PAIRS) * summary.nodes,
+    )
+    sampled = pairs * _NS_PER_PAIR + rows * _NS_PER_SAMPLED_ROW
+    # Exact propagation gives better vectors, which is worth some time.
+    if full > 4 * sampled and full > 1e10:
+        return False, f"full propagation would take about {full / sampled:.0f} times as long"
+    return True, "the graph fits in this process"
