@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,17 +46,17 @@ class Shop:
     weighted: bool = False
     seed: int = 0
 
-    @staticmethod
-    def of(edges: int, nodes: int, **others: object) -> "Shop":
+    @classmethod
+    def of(cls, edges: int, nodes: int, **others: Any) -> Self:
         """Four users to an item."""
-        return Shop(edges, nodes - nodes // 5, nodes // 5, **others)
+        return cls(edges, nodes - nodes // 5, nodes // 5, **others)
 
     @property
     def size(self) -> int:
         return self.edges
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
-        return ((len(span), partial(self._batch, span)) for span in self.spans())
+        return ((len(span), partial(self.batch, span)) for span in self.spans())
 
     def spans(self) -> Iterator[range]:
         return spans(0, self.edges, BATCH_EDGES)
@@ -86,7 +87,7 @@ class Shop:
         place = np.minimum((uniform**skew * places).astype(np.int32), places - 1)
         return id_of((place * self.communities + community).astype(np.uint64))
 
-    def _batch(self, span: range) -> EdgeBatch:
+    def batch(self, span: range) -> EdgeBatch:
         batch = EdgeBatch()
         batch.add_numbers(*self.draw(span))
         return batch

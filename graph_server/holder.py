@@ -1,12 +1,19 @@
 """Keeps a process's shard in step with its input files."""
 
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
+
+from graph_server import cache
 from graph_server.files import content_digest, list_files, version_digest
-from graph_server.load import Placement, load
-from graph_server.sources import Inputs, inputs_of
+from graph_server.load import Allocator, Placement, load
+from graph_server.room import Room, SpillFolder
+from graph_server.sources import Inputs, inputs_of, reading_settings
 from graph_server.store import Store
+from shardwalk_core.durable import writing_to
 from shardwalk_core.errors import JobError, ShardwalkError, UserError
 from shardwalk_core.events import Progress, log
 from shardwalk_core.machine import allowed_cores
@@ -21,6 +28,7 @@ def graph_settings(config: Config) -> dict[str, str]:
         "etype2files": ", ".join(sorted(config.etype2files)),
         "symmetry": str(config.symmetry).lower(),
         "shard_num": str(config.shard_num),
+        "min_count": str(config.min_count),
     }
 
 
@@ -37,13 +45,18 @@ def visible_inputs(config: Config) -> dict[str, str]:
 
 def load_store(config: Config, inputs: Inputs | None = None) -> Store:
     """The whole graph, in this process."""
-    return Holder(config).load(inputs)
+    return Holder(config, trains=False).load(inputs)
 
 
 class Holder:
-    def __init__(self, config: Config, server_id: int = 0, servers: int = 1) -> None:
-        self.config = config
-        self.placement = Placement(config.symmetry, config.shard_num, server_id, servers)
+    def __init__(
+        self, config: Config, server_id: int = 0, servers: int | None = None, trains: bool = True
+    ) -> None:
+        """With no count of `servers` this is no server. If it `trains`, the model must fit too."""
+        self.config, self._trains = config, trains and servers is None
+        self.placement = Placement(
+            config.symmetry, config.shard_num, server_id, servers or 1, config.min_count
+        )
         self.store: Store | None = None
         self.inputs: dict[str, str] = {}
         self.failure: ShardwalkError | None = None
@@ -52,21 +65,18 @@ class Holder:
         self._lock = threading.Lock()
 
     def load(self, inputs: Inputs | None = None) -> Store:
-        """Loads the config's files, or else the given inputs."""
-        if inputs is None:
-            for name, path in (self.config.etype2files | self.config.ntype2files).items():
-                log.info("Reading %s from %s", name, path)
-            self._version = self._current_version()
-            self.inputs = visible_inputs(self.config)
+        """Loads the config's files, or else the given inputs, which are never cached."""
         self.progress = Progress("Loading")
-        with Pool(self.config.threads or allowed_cores()) as pool:
-            store = load(inputs or inputs_of(self.config), self.placement, pool, self.progress)
-        if inputs is None and self._version != self._current_version():
-            remedy = "Run again once they are complete."
-            raise JobError("etype2files", "the files changed while they were being read", remedy)
-        self.progress.end()
-        self.store = store
-        return store
+        if inputs is not None:
+            self.store = self._pack(inputs, self._room(trains=False, mapped=False))
+            return self.store
+        for name, path in (self.config.etype2files | self.config.ntype2files).items():
+            log.info("Reading %s from %s", name, path)
+        self._version = self._current_version()
+        self.inputs = visible_inputs(self.config)
+        room = self._room(self._trains, mapped=bool(self.config.cache_dir))
+        self.store = self._through_cache(room) if self.config.cache_dir else self._read_files(room)
+        return self.store
 
     def refresh(self, on_change: Callable[[], None]) -> None:
         """Starts a load in the background if the files have changed, or the last load failed."""
@@ -91,6 +101,57 @@ class Holder:
             log.exception("the load failed")
             self.failure = JobError("loading", repr(error), "See that server's log.")
         on_change()
+
+    def _room(self, trains: bool, mapped: bool) -> Room:
+        spills = SpillFolder(Path(tempfile.gettempdir()), "TMPDIR")
+        if self.config.cache_dir:
+            folder = Path(self.config.cache_dir, self.config.task_name).absolute()
+            spills = SpillFolder(folder, "cache_dir")
+        with writing_to(spills.path, spills.setting):
+            spills.path.mkdir(parents=True, exist_ok=True)
+            return Room(self.config, self.placement.servers, trains, mapped, spills)
+
+    def _pack(self, inputs: Inputs, room: Room, zeros: Allocator = np.zeros) -> Store:
+        with (
+            writing_to(room.spills.path, room.spills.setting),
+            Pool(self.config.threads or allowed_cores()) as pool,
+        ):
+            store = load(inputs, self.placement, room, pool, self.progress, zeros)
+        self.progress.end()
+        return store
+
+    def _read_files(self, room: Room, zeros: Allocator = np.zeros) -> Store:
+        store = self._pack(inputs_of(self.config), room, zeros)
+        if self._version != self._current_version():
+            remedy = "Run again once they are complete."
+            raise JobError("etype2files", "the files changed while they were being read", remedy)
+        return store
+
+    def _through_cache(self, room: Room) -> Store:
+        config, placement = self.config, self.placement
+        path = room.spills.path / f"shard-{placement.server_id}-of-{placement.servers}.bin"
+        names = [*config.etype2files, *config.ntype2files]
+        key = digest([names, self._version, placement, reading_settings(config)])
+        with writing_to(path.parent, "cache_dir"):
+            if (store := cache.read_shard(path, key)) is None:
+                with cache.sole_writer(path):
+                    # Another process may have written it while this one waited.
+                    if (store := cache.read_shard(path, key)) is None:
+                        return self._write_cache(path, key)
+        room.require_memory(store.size)
+        log.info("The input has not changed, so the graph is mapped from %s", path)
+        return store
+
+    def _write_cache(self, path: Path, key: str) -> Store:
+        why = "is of other input, settings or format" if path.exists() else "is not there yet"
+        log.info("Writing the cache %s, which %s", path, why)
+        with cache.ShardWriter(path) as writer:
+            # The old file's space is free now.
+            room = self._room(self._trains, mapped=True)
+            writer.commit(self._read_files(room, writer.zeros), key)
+        store = cache.read_shard(path, key)
+        assert store is not None
+        return store
 
     def _current_version(self) -> str:
         paths = [*self.config.etype2files.values(), *self.config.ntype2files.values()]

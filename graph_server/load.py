@@ -1,33 +1,31 @@
 """Loads a shard in two passes: read and count every edge, then pack the owned ones."""
 
-import contextlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from graph_server.intake import READING_SHARE, Counts, End, Intake, Logged
 from graph_server.ownership import Ownership
-from graph_server.sources import EdgeSource, Inputs
+from graph_server.room import Room
+from graph_server.sources import Inputs
 from graph_server.store import PackedLists, Store
 from shardwalk_core import _native
 from shardwalk_core.arrays import Floats, RowArray
-from shardwalk_core.durable import writing_to
 from shardwalk_core.errors import UserError
-from shardwalk_core.events import Progress, log
+from shardwalk_core.events import Progress
+from shardwalk_core.graph_size import feeds_of
 from shardwalk_core.ids import Ids
-from shardwalk_core.parallel import Pool, spans
+from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import NodeType, Relation, directions_of
+from shardwalk_core.sizing import BIN_EDGES, bin_growth
 from shardwalk_core.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk_core.units import count_text, plural
+from shardwalk_core.units import count_text
 
-Counts = NDArray[np.uint64]
-
-# Each thread holds this many edges at a time while packing.
-BIN_EDGES = 1 << 19
-_READING_SHARE = 0.6
+Allocator = Callable[[int, DTypeLike], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Placement:
     shard_num: int
     server_id: int = 0
     servers: int = 1
+    min_count: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,122 +52,102 @@ class _Numbered:
         return values
 
 
-def load(inputs: Inputs, placement: Placement, pool: Pool, progress: Progress) -> Store:
-    with writing_to(tempfile.gettempdir(), "TMPDIR"), contextlib.ExitStack() as scratch:
-        return _Load(inputs, placement, pool, progress, scratch).run()
+def load(
+    inputs: Inputs,
+    placement: Placement,
+    room: Room,
+    pool: Pool,
+    progress: Progress,
+    zeros: Allocator = np.zeros,
+) -> Store:
+    """`zeros` makes the arrays that grow with the edges."""
+    with Intake(inputs, placement.symmetry, room, pool) as intake:
+        intake.read(progress)
+        if placement.min_count > 1:
+            intake.leave_out_rare_nodes(placement.min_count)
+        room.require_memory(intake.size())
+        store = _Packing(intake, placement, room, pool, progress, zeros).run()
+    _native.return_freed_memory()
+    return store
 
 
-class _Load:
+class _Packing:
     def __init__(
         self,
-        inputs: Inputs,
+        intake: Intake,
         placement: Placement,
+        room: Room,
         pool: Pool,
         progress: Progress,
-        scratch: contextlib.ExitStack,
+        zeros: Allocator,
     ) -> None:
-        self.inputs, self.placement, self.pool = inputs, placement, pool
-        self.progress, self.scratch = progress, scratch
-        self.relations = sorted(inputs.edges)
-        self.directions = directions_of(self.relations, placement.symmetry)
-        names = sorted({end for r in self.relations for end in (r.source, r.destination)})
-        self.tables = {name: _native.IdTable() for name in names}
-        self.logs: dict[Relation, _native.EdgeLog] = {}
+        self.intake, self.logs, self.placement = intake, intake.logs, placement
+        self.room, self.pool, self.progress, self.zeros = room, pool, progress, zeros
+        self.directions = directions_of(list(self.logs), placement.symmetry)
         self.types: dict[NodeType, _Numbered] = {}
-        self.read_size = self.packed_edges = 0
+        self.packed_edges = 0
+        self.last_reads = {
+            r: (d, flipped) for d in self.directions for r, flipped in self._feeds(d)
+        }
 
     def run(self) -> Store:
-        for relation in self.relations:
-            self.logs[relation] = self._read_edges(relation, self.inputs.edges[relation])
-        self._read_nodes()
-        ends = {(r, end): self.logs[r].take_end(end) for r in self.relations for end in (0, 1)}
-        ids = self._number_nodes({key: counts for key, (counts, _) in ends.items()})
-
-        degrees: dict[Relation, Counts] = {}
-        strengths: dict[str, Floats] = {}
-        for direction in self.directions:
-            source, destination = self.types[direction.source], self.types[direction.destination]
-            feeds = [ends[relation, int(flipped)] for relation, flipped in self._feeds(direction)]
-            degrees[direction] = np.sum([source.by_row(counts) for counts, _ in feeds], axis=0)
-            strengths[str(direction)] = _strengths(source, feeds)
-            if not self.placement.symmetry:
-                strengths[f"{direction}.in"] = _strengths(destination, [ends[direction, 1]])
-        del ends, feeds
-
+        ids = self._number_nodes()
+        degrees, strengths = self._add_up(self.intake.ends)
+        self.intake.ends.clear()
         summary = self._summary(degrees)
         ownership = self._share_out(degrees)
-        lists = [self._pack(d, degrees.pop(d), ownership, summary) for d in self.directions]
+        starts = {d: self._plan(d, degrees.pop(d), ownership) for d in self.directions}
+        lists = [self._pack(d, starts[d], ownership, summary) for d in self.directions]
         self.progress.detail = f"{count_text(summary.edges)} edges"
         return Store(summary, ownership, self.placement.server_id, ids, lists, strengths)
 
-    def _spill(self, owner: contextlib.ExitStack) -> int:
-        """A file with no name, which goes away however the process ends."""
-        return owner.enter_context(tempfile.TemporaryFile(prefix="shardwalk-")).fileno()
-
-    def _read_edges(self, relation: Relation, source: EdgeSource) -> _native.EdgeLog:
-        edges = _native.EdgeLog(self._spill(self.scratch), source.weighted)
-        total = max(1, sum(one.size for one in self.inputs.edges.values()))
-
-        def add(pending: tuple[int, Callable[[], _native.EdgeBatch]]) -> int:
-            size, make = pending
-            edges.add(make(), self.tables[relation.source], self.tables[relation.destination])
-            return size
-
-        for size in self.pool.stream(add, source.batches()):
-            self.read_size += size
-            detail = f"read {count_text(len(edges))} {relation} edges"
-            self.progress.update(_READING_SHARE * self.read_size / total, detail)
-        if edges.zero_weight_edges:
-            log.info(
-                "%s: left out %s of weight 0", relation, plural(edges.zero_weight_edges, "edge")
-            )
-        if not len(edges):
-            remedy = f"Check the job that writes it, or take {relation} out of etype2files."
-            raise UserError(source, "there is no edge here", remedy)
-        return edges
-
-    def _read_nodes(self) -> None:
-        def add(name: NodeType, pending: tuple[int, Callable[[], _native.NodeBatch]]) -> int:
-            return self.tables[name].add_nodes(pending[1](), name)
-
-        for name, source in self.inputs.nodes.items():
-            if not sum(self.pool.stream(partial(add, name), source.batches())):
-                remedy = "A node line is the type, a tab and the id."
-                raise UserError(source, f"there is no node of type {name} here", remedy)
-
-    def _number_nodes(self, ends: dict[tuple[Relation, int], Counts]) -> Ids:
+    def _number_nodes(self) -> Ids:
+        keep = {name: counts > 0 for name, counts in self.intake.appearances().items()}
         pieces, first = [], 0
-        for name in list(self.tables):
-            table = self.tables.pop(name)
-            keep = np.zeros(len(table), bool)
-            for (relation, end), counts in ends.items():
-                if (relation.source, relation.destination)[end] == name:
-                    keep[: len(counts)] |= counts > 0
-            row_of, shard_starts, ids = table.number(keep, self.placement.shard_num)
-            rows = TypeRows(name, first, int(shard_starts[-1]), int(np.count_nonzero(~keep)))
+        for name, kept in keep.items():
+            _native.return_freed_memory()
+            row_of, shard_starts, ids = self.intake.tables.pop(name).number(
+                kept, self.placement.shard_num
+            )
+            rows = TypeRows(name, first, int(shard_starts[-1]), int(np.count_nonzero(~kept)))
             self.types[name] = _Numbered(rows, row_of, shard_starts)
             pieces.append(Ids(*ids))
             first += rows.count
         if first >= _native.NO_ROW:
             cause = f"the graph has {first:,} nodes, and the limit is {_native.NO_ROW - 1:,}"
-            raise UserError("etype2files", cause, "Leave out the rarest nodes.")
+            raise UserError("etype2files", cause, "Leave out the rarest nodes with min_count.")
+        _native.return_freed_memory()
         return Ids.join(pieces)
 
+    def _add_up(
+        self, ends: dict[tuple[Relation, int], End]
+    ) -> tuple[dict[Relation, Counts], dict[str, Floats]]:
+        """Each direction's degrees and strengths, by row."""
+        degrees, strengths = {}, {}
+        for direction in self.directions:
+            source, destination = self.types[direction.source], self.types[direction.destination]
+            feeds = [ends[relation, int(flipped)] for relation, flipped in self._feeds(direction)]
+            degrees[direction] = np.sum([source.by_row(end.counts) for end in feeds], axis=0)
+            strengths[str(direction)] = _strengths(source, feeds)
+            if not self.placement.symmetry:
+                strengths[f"{direction}.in"] = _strengths(destination, [ends[direction, 1]])
+        return degrees, strengths
+
     def _feeds(self, direction: Relation) -> list[tuple[Relation, bool]]:
-        """The relations whose edges a direction holds, and whether it holds them backwards."""
-        feeds = [(direction, False), (direction.reversed, True)][: 1 + self.placement.symmetry]
-        return [(relation, flipped) for relation, flipped in feeds if relation in self.logs]
+        return [
+            feed for feed in feeds_of(direction, self.placement.symmetry) if feed[0] in self.logs
+        ]
 
     def _summary(self, degrees: dict[Relation, Counts]) -> GraphSummary:
         relations = [
-            EdgeCount(str(relation), len(edges), edges.has_weights, f"{edges.fingerprint:016x}")
-            for relation, edges in self.logs.items()
+            EdgeCount(str(relation), len(logged.edges), logged.edges.has_weights, logged.digest)
+            for relation, logged in self.logs.items()
         ]
         directions = [
             EdgeCount(
                 str(direction),
                 int(degrees[direction].sum()),
-                any(self.logs[relation].has_weights for relation, _ in self._feeds(direction)),
+                any(self.logs[r].edges.has_weights for r, _ in self._feeds(direction)),
             )
             for direction in self.directions
         ]
@@ -183,53 +162,64 @@ class _Load:
         starts = [one.shard_starts + np.uint32(one.rows.first) for one in self.types.values()]
         return Ownership.balanced(shard_edges, starts, self.placement.servers)
 
+    def _owned(self, direction: Relation, ownership: Ownership) -> slice:
+        """The direction's sources on this server, numbered within their type."""
+        rows = self.types[direction.source].rows
+        owned = ownership.rows(rows, self.placement.server_id)
+        return slice(owned.start - rows.first, owned.stop - rows.first)
+
+    def _plan(self, direction: Relation, degrees: Counts, ownership: Ownership) -> Counts:
+        owned = degrees[self._owned(direction, ownership)]
+        if owned.max(initial=0) > _native.NO_ROW:
+            cause = f"one node has {int(owned.max()):,} edges, and the limit is {_native.NO_ROW:,}"
+            raise UserError(direction, cause, "Merge repeated edges into weights.")
+        return _native.plan_lists(owned, self.types[direction.destination].rows.count)
+
     def _pack(
-        self, direction: Relation, degrees: Counts, ownership: Ownership, summary: GraphSummary
+        self, direction: Relation, starts: Counts, ownership: Ownership, summary: GraphSummary
     ) -> PackedLists:
         source, destination = self.types[direction.source], self.types[direction.destination]
-        owned = ownership.rows(source.rows, self.placement.server_id)
-        first = owned.start - source.rows.first
-        starts = _native.plan_lists(degrees[first : first + len(owned)], destination.rows.count)
-        del degrees
         counted = summary.directions[summary.direction_number(direction)]
+        _native.return_freed_memory()
         lists = PackedLists(
             starts,
-            np.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
-            np.zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
+            self.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
+            self.zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
         )
         all_edges = sum(one.edges for one in summary.directions)
+        bin_edges = round(BIN_EDGES * bin_growth(counted.edges))
 
         def report(share: float) -> None:
             done = (self.packed_edges + share * counted.edges) / all_edges
-            self.progress.update(
-                _READING_SHARE + (1 - _READING_SHARE) * done, f"packing {direction}"
-            )
+            self.progress.update(READING_SHARE + (1 - READING_SHARE) * done, f"packing {direction}")
 
-        def scatter(task: tuple[_native.EdgeLog, range, bool]) -> int:
-            edges, span, flipped = task
-            packer.scatter(edges, span.start, len(span), flipped, source.row_of, destination.row_of)
-            return len(span)
+        def scatter(task: tuple[Logged, range, bool]) -> range:
+            logged, span, flipped = task
+            rows = (source.row_of, destination.row_of)
+            packer.scatter(logged.edges, span.start, len(span), flipped, *rows)
+            return span
 
-        with contextlib.ExitStack() as bins:
+        with tempfile.TemporaryFile(prefix="shardwalk-", dir=self.room.spills.path) as bins:
+            first = self._owned(direction, ownership).start
             arrays = (lists.starts, lists.packed, lists.alias)
             packer = _native.Packer(
-                self._spill(bins), first, destination.rows.count, *arrays, BIN_EDGES
-            )
-            tasks = (
-                (self.logs[relation], span, flipped)
-                for relation, flipped in self._feeds(direction)
-                for span in spans(0, len(self.logs[relation]), BIN_EDGES)
+                bins.fileno(), first, destination.rows.count, *arrays, bin_edges
             )
             scattered = 0
-            for count in self.pool.stream(scatter, tasks):
-                scattered += count
-                report(scattered / counted.edges / 2)
+            for relation, flipped in self._feeds(direction):
+                logged = self.logs[relation]
+                tasks = ((logged, span, flipped) for span in logged.spans_backwards(bin_edges))
+                for span in self.pool.stream(scatter, tasks):
+                    if self.last_reads[relation] == (direction, flipped):
+                        logged.discard_from(span.start)
+                    scattered += len(span)
+                    report(scattered / counted.edges / 2)
             for done, _ in enumerate(self.pool.stream(packer.pack, range(packer.bins)), 1):
                 report((1 + done / packer.bins) / 2)
         self.packed_edges += counted.edges
         return lists
 
 
-def _strengths(nodes: _Numbered, ends: list[tuple[Counts, NDArray[np.float64]]]) -> Floats:
-    totals = [nodes.by_row(weights if len(weights) else counts) for counts, weights in ends]
+def _strengths(nodes: _Numbered, ends: list[End]) -> Floats:
+    totals = [nodes.by_row(end.weights if len(end.weights) else end.counts) for end in ends]
     return np.minimum(np.sum(totals, axis=0), np.finfo(np.float32).max).astype(np.float32)

@@ -12,12 +12,12 @@ from shardwalk_core import _native
 from shardwalk_core.arrays import RowArray
 from shardwalk_core.errors import UserError
 from shardwalk_core.graph_size import Degrees, GraphSize, RelationSize
-from shardwalk_core.machine import allowed_memory
+from shardwalk_core.machine import allowed_memory, memory_status
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import NodeType, Relation
 
 THOROUGH_EDGES = 30_000_000
-# A survey's id takes up to 150 bytes, and its tables may have a third of the memory.
+# A survey's id takes up to 150 bytes, and its tables may have a third of the memory that is left.
 _MEMORY_PER_ID = 450
 _COUNT_EVERY = 1 << 20
 
@@ -70,25 +70,34 @@ class _End:
         return Degrees(max(1.0, skew), int(counts.max()) / lines * (share if grouped else 1))
 
 
+@dataclass(frozen=True)
+class _Sample:
+    share: float
+    """Of the source."""
+    edges: int
+    has_weights: bool
+    ends: tuple[_End, _End]
+
+
 def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int = THOROUGH_EDGES) -> Survey:
     """Reads about `most_edges`, shared out by size. The counts of a smaller input are exact."""
     names = sorted({end for r in inputs.edges for end in (r.source, r.destination)})
     tables = {name: _native.IdTable() for name in names}
     total = max(1, sum(source.size for source in inputs.edges.values()))
-    most_ids = allowed_memory() // _MEMORY_PER_ID
-    samples = {}
+    most_ids = (allowed_memory() - memory_status("RssAnon")) // _MEMORY_PER_ID
+    samples: dict[Relation, _Sample] = {}
     for relation, source in sorted(inputs.edges.items()):
         part = source.size / total
         pair = (tables[relation.source], tables[relation.destination])
         samples[relation] = _sample(source, pair, pool, most_edges * part, most_ids * part)
-        if not samples[relation][1][0].seen:
+        if not samples[relation].edges:
             raise no_edges(source, relation)
 
     def nodes_of(name: NodeType) -> int:
         ends = [
-            (end, share)
-            for relation, (share, pair) in samples.items()
-            for end, at in zip(pair, (relation.source, relation.destination), strict=True)
+            (end, sample.share)
+            for relation, sample in samples.items()
+            for end, at in zip(sample.ends, (relation.source, relation.destination), strict=True)
             if at == name
         ]
         elsewhere = len(tables[name]) - max(end.seen for end, _ in ends)
@@ -97,17 +106,17 @@ def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int = THOROUG
     types = {name: nodes_of(name) for name in names}
     relations = {
         relation: RelationSize(
-            round(int(first.lines.sum()) / share),
-            inputs.edges[relation].weighted,
+            round(sample.edges / sample.share),
+            sample.has_weights,
             (
-                first.degrees(share, types[relation.source]),
-                second.degrees(share, types[relation.destination]),
+                sample.ends[0].degrees(sample.share, types[relation.source]),
+                sample.ends[1].degrees(sample.share, types[relation.destination]),
             ),
         )
-        for relation, (share, (first, second)) in samples.items()
+        for relation, sample in samples.items()
     }
-    read = sum(int(first.lines.sum()) for _, (first, _) in samples.values())
-    return Survey(GraphSize(types, relations, symmetry, *id_lengths(tables, types)), read)
+    size = GraphSize(types, relations, symmetry, *id_lengths(tables, types))
+    return Survey(size, sum(sample.edges for sample in samples.values()))
 
 
 def id_lengths(
@@ -133,11 +142,10 @@ def _sample(
     pool: Pool,
     most_edges: float,
     most_ids: float,
-) -> tuple[float, tuple[_End, _End]]:
-    """The share of the source that was read, and what it held."""
+) -> _Sample:
     ends, ids_before = (_End(), _End()), sum(map(len, tables))
     edges = size = counted = 0
-    whole = True
+    whole, has_weights = True, False
 
     def batches() -> Iterator[tuple[int, Callable[[], _native.EdgeBatch]]]:
         nonlocal whole
@@ -151,7 +159,10 @@ def _sample(
         return sum(map(len, tables)) - ids_before
 
     def number(pending: tuple[int, Callable[[], _native.EdgeBatch]]) -> tuple[int, list[RowArray]]:
+        nonlocal has_weights
         batch = pending[1]()
+        if _native.has_weights(batch):
+            has_weights = True
         return pending[0], [table.add_end(batch, end) for end, table in enumerate(tables)]
 
     for batch_size, numbers in pool.stream(number, batches()):
@@ -162,7 +173,7 @@ def _sample(
             counted = edges
             pool.each(_End.count, ends)
     pool.each(_End.count, ends)
-    return 1.0 if whole else min(1.0, size / source.size), ends
+    return _Sample(1.0 if whole else min(1.0, size / source.size), edges, has_weights, ends)
 
 
 def _tally(counts: Counts, numbers: RowArray) -> Counts:

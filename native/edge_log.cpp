@@ -1,5 +1,6 @@
 #include "edge_log.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace shardwalk {
@@ -14,11 +15,9 @@ void EdgeLog::add(const EdgeBatch& batch, IdTable& source_ids, IdTable& destinat
 
   size_t kept = 0;
   uint64_t fingerprint = 0;
-  bool has_weights = false;
   for (size_t i = 0; i < lines; ++i) {
     const float weight = weighted_ ? batch.weights[i] : 1.0f;
     if (weight == 0) continue;
-    has_weights |= weight != 1;
     const auto weight_bits = std::bit_cast<uint32_t>(weight);
     fingerprint += mix(batch.sources[i].hash() + kGolden * batch.destinations[i].hash() +
                        uint64_t{weight_bits});
@@ -29,12 +28,46 @@ void EdgeLog::add(const EdgeBatch& batch, IdTable& source_ids, IdTable& destinat
   }
   records.resize(kept * words);
 
-  count(records, 0, source_ids.size());
-  count(records, 1, destination_ids.size());
-  spill_.write(size_.fetch_add(kept) * words, records);
+  append(records, source_ids.size(), destination_ids.size());
   zero_weight_edges_ += lines - kept;
   fingerprint_ += fingerprint;
-  if (has_weights) has_weights_ = true;
+}
+
+void EdgeLog::add_kept(const EdgeLog& whole, uint64_t first, uint64_t count,
+                       std::span<const bool> sources, std::span<const bool> destinations) {
+  require(whole.weighted_ == weighted_, "the logs' records differ");
+  std::vector<uint32_t> records = whole.read(first, count);
+  const size_t words = record_words();
+  size_t kept = 0;
+  for (size_t i = 0; i < records.size(); i += words) {
+    const uint32_t from = records[i], to = records[i + 1];
+    require(from < sources.size() && to < destinations.size(), "a node has no flag");
+    for (size_t word = 0; word < words; ++word) records[kept + word] = records[i + word];
+    kept += sources[from] && destinations[to] ? words : 0;
+  }
+  append(std::span(records).first(kept), sources.size(), destinations.size());
+}
+
+std::vector<uint64_t> EdgeLog::loops(size_t nodes) const {
+  constexpr uint64_t kStep = 1 << 16;
+  std::vector<uint64_t> counts(nodes);
+  for (uint64_t first = 0; first < size_; first += kStep) {
+    const std::vector<uint32_t> records = read(first, std::min(kStep, size_ - first));
+    for (size_t i = 0; i < records.size(); i += record_words()) {
+      if (records[i] == records[i + 1]) ++counts.at(records[i]);
+    }
+  }
+  return counts;
+}
+
+void EdgeLog::append(std::span<const uint32_t> records, size_t sources, size_t destinations) {
+  const size_t words = record_words();
+  count(records, 0, sources);
+  count(records, 1, destinations);
+  spill_.write(size_.fetch_add(records.size() / words) * words, records);
+  for (size_t i = 2; weighted_ && !has_weights_ && i < records.size(); i += words) {
+    if (std::bit_cast<float>(records[i]) != 1) has_weights_ = true;
+  }
 }
 
 void EdgeLog::count(std::span<const uint32_t> records, size_t end, size_t nodes) {
@@ -44,9 +77,13 @@ void EdgeLog::count(std::span<const uint32_t> records, size_t end, size_t nodes)
     counts.resize(nodes);
     if (weighted_) weights.resize(nodes);
   }
-  for (size_t i = 0; i < records.size(); i += record_words()) {
-    ++counts[records[i + end]];
-    if (weighted_) weights[records[i + end]] += std::bit_cast<float>(records[i + 2]);
+  const size_t words = record_words(), ahead = 32 * words;
+  for (size_t i = end; i < records.size(); i += words) {
+    if (i + ahead < records.size()) __builtin_prefetch(&counts[records[i + ahead]]);
+    ++counts[records[i]];
+  }
+  for (size_t i = 0; weighted_ && i < records.size(); i += words) {
+    weights[records[i + end]] += std::bit_cast<float>(records[i + 2]);
   }
 }
 

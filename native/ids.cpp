@@ -68,7 +68,7 @@ Id IdTable::id_in(const Slot& slot) const {
 }
 
 // The slot that holds the id, or the free one where it belongs.
-size_t IdTable::probe(const Id& id, size_t position) const {
+inline size_t IdTable::probe(const Id& id, size_t position) const {
   for (;; position = position + 1 == slots_.size() ? 0 : position + 1) {
     const Slot& slot = slots_[position];
     if (slot.number == kNoRow) return position;
@@ -80,7 +80,7 @@ size_t IdTable::probe(const Id& id, size_t position) const {
 }
 
 void IdTable::grow() {
-  std::vector<Slot> old(slots_.size() * 3 / 2);
+  LargeVector<Slot> old(slots_.size() * 3 / 2);
   old.swap(slots_);
   for (const Slot& slot : old) {
     if (slot.number == kNoRow) continue;
@@ -99,6 +99,7 @@ void IdTable::find(std::span<const Id> ids, uint32_t* numbers) const {
     if (i < ids.size()) {
       position = home(ids[i]);
       __builtin_prefetch(&slots_[position]);
+      __builtin_prefetch(&slots_[position] + 1);
     }
   }
 }
@@ -136,7 +137,7 @@ size_t IdTable::size() const {
 Numbering IdTable::number(std::span<const bool> keep, uint32_t shard_count) const {
   const std::shared_lock lock(mutex_);
   require(keep.size() == size_ && shard_count > 0, "one flag for each id is needed");
-  Numbering result{std::vector<Row>(size_, kNoRow), std::vector<Row>(shard_count + 1), {}};
+  Numbering result{LargeVector<Row>(size_, kNoRow), std::vector<Row>(shard_count + 1), {}};
   const auto for_each_kept = [&](auto&& visit) {
     for (const Slot& slot : slots_) {
       if (slot.number != kNoRow && keep[slot.number]) {
@@ -148,7 +149,7 @@ Numbering IdTable::number(std::span<const bool> keep, uint32_t shard_count) cons
   for_each_kept([&](const Slot&, size_t shard) { ++starts[shard + 1]; });
   for (size_t shard = 0; shard < shard_count; ++shard) starts[shard + 1] += starts[shard];
 
-  std::vector<Slot> ordered(starts.back());
+  LargeVector<Slot> ordered(starts.back());
   std::vector<Row> cursors = starts;
   for_each_kept([&](const Slot& slot, size_t shard) { ordered[cursors[shard]++] = slot; });
   const auto by_id = [&](const Slot& a, const Slot& b) {

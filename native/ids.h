@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "large_vector.h"
 #include "random.h"
 #include "types.h"
 
@@ -54,7 +55,7 @@ struct IdListView {
 
 // One type's final order: by virtual shard, then by id. It depends on the set of ids alone.
 struct Numbering {
-  std::vector<Row> row_of;        // By arrival number; kNoRow for a node that was dropped.
+  LargeVector<Row> row_of;        // By arrival number; kNoRow for a node that was dropped.
   std::vector<Row> shard_starts;  // One more than there are virtual shards.
   IdList ids;
 };
@@ -85,7 +86,7 @@ class IdTable {
   void grow();
 
   mutable std::shared_mutex mutex_;
-  std::vector<Slot> slots_ = std::vector<Slot>(1024);
+  LargeVector<Slot> slots_ = LargeVector<Slot>(1024);
   size_t size_ = 0;
   std::atomic<uint64_t> id_bytes_ = 0, text_ids_ = 0;
   IdList texts_;  // By arrival number, up to the last text id. A number's entry is empty.

@@ -5,6 +5,17 @@
 namespace shardwalk {
 namespace {
 
+// Turns one column of the records from arrival numbers into rows.
+void translate(std::span<uint32_t> records, size_t column, size_t words,
+               std::span<const Row> rows) {
+  const size_t ahead = 32 * words;
+  for (size_t i = column; i < records.size(); i += words) {
+    if (i + ahead < records.size()) __builtin_prefetch(rows.data() + records[i + ahead]);
+    require(records[i] < rows.size(), "a node has no row");
+    records[i] = rows[records[i]];
+  }
+}
+
 // A stable radix sort of records by their second word.
 template <size_t kWords>
 void sort_by_destination(std::vector<uint32_t>& records, Row destinations) {
@@ -65,22 +76,27 @@ void Packer::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool fl
                      std::span<const Row> source_rows, std::span<const Row> destination_rows) {
   std::vector<uint32_t> records = log.read(first, count);
   const size_t log_words = log.record_words(), words = record_words();
-  std::vector<size_t> ends(bins());
+  // Each look-up in a table by node has a loop to itself, so that many cache misses overlap.
+  translate(records, flipped, log_words, source_rows);
   size_t kept = 0;
   for (size_t i = 0; i < records.size(); i += log_words) {
-    const uint32_t from = records[i + flipped], to = records[i + !flipped];
-    require(from < source_rows.size() && to < destination_rows.size(), "a node has no row");
-    records[kept] = source_rows[from] - first_source_;
-    records[kept + 1] = destination_rows[to];
+    const uint32_t source = records[i + flipped] - first_source_, to = records[i + !flipped];
+    records[kept] = source;
+    records[kept + 1] = to;
     if (log_words == 3) records[kept + 2] = records[i + 2];
-    kept += records[kept] < bin_of_.size() && records[kept + 1] != kNoRow ? log_words : 0;
+    kept += source < bin_of_.size() ? log_words : 0;
   }
-  for (size_t i = 0; i < kept; i += log_words) ends[bin_of_[records[i]]] += words;
-  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
+  records.resize(kept);
+  translate(records, 1, log_words, destination_rows);
+  std::vector<uint16_t> bin_numbers(kept / log_words);
+  for (size_t n = 0; n < bin_numbers.size(); ++n) bin_numbers[n] = bin_of_[records[n * log_words]];
 
-  std::vector<uint32_t> binned(kept / log_words * words);
-  for (size_t i = 0; i < kept; i += log_words) {
-    size_t& cursor = ends[bin_of_[records[i]]];
+  std::vector<size_t> ends(bins());
+  for (uint16_t bin : bin_numbers) ends[bin] += words;
+  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
+  std::vector<uint32_t> binned(bin_numbers.size() * words);
+  for (size_t n = 0, i = 0; n < bin_numbers.size(); ++n, i += log_words) {
+    size_t& cursor = ends[bin_numbers[n]];
     binned[cursor] = records[i];
     binned[cursor + 1] = records[i + 1];
     if (words == 3) binned[cursor + 2] = log_words == 3 ? records[i + 2] : std::bit_cast<Row>(1.0f);

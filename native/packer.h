@@ -33,7 +33,7 @@ class Packer {
   std::span<uint8_t> bytes_;
   std::span<AliasSlot> alias_;
   std::vector<Row> bin_starts_;
-  std::vector<uint16_t> bin_of_;
+  LargeVector<uint16_t> bin_of_;
   std::vector<uint64_t> filled_;
 };
 

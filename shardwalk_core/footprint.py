@@ -22,6 +22,8 @@ class ShardFootprint:
     graph: GraphSize
     servers: int
     threads: int
+    mapped: bool = False
+    """Leave out the lists, which lie in a cache file and give way when memory is short."""
 
     @property
     def adjacency(self) -> int:
@@ -41,15 +43,25 @@ class ShardFootprint:
     def at_rest(self) -> int:
         return self.adjacency + self.node_data
 
-    def loading(self, mapped: bool = False) -> int:
-        """The peak. With `mapped`, it leaves out lists that lie in a cache file."""
-        return max(self._reading, self._numbering, self._packing + self.adjacency * (not mapped))
+    @property
+    def resident(self) -> int:
+        return self.node_data if self.mapped else self.at_rest
+
+    @property
+    def loading(self) -> int:
+        return max(self.reading, self._numbering, self.resident + self._packing)
 
     @property
     def spill(self) -> int:
         """On disk: the log of every edge, and one direction's owned edges in their bins."""
-        logs = sum(one.edges * _record(one.weighted) for one in self.graph.relations.values())
-        bins = max(one.edges * _record(one.weighted) for one in self.graph.directions.values())
+        logs = sum(
+            one.edges * sizing.spill_record_bytes(one.weighted)
+            for one in self.graph.relations.values()
+        )
+        bins = max(
+            one.edges * sizing.spill_record_bytes(one.weighted)
+            for one in self.graph.directions.values()
+        )
         # A log is given back as it is read for the last time, which without symmetry is the first.
         return logs + round(bins * self._share) * self.graph.symmetry
 
@@ -72,7 +84,7 @@ class ShardFootprint:
         return graph.nodes * (_ID_TABLE_BYTES + graph.text_ids * (graph.id_length + 8)) + counts
 
     @property
-    def _reading(self) -> int:
+    def reading(self) -> int:
         growing = max(self.graph.types.values()) * _ID_TABLE_BYTES * 2 / 3
         return round(self._tables + growing + self.threads * _READER_BYTES)
 
@@ -85,19 +97,13 @@ class ShardFootprint:
     def _packing(self) -> int:
         def scratch(one: DirectionSize) -> float:
             owned = round(one.edges * self._share)
-            size = sizing.bin_edges(owned)
+            size = sizing.BIN_EDGES * sizing.bin_growth(one.edges)
             held = min(owned, self.threads * size) + max(0, one.largest_degree - size)
-            return held * 2 * _record(one.weighted) + 2 * one.sources * self._share
+            return (
+                held * 2 * sizing.spill_record_bytes(one.weighted) + 2 * one.sources * self._share
+            )
 
-        return round(
-            self.node_data
-            + 4 * self.graph.nodes
-            + max(map(scratch, self.graph.directions.values()))
-        )
-
-
-def _record(weighted: bool) -> int:
-    return 12 if weighted else 8
+        return round(4 * self.graph.nodes + max(map(scratch, self.graph.directions.values())))
 
 
 def _adjacency(one: DirectionSize) -> int:

@@ -1,11 +1,14 @@
 """The few numbers about a graph that decide what it costs, whether counted or projected."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwalk_core import _native
+from shardwalk_core.parallel import spans
 from shardwalk_core.schema import NodeType, Relation, directions_of
 
 
@@ -16,6 +19,14 @@ class Degrees:
     skew: float = 1.0
     """The degree of a typical edge's node, as a geometric mean, over the mean degree."""
     largest_share: float = 0.0
+
+    @staticmethod
+    def of(degrees: NDArray[np.uint64], nodes: int) -> "Degrees":
+        edges, logarithms = int(degrees.sum()), 0.0
+        for span in spans(0, len(degrees), 1 << 16):
+            piece = degrees[span.start : span.stop].astype(np.float64)
+            logarithms += float((piece * np.log(np.maximum(piece, 1))).sum())
+        return Degrees(math.exp(logarithms / edges) * nodes / edges, int(degrees.max()) / edges)
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,16 @@ class GraphSize:
             types={name: max(1, count * nodes // self.nodes) for name, count in self.types.items()},
             relations={
                 relation: replace(one, edges=max(1, one.edges * edges // self.edges))
+                for relation, one in self.relations.items()
+            },
+        )
+
+    def at_least(self, types: dict[NodeType, int], edges: dict[Relation, int]) -> "GraphSize":
+        return replace(
+            self,
+            types={name: max(count, types[name]) for name, count in self.types.items()},
+            relations={
+                relation: replace(one, edges=max(one.edges, edges.get(relation, 0)))
                 for relation, one in self.relations.items()
             },
         )

@@ -1,7 +1,9 @@
 """What a job costs each of its processes: memory, and roughly disk, time and traffic."""
 
+import bisect
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardwalk_core import sizing
@@ -12,6 +14,19 @@ from shardwalk_core.graph_size import GraphSize
 from shardwalk_core.job import Plan
 from shardwalk_core.schema import Schema
 from shardwalk_core.settings import Config
+
+# Advice leaves this share of the memory free where it can, for what the estimate misses.
+_HEADROOM = 0.08
+
+
+def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
+    """The smallest count from 1 to `most` whose peak, which falls with the count, fits."""
+    counts = range(1, most + 1)
+    floor = peak(most)
+    target = max(limit * (1 - _HEADROOM), (limit + floor) / 2)
+    if floor > limit:
+        return None
+    return counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= target)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,11 @@ class JobFootprint:
     config: Config
     graph: GraphSize
     on: Deployment
+    mapped: bool = False
+
+    def on_servers(self, graph_servers: int, param_servers: int) -> "JobFootprint":
+        on = replace(self.on, graph_servers=graph_servers, param_servers=param_servers)
+        return replace(self, on=on)
 
     def threads(self, peers: int) -> int:
         return self.config.threads or max(1, self.on.cores // (peers if self.on.one_machine else 1))
@@ -38,13 +58,13 @@ class JobFootprint:
     @cached_property
     def shard(self) -> ShardFootprint:
         servers = self.on.graph_servers
-        return ShardFootprint(self.graph, servers, self.threads(servers))
+        return ShardFootprint(self.graph, servers, self.threads(servers), self.mapped)
 
     @property
     def graph_server(self) -> int:
         chunk = min(sizing.REMOTE_CHUNK_NODES, self._episode_nodes)
-        serving = self.shard.at_rest + 2 * chunk * 24
-        return PROCESS_BYTES + NETWORK_BYTES + max(self.shard.loading(), serving)
+        serving = self.shard.resident + 2 * chunk * 24
+        return PROCESS_BYTES + NETWORK_BYTES + max(self.shard.loading, serving)
 
     @property
     def param_server(self) -> int:
@@ -67,9 +87,9 @@ class JobFootprint:
 
     @property
     def one_process(self) -> int:
-        shard = ShardFootprint(self.graph, 1, self.threads(1))
-        training = shard.at_rest + self._tables(1) + 16 * self.graph.nodes + 32 * MIB
-        return PROCESS_BYTES + max(shard.loading(), training)
+        shard = ShardFootprint(self.graph, 1, self.threads(1), self.mapped)
+        training = shard.resident + self._tables(1) + 16 * self.graph.nodes + 32 * MIB
+        return PROCESS_BYTES + max(shard.loading, training)
 
     @property
     def checkpoint(self) -> int:

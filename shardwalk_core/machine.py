@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,7 +62,18 @@ def allowed_cores() -> int:
 def allowed_memory() -> int:
     values = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for (limit,) in values if limit.isdigit())])
+    # Batch schedulers and `ulimit` state a job's memory in these.
+    kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_RSS)
+    limits = {resource.getrlimit(kind)[0] for kind in kinds} - {resource.RLIM_INFINITY}
+    return min([physical, *limits, *(int(limit) for (limit,) in values if limit.isdigit())])
+
+
+def is_held_in_memory(folder: Path) -> bool:
+    """Whether files there count as memory, as those in /tmp do on many systems."""
+    device = folder.stat().st_dev
+    numbers = f" {os.major(device)}:{os.minor(device)} ".encode()
+    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return any(numbers in mount and b" - tmpfs " in mount for mount in mounts)
 
 
 def memory_status(field: str) -> int:

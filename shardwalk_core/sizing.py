@@ -11,7 +11,9 @@ EPISODE_BYTES_PER_NODE = 10.5
 REMOTE_CHUNK_NODES = 1 << 21
 LOCAL_CHUNK_NODES = 1 << 19
 LANE_TABLE_BYTES = 64 << 20
-_LEAST_BIN_EDGES, _EDGES_PER_WRITE = 1 << 18, 2048
+# Each thread holds this many edges at a time while packing, and more of a large graph's.
+BIN_EDGES = 1 << 18
+_EDGES_PER_WRITE = 2048
 _MOST_LANES = 8
 _LOCAL_CHUNKS_PER_THREAD = 4
 # With fewer, partitions see too much between exchanges, and quality falls.
@@ -26,13 +28,17 @@ _FEWEST_WALKS, _MOST_WALKS = 10, 200
 _SMALL_JOB_NODES = 500_000
 
 
-def bin_edges(edges: int) -> int:
-    """How many of a direction's edges a thread holds at a time while packing.
+def bin_growth(edges: int) -> float:
+    """The factor on BIN_EDGES for a direction with this many edges.
 
-    That many are read, and then written out among all the bins. For those writes to stay large,
-    bins must grow with the root of the edges.
+    A thread reads a bin's worth of edges, and writes them out among all the bins. For those writes
+    to stay large, bins must grow with the root of the edges.
     """
-    return max(_LEAST_BIN_EDGES, math.isqrt(_EDGES_PER_WRITE * edges))
+    return max(1.0, math.sqrt(_EDGES_PER_WRITE * edges) / BIN_EDGES)
+
+
+def spill_record_bytes(weighted: bool) -> int:
+    return 12 if weighted else 8
 
 
 def default_walk_times(stored_edges: int, starts: int, walk_len: int) -> int:

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include "../packer.h"
 #include "arrays.h"
 
@@ -65,6 +67,17 @@ void bind_packing(nb::module_& module) {
           },
           "descriptor"_a, "weighted"_a)
       .def("add", &EdgeLog::add, WithoutGil())
+      .def(
+          "add_kept",
+          [](EdgeLog& log, const EdgeLog& whole, uint64_t first, uint64_t count,
+             Vector<const bool> sources, Vector<const bool> destinations) {
+            log.add_kept(whole, first, count, span_of(sources), span_of(destinations));
+          },
+          WithoutGil())
+      .def("loops",
+           [](const EdgeLog& log, size_t nodes) {
+             return to_numpy<uint64_t>(without_gil([&] { return log.loops(nodes); }));
+           })
       .def("__len__", &EdgeLog::size)
       .def_prop_ro("zero_weight_edges", &EdgeLog::zero_weight_edges)
       .def_prop_ro("has_weights", &EdgeLog::has_weights)
@@ -74,6 +87,18 @@ void bind_packing(nb::module_& module) {
         return std::pair(to_numpy<uint64_t>(std::move(counts)),
                          to_numpy<double>(std::move(weights)));
       });
+
+  module.def("has_weights", [](const EdgeBatch& batch) {
+    return std::ranges::any_of(batch.weights, [](float w) { return w != 0 && w != 1; });
+  });
+
+  // glibc keeps what each thread has freed, so one stage's scratch would add to the next one's
+  // peak.
+  module.def("return_freed_memory", [] {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  });
 
   module.attr("BIT_PADDING") = kBitPadding;
   module.def(
