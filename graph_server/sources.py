@@ -1,13 +1,13 @@
 """Where a load's edges and nodes come from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from graph_server.files import list_files
-from graph_server.text import TextEdges, TextNodes
+from graph_server.columns import Wanted
+from graph_server.tables import TableEdges, TableNodes
 from shardwalk_core._native import EdgeBatch, NodeBatch
 from shardwalk_core.schema import NodeType, Relation
 from shardwalk_core.settings import Config
@@ -43,15 +43,33 @@ def reading_settings(config: Config) -> dict[str, str]:
     return {key: msgspec.json.encode(getattr(config, key), order="sorted").decode() for key in keys}
 
 
-def edge_source(path: str, config: Config) -> EdgeSource:
-    return TextEdges(path, list_files(path), config.encoding)
+def edge_source(path: str, config: Config, relation: str = "") -> EdgeSource:
+    """Reads `path` with that relation's columns and rows, by default those of its own relation."""
+    own = (name for name, files in config.etype2files.items() if files == path)
+    relation = relation or next(own, next(iter(config.etype2files)))
+    return TableEdges(path, _wanted(config, relation), config)
+
+
+def held_out_source(config: Config, relation: Relation) -> EdgeSource:
+    """Held-out edges are read as their relation's are, unless they have columns of their own."""
+    assert config.eval is not None
+    wanted = replace(_wanted(config, str(relation)), key="eval.columns")
+    if config.eval.columns:
+        wanted = replace(wanted, columns=config.eval.columns, where=None)
+    return TableEdges(config.eval.test, wanted, config)
 
 
 def inputs_of(config: Config) -> Inputs:
+    edges, nodes = config.etype2files.items(), config.ntype2files.items()
     return Inputs(
-        {Relation.parse(name): edge_source(at, config) for name, at in config.etype2files.items()},
-        {
-            NodeType(name): TextNodes(path, list_files(path), config.encoding)
-            for name, path in config.ntype2files.items()
-        },
+        {Relation.parse(name): edge_source(path, config, name) for name, path in edges},
+        {NodeType(name): TableNodes(path, name, config) for name, path in nodes},
     )
+
+
+def _wanted(config: Config, name: str) -> Wanted:
+    relation = Relation.parse(name)
+    column, _, value = config.where.get(name, "").partition("=")
+    where = (column.strip(), value.strip()) if column else None
+    types = (relation.source, relation.destination)
+    return Wanted("columns", types, config.columns.get(name, ()), where)

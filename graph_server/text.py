@@ -1,127 +1,178 @@
-"""Edge and node files as text."""
+"""A table as text."""
 
 import codecs
 import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
-from typing import TypeVar
+import re
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
+from graph_server.columns import Columns, Head, Wanted
 from graph_server.files import InputFile
-from shardwalk_core._native import BadLine, EdgeBatch, NodeBatch
+from graph_server.layout import Layout, find_layout
+from graph_server.tally import Parsed
+from shardwalk_core._native import LONGEST_ID, BadLine, EdgeBatch, TextFormat, count_lines
 from shardwalk_core.errors import UserError, excerpt
-
-Batch = TypeVar("Batch")
+from shardwalk_core.settings import SEPARATORS, Config
 
 BLOCK_CHARACTERS = 1 << 19
 MAX_LINE_CHARACTERS = 1 << 20
-_SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", " ": "spaces"}
+_ANY_WIDTH = 1 << 32
+_MOST_QUOTED_LINES = 1000
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Whole lines of one file."""
+    """Whole rows of one file."""
 
-    file: InputFile
-    number: int
     text: str
+    first_line: int
     stored_bytes: int
 
 
-class _Text:
-    def __init__(self, path: str, files: list[InputFile], encoding: str) -> None:
-        self._path, self._files = path, files
-        self._encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        self.size = sum(file.size for file in files)
+class TextTable:
+    """One reading of a file, which starts by finding its layout."""
+
+    def __init__(self, file: InputFile, wanted: Wanted, config: Config, lead: Head | None) -> None:
+        self.file, self._wanted, self._config = file, wanted, config
+        self._blocks = self._read()
+        self._first: list[_Block] = []
+        self.layout = Layout("tab", Head((), [], 2), 0)
+        self.head = self.layout.head
+        self.doubts: list[str] = []
+        self._find_layout(lead)
 
     def __str__(self) -> str:
-        return self._path
+        return str(self.layout)
 
-    def _blocks(self, file: InputFile) -> Iterator[_Block]:
-        with file.open() as (stream, stored):
-            reader = io.TextIOWrapper(stream, self._encoding)
-            number = position = 0
+    def close(self) -> None:
+        self._blocks.close()
+
+    def pieces(self, columns: Columns) -> Iterator[tuple[int, Callable[[], Parsed]]]:
+        least = max(self.head.width, max(columns.used) + 1)
+        most = self.head.width
+        if self._wanted.is_nodes:
+            least, most = max(columns.used) + 1, _ANY_WIDTH
+        form = TextFormat(
+            SEPARATORS[self.layout.separator],
+            least,
+            most,
+            columns.source,
+            columns.destination,
+            columns.weight,
+            columns.where,
+            list(self.head.names),
+        )
+        for block in chain(self._first, self._blocks):
+            yield block.stored_bytes, partial(self._parse, block, form, columns)
+        self._look_for_total(block)
+
+    def _find_layout(self, lead: Head | None) -> None:
+        """Reads up to the first block that has rows of data."""
+        for block in self._blocks:
+            if "\0" in block.text:
+                raise self._not_text()
+            header = self._config.header
+            if self._wanted.is_nodes or (header and lead):
+                header = None  # Only the first part of an edge file is sure to have it.
+            self._first = [block]
+            self.layout = find_layout(
+                block.text, self.file.path, self._wanted, self._config.separator, header, lead
+            )
+            self.head = self.layout.head
+            if self.layout.is_guess and not self._wanted.is_nodes:
+                self.doubts.append(
+                    f"line {self.layout.header_line}, {excerpt(', '.join(self.head.names))}, is "
+                    "taken as a header. Set `header: true` to agree, or false if it is data"
+                )
+            if lead and lead.names and not self.head.names and self.head.width <= lead.width:
+                # A file that was cut into parts has its header in the first alone.
+                self.head = replace(self.head, names=lead.names, width=lead.width)
+            if self.head.rows:
+                return
+            if self.head.names:
+                lead = self.head
+
+    def _read(self) -> Generator[_Block, None, None]:
+        encoding = self._config.encoding
+        with self.file.open() as (stream, stored):
+            is_utf8 = codecs.lookup(encoding).name == "utf-8"
+            reader = io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding)
+            line = position = 0
             try:
                 while text := reader.read(BLOCK_CHARACTERS):
-                    rest = reader.readline(MAX_LINE_CHARACTERS)
-                    block = _Block(file, number, text + rest, stored.tell() - position)
-                    if len(rest) == MAX_LINE_CHARACTERS:
-                        cause = f"the line is longer than {MAX_LINE_CHARACTERS:,} characters"
-                        place = self._place(block, text.count("\n"))
-                        raise UserError(place, cause, "Check that this is the right file.")
-                    yield block
-                    number, position = number + 1, position + block.stored_bytes
+                    text = self._to_end_of_row(reader, text, line)
+                    yield _Block(text, line, stored.tell() - position)
+                    line, position = line + count_lines(text), stored.tell()
             except UnicodeError:
-                cause = f"this is not {self._encoding.removesuffix('-sig')} text"
-                remedy = "Set the `encoding` key to the file's own, such as utf-16 or cp1252."
-                raise UserError(file.path, cause, remedy) from None
+                raise self._not_text() from None
 
-    def _first_line(self, file: InputFile) -> str:
-        return next((text for b in self._blocks(file) if (text := b.text.lstrip())), "").partition(
-            "\n"
-        )[0]
+    def _to_end_of_row(self, reader: io.TextIOWrapper, text: str, line: int) -> str:
+        pieces, quotes, added = [text], text.count('"') if '"' in text else 0, 0
+        while rest := reader.readline(MAX_LINE_CHARACTERS):
+            if len(rest) == MAX_LINE_CHARACTERS:
+                cause = f"the line is longer than {MAX_LINE_CHARACTERS:,} characters"
+                place = f"{self.file.path}, line {line + sum(map(count_lines, pieces)) + 1}"
+                raise UserError(place, cause, "Check that this is the right file.")
+            pieces.append(rest)
+            quotes, added = quotes + rest.count('"'), added + len(rest)
+            # After an odd number of quotes, the line end may lie inside a field.
+            if quotes % 2 == 0 or len(pieces) > _MOST_QUOTED_LINES or added > MAX_LINE_CHARACTERS:
+                break
+        return "".join(pieces)
 
-    def _separator(self, file: InputFile) -> str:
-        line = self._first_line(file).strip()
-        return next((mark for mark in _SEPARATOR_NAMES if mark in line), "\t")
+    def _not_text(self) -> UserError:
+        remedy = (
+            "Set the `encoding` key to the file's own, such as utf-16 or cp1252. A compressed "
+            "file needs its suffix: .gz, .zst, .lz4, .bz2 or .xz. Save any other format as CSV "
+            "or Parquet."
+        )
+        return UserError(self.file.path, f"this is not {self._config.encoding} text", remedy)
 
-    def _parsed(
-        self, parse: Callable[[_Block, str], Batch]
-    ) -> Iterator[tuple[int, Callable[[], Batch]]]:
-        for file in self._files:
-            separator = self._separator(file)
-            for block in self._blocks(file):
-                yield block.stored_bytes, partial(parse, block, separator)
+    def _look_for_total(self, block: _Block) -> None:
+        last = block.text[-1000:].rstrip().rpartition("\n")[2]
+        if re.match(r'"?(grand )?(totals?|sum)"?[\t,; ]|\(\d+ rows\)', last, re.IGNORECASE):
+            remedy = "It is read as data, so remove it if it is one"
+            self.doubts.append(f"{excerpt(last)} looks like a total. {remedy}")
 
-    def _place(self, block: _Block, line: int) -> str:
-        # Lines are counted only now, so a good file never pays for it.
-        earlier = islice(self._blocks(block.file), block.number)
-        line += sum(other.text.count("\n") for other in earlier)
-        return f"{block.file.path}, line {line + 1}"
+    def _parse(self, block: _Block, form: TextFormat, columns: Columns) -> Parsed:
+        edges = EdgeBatch()
+        left_out = edges.parse(block.text, self.layout.skip * (block is self._first[0]), form)
+        examples = [self._explain(block, bad, columns) for bad in left_out.examples]
+        return Parsed(edges, left_out.unwanted, left_out.bad, examples)
 
-    def _refuse(self, block: _Block, bad: BadLine, fields: str, separator: str) -> UserError:
-        line = excerpt(block.text.split("\n")[bad.line])
+    def _explain(self, block: _Block, bad: BadLine, columns: Columns) -> UserError:
+        line = excerpt(block.text.split("\n", bad.line + 1)[bad.line])
         cause, remedy = {
             BadLine.Cause.FIELD_COUNT: (
-                f"expected {fields} separated by {_SEPARATOR_NAMES[separator]}, but found {line}",
-                "Correct or remove the line.",
+                f"expected {self._expected(columns)}, but found {line}",
+                "Correct the line, or start it with `# ` if it is a title or a remark.",
+            ),
+            BadLine.Cause.BAD_QUOTE: (
+                f"a quote does not close its field in {line}",
+                "Put the whole field in quotes, and double each quote inside it.",
             ),
             BadLine.Cause.MISSING_VALUE: (f"an id is missing in {line}", "Remove the line."),
+            BadLine.Cause.LONG_ID: (
+                f"an id is longer than {LONGEST_ID:,} bytes in {line}",
+                "Check that these are the right columns.",
+            ),
             BadLine.Cause.BAD_WEIGHT: (
                 f"the weight in {line} is not a finite number of 0 or more",
-                "Correct it, or leave the third column out of the file.",
+                "Write it like 1234.5, with no thousands mark, or leave the weights out with "
+                f"`{self._wanted.key}: [{columns.source + 1}, {columns.destination + 1}]`.",
             ),
         }[bad.cause]
-        return UserError(self._place(block, bad.line), cause, remedy)
+        return UserError(f"{self.file.path}, line {block.first_line + bad.line + 1}", cause, remedy)
 
-
-class TextEdges(_Text):
-    @cached_property
-    def weighted(self) -> bool:
-        for file in self._files:
-            if line := self._first_line(file).strip():
-                separator = self._separator(file)
-                return len(line.rstrip(separator).split(separator.strip(" ") or None)) > 2
-        return False
-
-    def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
-        return self._parsed(self._parse)
-
-    def _parse(self, block: _Block, separator: str) -> EdgeBatch:
-        batch = EdgeBatch()
-        if bad := batch.parse(block.text, separator, self.weighted):
-            fields = "two ids and a weight" if self.weighted else "two ids"
-            raise self._refuse(block, bad, fields, separator)
-        return batch
-
-
-class TextNodes(_Text):
-    def batches(self) -> Iterator[tuple[int, Callable[[], NodeBatch]]]:
-        return self._parsed(self._parse)
-
-    def _parse(self, block: _Block, separator: str) -> NodeBatch:
-        batch = NodeBatch()
-        if bad := batch.parse(block.text, separator):
-            raise self._refuse(block, bad, "a type and an id", separator)
-        return batch
+    def _expected(self, columns: Columns) -> str:
+        fields = f"{self.head.width} fields"
+        if self._wanted.is_nodes:
+            fields = "a type and an id"
+        elif self.head.width == len(columns.used) and not columns.where:
+            fields = "two ids" if columns.weight is None else "two ids and a weight"
+        separator = self.layout.separator
+        return f"{fields} separated by " + (
+            "Hive's \\x01" if separator == "hive" else f"{separator}s"
+        )

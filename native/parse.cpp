@@ -1,36 +1,18 @@
 #include "parse.h"
 
+#include <algorithm>
 #include <charconv>
-#include <cmath>
+#include <limits>
 
 #include "bits.h"
 
 namespace shardwalk {
 namespace {
 
-constexpr std::string_view kBlanks = " \t";
-
 std::string_view take_line(std::string_view& block) {
   const std::string_view line = block.substr(0, block.find('\n'));
   block.remove_prefix(std::min(block.size(), line.size() + 1));
   return line;
-}
-
-std::string_view trim(std::string_view text) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
-
-// Trailing empty fields are dropped, so a blank line has none.
-void split(std::string_view line, char separator, std::vector<std::string_view>& fields) {
-  fields.clear();
-  while (!line.empty()) {
-    if (separator == ' ') line = trim(line);
-    const size_t end = separator == ' ' ? line.find_first_of(kBlanks) : line.find(separator);
-    fields.push_back(trim(line.substr(0, end)));
-    line.remove_prefix(end == line.npos ? line.size() : end + 1);
-  }
-  while (!fields.empty() && fields.back().empty()) fields.pop_back();
 }
 
 bool is_missing(std::string_view field) { return field.empty() || field == "\\N"; }
@@ -39,9 +21,19 @@ std::optional<float> parse_weight(std::string_view field) {
   if (field.starts_with('+')) field.remove_prefix(1);
   double wide = 0;
   const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), wide);
-  const auto weight = static_cast<float>(wide);
   if (error != std::errc{} || end != field.data() + field.size()) return std::nullopt;
-  return std::isfinite(weight) && weight >= 0 ? std::optional(weight) : std::nullopt;
+  if (!(wide >= 0 && wide <= std::numeric_limits<float>::max())) return std::nullopt;
+  return static_cast<float>(wide);
+}
+
+// Takes `1,5` and `0,125`, but not `1,234`, whose comma may mark the thousands.
+std::optional<float> parse_decimal_comma(std::string_view field) {
+  const size_t comma = field.find(',');
+  if (comma == field.npos) return std::nullopt;
+  if (field.size() - comma == 4 && comma <= 3 && field[0] != '0') return std::nullopt;
+  std::string pointed(field);
+  pointed[comma] = '.';
+  return parse_weight(pointed);
 }
 
 // Reads a plain unsigned integer eight digits at a time, and returns its end, or null.
@@ -94,44 +86,73 @@ bool take_plain_edge(std::string_view& block, char separator, bool weighted, Edg
   return true;
 }
 
-}  // namespace
+bool is_plain(const TextFormat& format) {
+  const size_t fields = format.weight ? 3 : 2;
+  return format.source == 0 && format.destination == 1 && format.weight.value_or(2) == 2 &&
+         !format.where && format.least_fields <= fields && fields <= format.most_fields;
+}
 
-std::optional<BadLine> parse_edges(std::string_view block, char separator, bool weighted,
-                                   EdgeBatch& batch) {
-  batch.sources.reserve(block.size() / 8);
-  batch.destinations.reserve(block.size() / 8);
-  std::vector<std::string_view> fields;
-  for (size_t line = 0; !block.empty(); ++line) {
-    if (take_plain_edge(block, separator, weighted, batch)) continue;
-    split(take_line(block), separator, fields);
-    if (fields.empty()) continue;
-    if (fields.size() != (weighted ? 3 : 2)) return BadLine{line, BadLine::kFieldCount};
-    if (is_missing(fields[0]) || is_missing(fields[1])) {
-      return BadLine{line, BadLine::kMissingValue};
-    }
-    if (weighted) {
-      const auto weight = parse_weight(fields[2]);
-      if (!weight) return BadLine{line, BadLine::kBadWeight};
-      batch.weights.push_back(*weight);
-    }
-    batch.sources.push_back(Id::of(fields[0]));
-    batch.destinations.push_back(Id::of(fields[1]));
+bool repeats_header(const Fields& row, const TextFormat& format) {
+  return std::ranges::equal(std::span(row.values).first(row.filled), format.header);
+}
+
+std::optional<BadLine::Cause> add_edge(const Fields& row, const TextFormat& format,
+                                       EdgeBatch& batch, LeftOut& left_out) {
+  if (row.bad_quote) return BadLine::kBadQuote;
+  if (row.values.size() < format.least_fields || row.filled > format.most_fields) {
+    return BadLine::kFieldCount;
   }
+  if (format.where) {
+    const std::string_view value = row.values[format.where->first];
+    if (is_missing(value)) return BadLine::kMissingValue;
+    if (value != format.where->second) {
+      ++left_out.unwanted;
+      return std::nullopt;
+    }
+  }
+  const std::string_view source = row.values[format.source];
+  const std::string_view destination = row.values[format.destination];
+  if (is_missing(source) || is_missing(destination)) return BadLine::kMissingValue;
+  if (std::max(source.size(), destination.size()) > kLongestId) return BadLine::kLongId;
+  if (format.weight) {
+    auto weight = parse_weight(row.values[*format.weight]);
+    if (!weight) weight = parse_decimal_comma(row.values[*format.weight]);
+    if (!weight) return BadLine::kBadWeight;
+    batch.weights.push_back(*weight);
+  }
+  batch.sources.push_back(Id::of(source));
+  batch.destinations.push_back(Id::of(destination));
   return std::nullopt;
 }
 
-std::optional<BadLine> parse_nodes(std::string_view block, char separator, NodeBatch& batch) {
-  std::vector<std::string_view> fields;
-  for (size_t line = 0; !block.empty(); ++line) {
-    split(take_line(block), separator, fields);
-    if (fields.empty()) continue;
-    if (fields.size() < 2) return BadLine{line, BadLine::kFieldCount};
-    if (is_missing(fields[0]) || is_missing(fields[1])) {
-      return BadLine{line, BadLine::kMissingValue};
+}  // namespace
+
+LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& format,
+                    EdgeBatch& batch) {
+  require(std::max({format.source, format.destination, format.weight.value_or(0),
+                    format.where ? format.where->first : 0}) < format.least_fields,
+          "a column lies past the row's end");
+  batch.sources.reserve(block.size() / 8);
+  batch.destinations.reserve(block.size() / 8);
+  const bool plain = is_plain(format), weighted = format.weight.has_value();
+  const char separator = format.separator;
+  LeftOut left_out;
+  Fields row;
+  size_t line = 0;
+  for (; line < skip && !block.empty(); ++line) take_line(block);
+  while (!block.empty()) {
+    if (plain && take_plain_edge(block, separator, weighted, batch)) {
+      ++line;
+      continue;
     }
-    batch.ids_by_type[fields[0]].push_back(Id::of(fields[1]));
+    take_row(block, separator, row, batch.unescaped);
+    if (row.filled > 0 && !repeats_header(row, format)) {
+      const auto cause = add_edge(row, format, batch, left_out);
+      if (cause && left_out.bad++ < LeftOut::kExamples) left_out.examples.push_back({line, *cause});
+    }
+    line += row.lines;
   }
-  return std::nullopt;
+  return left_out;
 }
 
 }  // namespace shardwalk

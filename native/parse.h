@@ -1,37 +1,58 @@
-// Turns blocks of whole text lines into batches of edges or nodes.
-// Results borrow their id text from the block.
+// Turns blocks of whole text rows into batches of edges. Results borrow their text from the block.
 #pragma once
 
 #include <map>
 #include <optional>
-#include <string_view>
-#include <vector>
 
+#include "fields.h"
 #include "ids.h"
 
 namespace shardwalk {
+
+inline constexpr size_t kLongestId = 1 << 14;  // In bytes.
 
 struct EdgeBatch {
   std::vector<Id> sources;
   std::vector<Id> destinations;
   std::vector<float> weights;  // Empty when the input has none.
+  Unescaped unescaped;
 };
 
 struct NodeBatch {
-  std::map<std::string_view, std::vector<Id>> ids_by_type;
+  std::map<std::string, std::vector<Id>, std::less<>> ids_by_type;
 };
 
-// Parsing stops at the first line that it cannot take.
+// How one file spells its edges. Columns count from 0.
+struct TextFormat {
+  char separator = '\t';
+  // A row has at least `least_fields`, and nothing but empty ones after `most_fields`.
+  size_t least_fields = 2, most_fields = 2;
+  size_t source = 0, destination = 1;
+  std::optional<size_t> weight;
+  // Takes only the rows that have this value in this column.
+  std::optional<std::pair<size_t, std::string>> where;
+  // A row that repeats these names is passed over.
+  std::vector<std::string> header;
+};
+
 struct BadLine {
-  enum Cause { kFieldCount, kMissingValue, kBadWeight };
+  enum Cause { kFieldCount, kBadQuote, kMissingValue, kLongId, kBadWeight };
 
   size_t line;  // Counted from 0 within the block.
   Cause cause;
 };
 
-// A space as the separator stands for any run of spaces and tabs. Blank lines are passed over.
-std::optional<BadLine> parse_edges(std::string_view block, char separator, bool weighted,
-                                   EdgeBatch& batch);
-std::optional<BadLine> parse_nodes(std::string_view block, char separator, NodeBatch& batch);
+// The rows that gave no edge, apart from empty ones, comments and headers.
+struct LeftOut {
+  static constexpr size_t kExamples = 5;
+
+  uint64_t unwanted = 0;  // By `where`.
+  uint64_t bad = 0;
+  std::vector<BadLine> examples;  // The first bad ones.
+};
+
+// Passes over the block's first `skip` lines.
+LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& format,
+                    EdgeBatch& batch);
 
 }  // namespace shardwalk

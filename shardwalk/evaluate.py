@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graph_server.client import Graph
-from graph_server.sources import Inputs, edge_source
+from graph_server.sources import Inputs, edge_source, held_out_source
 from shardwalk_core._native import NO_ROW
 from shardwalk_core.embeddings import Vectors, read_vectors
 from shardwalk_core.errors import UserError
@@ -49,17 +49,19 @@ def evaluate(config: Config) -> Scores:
     items = read_vectors(output_folder(config), relation.destination)
 
     training = {
-        known: edge_source(path, config)
+        known: edge_source(path, config, name)
         for name, path in config.etype2files.items()
         if (known := Relation.parse(name)) == relation
         or (config.symmetry and known == relation.reversed)
     }
     log.info("Scoring on %s", config.eval.test)
-    test = Inputs({relation: edge_source(config.eval.test, config)})
-    one_way = msgspec.structs.replace(config, symmetry=False)
+    test = Inputs({relation: held_out_source(config, relation)})
+    # A node that is rare in these files may well have a vector.
+    every_node = msgspec.structs.replace(config, min_count=1, meta_path=[])
+    one_way = msgspec.structs.replace(every_node, symmetry=False)
     test_sources, test_items = _pairs(Graph.load(one_way, test), relation, sources, items)
     seen_sources, seen_items = _pairs(
-        Graph.load(config, Inputs(training)), relation, sources, items
+        Graph.load(every_node, Inputs(training)), relation, sources, items
     )
 
     queries, query_of_pair = np.unique(test_sources, return_inverse=True)

@@ -3,24 +3,30 @@
 import codecs
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import msgspec.inspect as kinds
+import yaml
 from msgspec.structs import replace
 
-from shardwalk_core import yaml_text
+from shardwalk_core import graph4rec, yaml_text
 from shardwalk_core.errors import UserError, excerpt, nearest_hint
+from shardwalk_core.events import log
+from shardwalk_core.paths import is_url, local_matches
 from shardwalk_core.schema import Schema
-from shardwalk_core.settings import Config
+from shardwalk_core.settings import SEPARATORS, Config
 from shardwalk_core.small_files import read_typed_file
+from shardwalk_core.summary import digest
 from shardwalk_core.yaml_text import Value
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries copies. An editable install uses the checkout's own.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_TOLD_VARIABLE = "SHARDWALK_NOTICES_TOLD"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -42,32 +48,45 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         remedy = "Write `key: value` lines, with at least model and etype2files."
         raise UserError(path, "this file holds no settings", remedy)
     places = {key: f"{path}, line {line}" for key, line in lines.items()}
-    for override in overrides:
-        places[_apply(override, document)] = f"--set {override}"
+    overridden = {_apply(override, document): f"--set {override}" for override in overrides}
     if document.get("task_name") is None:
         document["task_name"] = path.stem.lstrip(".")
-    return make_config(document, path.parent, lambda key: _place_of(key, places, str(path)))
+    place_of = partial(_place_of, places=places | overridden, whole_file=str(path))
+    return make_config(document, path.parent, place_of, overridden)
 
 
-def make_config(document: dict[str, Any], folder: Path, place_of: Callable[[str], str]) -> Config:
+def make_config(
+    document: dict[str, Any],
+    folder: Path,
+    place_of: Callable[[str], str],
+    overridden: Collection[str] = (),
+) -> Config:
     """Checks settings, and makes their paths absolute. Inputs are looked for in `folder` first."""
-    config = msgspec.convert(_typed(document, kinds.type_info(Config), "", place_of), Config)
-    try:
-        "".encode(codecs.lookup(config.encoding).name)
-    except LookupError:
-        cause = f"{excerpt(config.encoding)} is not a text encoding"
-        raise UserError(place_of("encoding"), cause, "Try utf-16, cp1252 or gb18030.") from None
+    folders = [folder, Path()]
+    notices: list[str] = []
+    if document.get("model_type"):
+        document, notices = graph4rec.translate_keys(document, overridden, place_of)
+        folders.insert(0 if folder.name == "user_configs" else 2, folder.parent)
+    config = _converted(document, place_of)
+    if config.model_type:
+        config = _repaired(config, notices)
+        _tell_once(place_of(""), notices)
     Schema.of(config, place_of)
+    _check_reading(config, place_of)
 
     def located(files: dict[str, str]) -> dict[str, str]:
-        return {name: locate_input(path, folder) for name, path in files.items()}
+        return {name: locate_input(path, folders) for name, path in files.items()}
 
+    for key in ("save_dir", "log_dir", "cache_dir", "warm_start_from"):
+        if is_url(getattr(config, key) or ""):
+            remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
+            raise UserError(place_of(key), f"{key} is a URL", remedy)
     start = config.warm_start_from
     return replace(
         config,
         etype2files=located(config.etype2files),
         ntype2files=located(config.ntype2files),
-        eval=config.eval and replace(config.eval, test=locate_input(config.eval.test, folder)),
+        eval=config.eval and replace(config.eval, test=locate_input(config.eval.test, folders)),
         save_dir=_absolute(config.save_dir),
         output_dir=_absolute(config.output_dir),
         log_dir=_absolute(config.log_dir),
@@ -76,9 +95,24 @@ def make_config(document: dict[str, Any], folder: Path, place_of: Callable[[str]
     )
 
 
-def locate_input(path: str, folder: Path) -> str:
-    beside, here = _absolute(folder / os.path.expanduser(path)), _absolute(path)
-    return here if os.path.exists(here) and not os.path.exists(beside) else beside
+def locate_input(path: str, folders: Sequence[Path]) -> str:
+    """In the first folder that has it. If none does, a message will name the first."""
+    if is_url(path := _absolute(path) if path.startswith("file://") else path):
+        return path
+    places = [_absolute(folder / os.path.expanduser(path)) for folder in folders]
+    return next((place for place in places if local_matches(place)), places[0])
+
+
+def config_text(config: Config) -> str:
+    """The keys that differ from their defaults, as a config of our own style."""
+    changed = {
+        field.name: msgspec.to_builtins(value)
+        for field in msgspec.structs.fields(Config)
+        if (value := getattr(config, field.name)) != field.default
+        and value not in ([], {})
+        and field.name != "model_type"
+    }
+    return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def uses_toy_data(config: Config) -> bool:
@@ -86,7 +120,75 @@ def uses_toy_data(config: Config) -> bool:
 
 
 def _absolute(path: str | Path) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    path = str(path).removeprefix("file://")
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _converted(document: dict[str, Any], place_of: Callable[[str], str]) -> Config:
+    """Also takes the short forms that two keys have."""
+    document = dict(document)
+    if isinstance(separator := document.get("separator"), str):
+        names = {mark: name for name, mark in SEPARATORS.items()}
+        spelt_out = {"\\t": "tab", "\\x01": "hive", "\\001": "hive"}
+        document["separator"] = (names | spelt_out).get(separator, separator)
+    shared = document.get("columns")
+    if isinstance(shared, dict) or (isinstance(shared, str) and _pairs(shared)):
+        shared = None
+    elif shared:
+        document["columns"] = {"": shared}
+    config = msgspec.convert(_typed(document, kinds.type_info(Config), "", place_of), Config)
+    if shared:
+        return replace(config, columns=dict.fromkeys(config.etype2files, config.columns[""]))
+    return config
+
+
+def _repaired(config: Config, notices: list[str]) -> Config:
+    renamed = graph4rec.repair_relations(config)
+    notices += [f"{old} is read as {new}, as meta_path has it." for old, new in renamed.items()]
+    changes = {
+        key: {renamed.get(name, name): value for name, value in getattr(config, key).items()}
+        for key in ("etype2files", "columns", "where")
+    }
+    if config.eval and config.eval.etype in renamed:
+        config = replace(config, eval=replace(config.eval, etype=renamed[config.eval.etype]))
+    config = replace(config, **changes)
+    types = {end for name in config.etype2files for end in name.split("2")}
+    if unused := sorted(config.ntype2files.keys() - types):
+        notices.append(f"no relation has the node type {', '.join(unused)}, so it is left out.")
+    return replace(config, ntype2files={k: v for k, v in config.ntype2files.items() if k in types})
+
+
+def _tell_once(place: str, notices: list[str]) -> None:
+    """The processes that this one starts read the same config, and inherit the mark."""
+    if os.environ.get(_TOLD_VARIABLE) != (mark := digest([place, notices])):
+        os.environ[_TOLD_VARIABLE] = mark
+        for notice in notices:
+            log.warning("%s: %s", place, notice.strip())
+
+
+def _check_reading(config: Config, place_of: Callable[[str], str]) -> None:
+    try:
+        "".encode(codecs.lookup(config.encoding).name)
+    except (LookupError, UnicodeError):
+        cause = f"{excerpt(config.encoding)} is not a text encoding"
+        raise UserError(place_of("encoding"), cause, "Try utf-16, cp1252 or gb18030.") from None
+    for key in ("columns", "where"):
+        for name in getattr(config, key).keys() - config.etype2files.keys():
+            cause = f"{key} is set for {excerpt(name)}, which is not in etype2files"
+            hint = nearest_hint(name, config.etype2files)
+            raise UserError(place_of(f"{key}.{name}"), cause, hint)
+    lists = {f"columns.{name}": columns for name, columns in config.columns.items()}
+    if config.eval and config.eval.columns:
+        lists["eval.columns"] = config.eval.columns
+    for key, columns in lists.items():
+        if len(columns) not in (2, 3):
+            remedy = "Write [source, destination] or [source, destination, weight]."
+            raise UserError(place_of(key), f"{key} lists {len(columns)}", remedy)
+    for name, condition in config.where.items():
+        if not re.fullmatch(r"[^=]*[^=!<>\s]\s*=\s*[^=\s].*", condition):
+            cause = f"where.{name} is {excerpt(condition)}"
+            remedy = "Write column=value, such as event=click or 3=click."
+            raise UserError(place_of(f"where.{name}"), cause, remedy)
 
 
 def _apply(override: str, document: dict[str, Value]) -> str:
@@ -113,7 +215,7 @@ def _place_of(key: str, places: dict[str, str], whole_file: str) -> str:
 
 def _pairs(text: str) -> dict[str, Value] | None:
     """Reads the one-line form of a mapping, `name:path,name:path`."""
-    items = [item.partition(":") for item in re.split(r",\s*(?=[^,:/]+:)", text.strip(", "))]
+    items = [item.partition(":") for item in re.split(r",\s*(?=[^,:/]+:(?!//))", text.strip(", "))]
     pairs: dict[str, Value] = {name.strip(): path.strip() for name, _, path in items}
     return pairs if all(pairs.values()) and len(pairs) == len(items) else None
 

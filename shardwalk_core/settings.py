@@ -6,8 +6,17 @@ import msgspec
 from msgspec import Meta
 
 Model = Literal["deepwalk", "node2vec", "metapath2vec", "lightgcn"]
-OutputFormat = Literal["tsv", "npy"]
+OutputFormat = Literal["tsv", "npy", "graph4rec"]
 Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive"]
+# In the order of trial. The later ones are more likely to stand inside an id or a number.
+SEPARATORS: dict[Separator, str] = {
+    "hive": "\x01",
+    "tab": "\t",
+    "semicolon": ";",
+    "comma": ",",
+    "pipe": "|",
+    "space": " ",
+}
 
 # Marks a key that changes how a job runs, but not what it computes. A job resumes across these.
 _OPERATIONAL = {"operational": True}
@@ -25,6 +34,10 @@ class Evaluation(Settings, frozen=True):
         str, Meta(description="The relation that they belong to. Needed if there are several.")
     ] = ""
     k: Annotated[int, Meta(ge=1, le=10_000, description="Length of each ranked list.")] = 20
+    columns: Annotated[
+        list[str],
+        Meta(description="By default, the file is read with its relation's `columns` and `where`."),
+    ] = []
 
 
 class Config(Settings, frozen=True):
@@ -34,7 +47,7 @@ class Config(Settings, frozen=True):
         Meta(
             min_length=1,
             max_length=1000,
-            description="Each relation's edges: a file or a folder of parts.",
+            description="Each relation's edges: a file, a folder of parts, a glob or a URL.",
             extra=_OPERATIONAL,
         ),
     ]
@@ -49,6 +62,13 @@ class Config(Settings, frozen=True):
             extra=_OPERATIONAL,
         ),
     ] = "job"
+    model_type: Annotated[
+        str | None,
+        Meta(
+            description="Marks a config in Graph4Rec's style, and stands in for `model`.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
     symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
     shard_num: Annotated[
         int,
@@ -219,7 +239,11 @@ class Config(Settings, frozen=True):
         str, Meta(description="Checkpoints go to `<save_dir>/<task_name>/`.", extra=_OPERATIONAL)
     ] = "checkpoints"
     output_dir: Annotated[
-        str, Meta(description="Embeddings go to `<output_dir>/<task_name>/`.", extra=_OPERATIONAL)
+        str,
+        Meta(
+            description="Embeddings go to `<output_dir>/<task_name>/`. It may be a URL.",
+            extra=_OPERATIONAL,
+        ),
     ] = "embeddings"
     log_dir: Annotated[
         str, Meta(description="Log files go to `<log_dir>/<task_name>/`.", extra=_OPERATIONAL)

@@ -34,7 +34,7 @@ def test_ids_come_back_exactly_as_written():
 
 @given(edge_lists)
 def test_any_edges_load_as_themselves_both_ways(edges):
-    graph = load_edges(edges)
+    graph = load_edges(edges, header=False)
     assert edges_of(graph, "a2b") == Counter(edges)
     assert edges_of(graph, "b2a") == Counter((b, a) for a, b in edges)
 
@@ -42,9 +42,9 @@ def test_any_edges_load_as_themselves_both_ways(edges):
 @given(edge_lists, st.randoms(), st.integers(1, 4))
 def test_the_graph_ignores_line_order_and_threads(edges, chance, threads):
     edges = [(*edge, chance.choice([1, 2, 0.5])) for edge in edges]
-    first = load_edges(edges, threads=1)
+    first = load_edges(edges, threads=1, header=False)
     chance.shuffle(edges)
-    second = load_edges(edges, threads=threads)
+    second = load_edges(edges, threads=threads, header=False)
     assert first.fingerprint == second.fingerprint
     assert names_of(first) == names_of(second)
     assert weighted_edges(first) == weighted_edges(second)

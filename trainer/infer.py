@@ -3,18 +3,29 @@
 import json
 from pathlib import Path
 
+from graph_server.client import Graph
 from shardwalk_core.checkpoint import Checkpoint
-from shardwalk_core.embeddings import EmbeddingsManifest, write_embeddings
+from shardwalk_core.embeddings import EmbeddingsManifest, IdCheck, write_embeddings
 from shardwalk_core.events import log
 from shardwalk_core.machine import allowed_cores
 from shardwalk_core.parallel import Pool
+from shardwalk_core.publishing import folder_at
 from shardwalk_core.settings import Config
 from trainer.models import model_named
 from trainer.step import GraphOpener
 
 
 def output_folder(config: Config) -> Path:
-    return Path(config.output_dir, config.task_name)
+    return folder_at(config.output_dir, config.task_name)
+
+
+def check_output(config: Config, graph: Graph) -> None:
+    """Refuses, before any training, an output format that cannot hold the graph's ids."""
+    check = IdCheck(config.output_format)
+    for rows in graph.summary.types:
+        for ids in graph.ids(rows.rows):
+            check.add(rows.name, ids)
+    check.finish()
 
 
 def infer(

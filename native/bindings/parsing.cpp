@@ -2,24 +2,70 @@
 #include "arrays.h"
 
 namespace shardwalk::bindings {
+namespace {
 
-void bind_parsing(nb::module_& module) {
+std::vector<Id>& ids_at(EdgeBatch& batch, size_t end) {
+  return end == 0 ? batch.sources : batch.destinations;
+}
+
+template <typename Integer>
+void add_integers(EdgeBatch& batch, size_t end, Vector<const Integer> numbers) {
+  std::vector<Id>& ids = ids_at(batch, end);
+  ids.reserve(ids.size() + numbers.size());
+  for (Integer number : span_of(numbers)) ids.push_back(Id::of(number));
+}
+
+void bind_text(nb::module_& module) {
+  module.attr("LONGEST_ID") = kLongestId;
+  module.attr("BAD_LINE_EXAMPLES") = LeftOut::kExamples;
   nb::class_<BadLine> bad_line(module, "BadLine");
   nb::enum_<BadLine::Cause>(bad_line, "Cause")
       .value("FIELD_COUNT", BadLine::kFieldCount)
+      .value("BAD_QUOTE", BadLine::kBadQuote)
       .value("MISSING_VALUE", BadLine::kMissingValue)
+      .value("LONG_ID", BadLine::kLongId)
       .value("BAD_WEIGHT", BadLine::kBadWeight);
   bad_line.def_ro("line", &BadLine::line).def_ro("cause", &BadLine::cause);
 
+  nb::class_<LeftOut>(module, "LeftOut")
+      .def_ro("unwanted", &LeftOut::unwanted)
+      .def_ro("bad", &LeftOut::bad)
+      .def_ro("examples", &LeftOut::examples);
+
+  nb::class_<TextFormat>(module, "TextFormat")
+      .def(nb::init<char, size_t, size_t, size_t, size_t, std::optional<size_t>,
+                    std::optional<std::pair<size_t, std::string>>, std::vector<std::string>>(),
+           "separator"_a, "least_fields"_a, "most_fields"_a, "source"_a, "destination"_a,
+           "weight"_a.none(), "where"_a.none(), "header"_a);
+
+  module.def("count_lines", &count_lines, WithoutGil());
+  module.def(
+      "first_rows",
+      [](std::string_view block, char separator, size_t most) {
+        std::vector<std::pair<size_t, std::vector<std::string>>> rows;
+        Unescaped unescaped;
+        Fields row;
+        for (size_t line = 0; !block.empty() && rows.size() < most; line += row.lines) {
+          take_row(block, separator, row, unescaped);
+          if (row.bad_quote) row.values.resize(1);
+          if (row.filled > 0) rows.push_back({line, {row.values.begin(), row.values.end()}});
+        }
+        return rows;
+      },
+      "block"_a, "separator"_a, "most"_a,
+      "The line and fields of each row that is not empty. One with a bad quote keeps one field.");
+}
+
+void bind_batches(nb::module_& module) {
   nb::class_<EdgeBatch>(module, "EdgeBatch")
       .def(nb::init<>())
       .def("__len__", [](const EdgeBatch& batch) { return batch.sources.size(); })
       .def(
           "parse",
-          [](EdgeBatch& batch, std::string_view block, char separator, bool weighted) {
-            return parse_edges(block, separator, weighted, batch);
+          [](EdgeBatch& batch, std::string_view block, size_t skip, const TextFormat& format) {
+            return parse_edges(block, skip, format, batch);
           },
-          "block"_a, "separator"_a, "weighted"_a, nb::keep_alive<1, 2>(), WithoutGil())
+          "block"_a, "skip"_a, "format"_a, nb::keep_alive<1, 2>(), WithoutGil())
       .def(
           "add_numbers",
           [](EdgeBatch& batch, Vector<const uint64_t> sources, Vector<const uint64_t> destinations,
@@ -31,16 +77,38 @@ void bind_parsing(nb::module_& module) {
             batch.weights.insert(batch.weights.end(), weights.data(),
                                  weights.data() + weights.size());
           },
-          "sources"_a, "destinations"_a, "weights"_a, WithoutGil());
+          "sources"_a, "destinations"_a, "weights"_a, WithoutGil())
+      // A table fills a batch column by column. End 0 is the source, and end 1 the destination.
+      .def("add_signed", &add_integers<int64_t>, "end"_a, "ids"_a.noconvert(), WithoutGil())
+      .def("add_unsigned", &add_integers<uint64_t>, "end"_a, "ids"_a.noconvert(), WithoutGil())
+      .def(
+          "add_texts",
+          [](EdgeBatch& batch, size_t end, Vector<const uint8_t> text,
+             Vector<const uint64_t> offsets) {
+            const IdListView texts = ids_of(text, offsets);
+            std::vector<Id>& ids = ids_at(batch, end);
+            ids.reserve(ids.size() + texts.size());
+            for (size_t i = 0; i < texts.size(); ++i) ids.push_back(Id::of(texts[i]));
+          },
+          "end"_a, "text"_a.noconvert(), "offsets"_a, nb::keep_alive<1, 3>(), WithoutGil())
+      .def("add_weights", [](EdgeBatch& batch, Vector<const float> weights) {
+        batch.weights.insert(batch.weights.end(), weights.data(), weights.data() + weights.size());
+      });
 
   nb::class_<NodeBatch>(module, "NodeBatch")
-      .def(nb::init<>())
       .def(
-          "parse",
-          [](NodeBatch& batch, std::string_view block, char separator) {
-            return parse_nodes(block, separator, batch);
+          "__init__",
+          [](NodeBatch* batch, const std::string& type, const EdgeBatch& rows) {
+            new (batch) NodeBatch{{{type, rows.sources}}};
           },
-          "block"_a, "separator"_a, nb::keep_alive<1, 2>(), WithoutGil());
+          "node_type"_a, "rows"_a, nb::keep_alive<1, 3>(), "The sources of `rows`, as nodes.");
+}
+
+}  // namespace
+
+void bind_parsing(nb::module_& module) {
+  bind_text(module);
+  bind_batches(module);
 }
 
 }  // namespace shardwalk::bindings

@@ -1,0 +1,110 @@
+#include "fields.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+namespace shardwalk {
+namespace {
+
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+class Scanner {
+ public:
+  Scanner(std::string_view text, char separator)
+      : at_(text.data()), end_(text.data() + text.size()), separator_(separator) {}
+
+  std::string_view rest() const { return {at_, end_}; }
+
+  void read(Fields& row, Unescaped& unescaped) {
+    while (true) {
+      at_ = after_blanks(at_);
+      std::optional<std::string_view> value;
+      if (at_ < end_ && *at_ == '"' && separator_ != '\x01') {
+        value = quoted('"', row, unescaped);
+        if (!value) value = quoted('\\', row, unescaped);  // Spark's way.
+        row.bad_quote |= !value && spans_lines();
+      }
+      row.values.push_back(value ? *value : plain());
+      if (!row.values.back().empty()) row.filled = row.values.size();
+      if (at_ == end_ || *at_++ == '\n') return;
+    }
+  }
+
+ private:
+  bool spans_lines() const { return separator_ != '\t' && separator_ != ' '; }
+  bool is_blank(char c) const { return c == ' ' || (c == '\t' && separator_ != '\t'); }
+  bool ends_field(const char* at) const {
+    return at == end_ || *at == separator_ || *at == '\n' || (separator_ == ' ' && *at == '\t');
+  }
+  const char* after_blanks(const char* at) const {
+    while (at < end_ && is_blank(*at)) ++at;
+    return at;
+  }
+
+  std::string_view plain() {
+    const char *const begin = at_, *last = at_;
+    while (!ends_field(last)) ++last;
+    at_ = last;
+    while (last > begin && is_blank(last[-1])) --last;
+    return {begin, last};
+  }
+
+  // Takes nothing unless the closing quote ends the field.
+  std::optional<std::string_view> quoted(char escape, Fields& row, Unescaped& unescaped) {
+    const auto is_escape = [&](const char* at) {
+      return *at == escape && at + 1 < end_ && (at[1] == '"' || at[1] == escape);
+    };
+    const char *const begin = at_ + 1, *close = begin;
+    size_t escapes = 0, line_ends = 0;
+    for (; close < end_ && (*close != '"' || is_escape(close)); ++close) {
+      if (is_escape(close)) ++escapes, ++close;
+      if (*close == '\n' && (++line_ends, !spans_lines())) return std::nullopt;
+    }
+    if (close == end_) return std::nullopt;
+    const char* next = separator_ == ' ' ? close + 1 : after_blanks(close + 1);
+    if (!ends_field(next)) return std::nullopt;
+    at_ = next;
+    row.lines += line_ends;
+    if (escapes == 0) return std::string_view(begin, close);
+    std::string& text = unescaped.emplace_back();
+    for (const char* at = begin; at < close; ++at) text.push_back(is_escape(at) ? *++at : *at);
+    return text;
+  }
+
+  const char *at_, *end_;
+  char separator_;
+};
+
+}  // namespace
+
+void take_row(std::string_view& block, char separator, Fields& row, Unescaped& unescaped) {
+  row.values.clear();
+  row.filled = 0;
+  row.lines = 1;
+  row.bad_quote = false;
+  // Files that were joined end to end have one at the start of each.
+  if (block.starts_with(kByteOrderMark)) block.remove_prefix(kByteOrderMark.size());
+  if (block.starts_with('#') && (block.size() == 1 || block[1] == ' ' || block[1] == '\n')) {
+    block.remove_prefix(std::min(block.find('\n'), block.size() - 1) + 1);
+    return;
+  }
+  Scanner scanner(block, separator);
+  scanner.read(row, unescaped);
+  block = scanner.rest();
+}
+
+size_t count_lines(std::string_view block) {
+  size_t count = 0;
+  while (!block.empty()) {
+    // Sums that fit a byte fill the vector registers.
+    const std::string_view run = block.substr(0, 240);
+    uint8_t in_run = 0;
+    for (char c : run) in_run += c == '\n';
+    count += in_run;
+    block.remove_prefix(run.size());
+  }
+  return count;
+}
+
+}  // namespace shardwalk

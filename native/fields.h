@@ -1,0 +1,32 @@
+// Cuts text into rows, and rows into fields.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwalk {
+
+// Owns the fields whose text differs from their spelling, because it had escaped quotes.
+using Unescaped = std::deque<std::string>;
+
+struct Fields {
+  // Without their quotes, or the blanks around them. They borrow from the block or an Unescaped.
+  std::vector<std::string_view> values;
+  size_t filled = 0;  // Up to the last value that is not empty. 0 for an empty row or a comment.
+  size_t lines = 0;   // More than 1 if a quoted field holds line ends.
+  bool bad_quote = false;
+};
+
+// Takes one row off the front of `block`, which must not be empty.
+//
+// A space as the separator stands for any run of spaces and tabs. Hive's \x01 knows no quotes.
+// Between tabs, where most writers quote nothing, a quote that does not close its field is text.
+// A line that is `#`, or starts with `# `, is a comment.
+void take_row(std::string_view& block, char separator, Fields& row, Unescaped& unescaped);
+
+// The number of line ends.
+size_t count_lines(std::string_view block);
+
+}  // namespace shardwalk

@@ -1,0 +1,82 @@
+"""The profile of a config's data, and the check of its output format."""
+
+from pathlib import Path
+
+import msgspec
+import pytest
+from harness import TOY, config_of, write_edges
+
+from shardwalk.profile import profile_data
+from shardwalk_core.errors import UserError
+
+RING = [(n % 100, (n * 7 + n // 100) % 100) for n in range(400)]
+
+
+def profile(files, **settings):
+    paths = {name: write_edges(f"{name}.tsv", edges) for name, edges in files.items()}
+    return profile_data(config_of(etype2files=paths, **settings))
+
+
+def test_the_counts_are_those_of_the_files():
+    edges = [("a", "b"), ("a", "b"), ("a", "a"), ("a", "c"), ("d", "b")]
+    found = profile({"n2n": edges}, ntype2files={"n": write_edges("n.tsv", [("n", "z")])})
+    assert msgspec.to_builtins(found.types) == {"n": {"nodes": 4, "isolated": 1}}
+    assert msgspec.to_builtins(found.relations["n2n"]) == {
+        "edges": 5,
+        "weighted": False,
+        "duplicates": 1,
+        "self_loops": 1,
+        "sources": {"nodes": 2, "median": 2.5, "mean": 2.5, "largest": 4, "largest_id": "a"},
+        "destinations": {"nodes": 3, "median": 1, "mean": 5 / 3, "largest": 3, "largest_id": "b"},
+    }
+    assert "n2n: 5 edges, 1 duplicate, 1 self-loop" in str(found)
+
+
+def test_sound_data_has_no_likely_mistake():
+    found = profile_data(
+        config_of(eval={"test": str(TOY / "held_out.tsv"), "etype": "user2buy2item"})
+    )
+    assert (found.likely_mistakes, found.held_out_edges, found.translated_config) == ([], 960, None)
+
+
+@pytest.mark.parametrize(
+    ("files", "held_out", "mistake"),
+    [
+        ({"u2i": [*RING, ("null", 1)]}, None, "u has the id 'null'"),
+        ({"u2i": [*RING, (1, "5.0")]}, None, "i ids are integers, but for 1, such as '5.0'"),
+        ({"u2i": RING + RING}, None, "50% of the edges repeat"),
+        ({"u2i": RING + [(n, -1) for n in range(200)]}, None, "i '-1' is in 33% of the edges"),
+        ({"u2u": [(n, n) for n in range(99)]}, None, "most edges are self-loops"),
+        ({"u2i": [(n, a, b + 1) for n, (a, b) in enumerate(RING)]}, None, "numbers the rows"),
+        ({"u2i": [(*edge, 1715000000) for edge in RING]}, None, "looks like a time"),
+        ({"u2i": RING, "u2buy2i": [(f"u{a}", b) for a, b in RING]}, None, "have no u in common"),
+        ({"u2i": RING}, [(1, "i7")], "100% of the held-out edges have a i that is in no"),
+        ({"u2i": RING}, [RING[5], (0, 50)], "the training edges hold 1 held-out edge"),
+    ],
+)
+def test_each_likely_mistake_is_named_alone(files, held_out, mistake):
+    settings = {"eval": {"test": write_edges("test.tsv", held_out)}} if held_out else {}
+    (found,) = profile(files, **settings).likely_mistakes
+    assert mistake in found
+
+
+def test_held_out_edges_are_read_like_their_relation_unless_told_otherwise():
+    table = [("kind", "what", "who"), ("buy", 1, "a"), ("buy", 2, "b"), ("see", 1, "b")]
+    keys = {"columns": ["who", "what"], "where": {"u2i": "kind=buy"}}
+    alike = {"test": write_edges("alike.tsv", table)}
+    plain = {"test": write_edges("plain.tsv", [("a", 2)]), "columns": [1, 2]}
+    assert profile({"u2i": table}, eval=alike, **keys).held_out_edges == 2
+    assert profile({"u2i": table}, eval=plain, **keys).held_out_edges == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "output_format", "refusal"),
+    [
+        ("a\tb", "tsv", r"tsv cannot hold the u id 'a\\tb', which has a tab.*output_format: npy"),
+        ("a\nb", "npy", "which has a line end"),
+    ],
+)
+def test_a_format_that_cannot_hold_an_id_is_refused(name, output_format, refusal):
+    Path("edges.csv").write_text(f'x,1\n"{name}",2\ny,3\n')
+    with pytest.raises(UserError, match=refusal):
+        profile_data(config_of(etype2files={"u2i": "edges.csv"}, output_format=output_format))
