@@ -18,7 +18,7 @@ from graph_server.sources import Inputs
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
 from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, unpack, unpack_rows
-from shardwalk_core.cluster import Role
+from shardwalk_core.cluster import Member, Role
 from shardwalk_core.errors import Failure, JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
@@ -73,8 +73,7 @@ class Graph:
             for member, server in zip(members, servers, strict=True):
                 found = server.call("Describe", pb.DescribeRequest())
                 network.cluster.check_peer(member, found.server_id, list(found.cluster))
-                if cause := differences(graph_settings(config), dict(found.settings), "there"):
-                    raise UserError(member, cause, _RESTART)
+                check_graph_server(member, found, config)
                 if refresh:
                     server.call("Describe", pb.DescribeRequest(refresh=True))
             descriptions = [_wait_until_ready(server) for server in servers]
@@ -160,7 +159,7 @@ class Graph:
         return drawn
 
     def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:
-        """For every node, the sum of its neighbours' values, by weight and each direction's scale."""
+        """Each node's sum of its neighbours' values, by weight and by each direction's scale."""
         upload, step = secrets.token_hex(8), max(1, MESSAGE_BYTES // values[0].nbytes)
         sums = np.empty_like(values)
 
@@ -209,6 +208,11 @@ class Graph:
             np.concatenate([unpack(reply.neighbours, np.uint32) for reply in replies]),
             weights if len(weights) else None,
         )
+
+
+def check_graph_server(member: Member, found: pb.Description, config: Config) -> None:
+    if cause := differences(graph_settings(config), dict(found.settings), "there"):
+        raise UserError(member, cause, _RESTART)
 
 
 def _wait_until_ready(server: Endpoint) -> pb.Description:

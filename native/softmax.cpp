@@ -67,13 +67,12 @@ double softmax_loss(const SoftmaxGroup& group, Matrix<float> gradients, const Ke
       float* const source = tile_sources + i * width;
       const float* target = &targets[(first + i) * width];
       const float logit = scale * std::transform_reduce(source, source + width, target, 0.0f);
-      const float total = sums[i] + std::exp(logit);
-      loss += std::log(total) - logit;
-      const float share = scale / total, miss = -sums[i] * share;
+      loss += std::log(sums[i]) - logit;
+      const float share = scale / sums[i];
       for (size_t c = 0; c < columns; ++c) {
-        gradients[first + i][c] = miss * target[c] + share * pulls[i * width + c];
+        gradients[first + i][c] = share * pulls[i * width + c] - scale * target[c];
       }
-      for (size_t c = 0; c < columns; ++c) gradients[pairs + first + i][c] = miss * source[c];
+      for (size_t c = 0; c < columns; ++c) gradients[pairs + first + i][c] = -scale * source[c];
       for (size_t c = 0; c < columns; ++c) source[c] *= share;
     }
     kernels.multiply({scores.data(), 1, stride, tile_sources, width, negative_gradients.data(),

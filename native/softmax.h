@@ -8,7 +8,8 @@
 
 namespace shardwalk {
 
-// Each pair's source must pick its target out of the target and the negatives, by cosine.
+// Each pair's source must pick its target out of its whole type, by cosine. The negatives are a
+// uniform sample of that type, so their sum alone estimates the softmax's denominator.
 // Indexes name rows of `vectors`, which must have length 1.
 struct SoftmaxGroup {
   Matrix<const float> vectors;

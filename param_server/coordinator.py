@@ -107,6 +107,7 @@ class CoordinatorService:
                 board = self._board_of(request.worker, request.generation)
                 board.complete(request.worker, request.lease, request.total, request.notes)
                 self._completed[request.worker] = receipt
+                job.keep_time(board)
                 if request.notice:
                     job.say(request.notice[:1000])
                 self._changed.notify_all()
@@ -237,7 +238,8 @@ def _describe(job: Keeper, board: Board, held: Held) -> pb.Lease:
         oldest_holder=board.oldest_holder,
         first=at.first,
         count=at.count,
-        total=at.total,
+        total=board.total,
+        is_cut_short=board.total < at.total,
         unit=held.unit,
         units=at.units,
         next_count=board.episode_size(at.first + at.count),

@@ -15,8 +15,12 @@ from shardwalk_core.events import log
 from shardwalk_core.job import JobSpec, JobStatus, Position
 from shardwalk_core.rpc import Unreachable
 
-_WATCH_SECONDS = 1.0
-_MOST_NOTICES = 200
+_WATCH_SECONDS = 0.5
+_MOST_NOTICES = 400
+_TRAINING_SHARE = 0.95
+# A short job is also saved at each such share of its length, if that takes little of its time.
+_SAVE_EVERY_SHARE, _SAVES_APART, _LEAST_SECONDS_APART = 0.05, 20, 1.0
+_GUESSED_SAVE_SPEED = 300e6
 
 
 class Keeper:
@@ -37,6 +41,9 @@ class Keeper:
         self.restore_from: Manifest | None = None
         self.result: Manifest | None = None
         self.failure: ShardwalkError | None = None
+        self._last_boundary: tuple[float, int] | None = None
+        columns = sum(table.columns for table in spec.layout.tables)
+        self._save_cost = 4 * spec.layout.nodes * columns / _GUESSED_SAVE_SPEED
         self._notices: list[str] = []
         self._ending = self._save_before_ending = False
         self.thread = threading.Thread(target=self._keep, daemon=True)
@@ -69,6 +76,21 @@ class Keeper:
             self.board.release(worker)
         self._changed.notify_all()
 
+    def keep_time(self, board: Board) -> None:
+        """After each lease, keeps the job within its time limit."""
+        now, at, limit = time.monotonic(), board.position, self.spec.max_seconds
+        if at.count or not limit:
+            return
+        if self._last_boundary and at.first > self._last_boundary[1]:
+            speed = (at.first - self._last_boundary[1]) / (now - self._last_boundary[0])
+            left = _TRAINING_SHARE * limit - self._save_cost - (now - self.opened)
+            board.fit_to_time(speed, left, limit)
+            if board.finished and board.total < at.total:
+                self.say(
+                    f"max_time ends the job after {at.first / at.total:.0%} of its usual length."
+                )
+        self._last_boundary = now, at.first
+
     def end(self, save: bool) -> None:
         self._ending, self._save_before_ending = True, save
         self._changed.notify_all()
@@ -77,7 +99,7 @@ class Keeper:
         result, failure = None, None
         try:
             with self.archive:
-                result = self._train()
+                result = self._already_finished() or self._train()
                 self._servers.close_tables(self.generation)
         except ShardwalkError as error:
             failure = error
@@ -110,39 +132,49 @@ class Keeper:
                 self.job_id = manifest.job_id
                 self.roster.records = copy.deepcopy(manifest.workers) | self.roster.records
             self.generation, self.restore_from = generation, manifest
-            self.board = Board(self.spec.plan, position)
+            self.board = Board(self.spec.plan, position, is_timed=self.spec.max_seconds is not None)
+            self._last_boundary = None
             self._changed.notify_all()
             return self.board
 
+    def _already_finished(self) -> Manifest | None:
+        """The job's last checkpoint, if this server was lost before its workers heard of it."""
+        newest = next(iter(self.archive.manifests()), None)
+        with self._changed:
+            if newest and newest.finished and newest.fingerprint == self.spec.fingerprint:
+                same_run = bool(self.run) and newest.run == self.run
+                if same_run or newest.workers.keys() & self.roster.records.keys():
+                    return newest
+        return None
+
     def _watch(self, board: Board) -> Manifest | None:
-        saved, saved_at = copy.deepcopy(board.position), time.monotonic()
+        saved_share, saved_at = board.share_kept, time.monotonic()
         while True:
             with self._changed:
-                pause = min(_WATCH_SECONDS, self.spec.save_seconds)
-                self._changed.wait_for(lambda: board.finished or self._ending, pause)
-                finished, ending = board.finished, self._ending
-                # Taken before the rows, so that the rows hold at least this much work.
-                position, workers = copy.deepcopy((board.position, self.roster.records))
-                moved = board.is_set_up and (position.first, position.units_done) != (
-                    saved.first,
-                    saved.units_done,
+                self._changed.wait_for(
+                    lambda: board.finished or self._ending,
+                    min(_WATCH_SECONDS, self.spec.save_seconds),
                 )
-            due = (
-                self._save_before_ending
-                if ending
-                else (time.monotonic() - saved_at >= self.spec.save_seconds)
-            )
+                finished, ending, share = board.finished, self._ending, board.share_kept
+                # Taken before the rows, so that the rows hold at least this much work.
+                record = copy.deepcopy((self.job_id, self.run, board.position, self.roster.records))
             if finished:
-                return self.archive.commit(self.generation, self.job_id, position, workers, True)
-            if due and moved:
+                return self.archive.commit(self.generation, *record, finished=True)
+            due = self._is_due(time.monotonic() - saved_at, share - saved_share)
+            if share != saved_share and (self._save_before_ending if ending else due):
+                started = time.monotonic()
                 try:
-                    self.archive.commit(self.generation, self.job_id, position, workers, False)
-                    saved = position
+                    self.archive.commit(self.generation, *record, finished=False)
                 except Unreachable:
                     raise
                 except JobError as error:
                     self.say(f"No checkpoint was saved, and training goes on. {error}")
-                saved_at = time.monotonic()
+                saved_share, saved_at = share, time.monotonic()
+                self._save_cost = saved_at - started
             if ending:
                 return None
             self._servers.confirm(self.generation)
+
+    def _is_due(self, seconds: float, share_gained: float) -> bool:
+        cheap = seconds >= max(_LEAST_SECONDS_APART, _SAVES_APART * self._save_cost)
+        return seconds >= self.spec.save_seconds or (cheap and share_gained >= _SAVE_EVERY_SHARE)

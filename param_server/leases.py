@@ -9,6 +9,7 @@ from shardwalk_core.job import MAX_UNITS, Plan, Position
 
 # Past this ratio of speeds, units are cut finer so that fast workers can take more of them.
 _UNEVEN = 1.6
+_EPISODES_IN_A_LIMIT = 10
 
 
 @dataclass
@@ -30,16 +31,36 @@ def units_for(plan: Plan, workers: int, speeds: Sequence[float]) -> int:
 class Board:
     """One generation of a job: set-up, then episodes, each with its units and perhaps a review."""
 
-    def __init__(self, plan: Plan, position: Position) -> None:
+    def __init__(self, plan: Plan, position: Position, is_timed: bool = False) -> None:
         self.plan, self.position = plan, position
+        self._episode_size = (
+            min(plan.probe_size, plan.episode_size) if is_timed else plan.episode_size
+        )
+        self._affordable: int | None = None
         self.is_set_up = False
         self.held: dict[str, Held] = {}
         self.oldest_holder = 0
         self._last_number = 0
 
     @property
+    def total(self) -> int:
+        """The items that the model wants, or fewer if there is no time for them."""
+        return min(self.position.total, self._affordable or self.position.total)
+
+    @property
     def finished(self) -> bool:
-        return self.is_set_up and self.position.first >= self.position.total
+        return self.is_set_up and self.position.first >= self.total
+
+    def fit_to_time(
+        self, items_per_second: float, seconds_left: float, whole_seconds: float
+    ) -> None:
+        """Call between episodes. They stay short, so that a wrong speed is soon corrected."""
+        self._affordable = self.position.first + max(0, int(items_per_second * seconds_left))
+        size = self._episode_size
+        longest = max(1, items_per_second * whole_seconds / _EPISODES_IN_A_LIMIT)
+        # Sizes change by whole factors and seldom, because workers fetch the next episode ahead.
+        size = size * 4 if size * 4 <= longest else size * 2 if size * 2 <= longest else size
+        self._episode_size = min(self.plan.episode_size, size // 2 if size > 2 * longest else size)
 
     @property
     def share_done(self) -> float:
@@ -47,12 +68,16 @@ class Board:
         under_way = sum(
             held.share_done for held in self.held.values() if held.kind == pb.Lease.TRAIN
         )
-        return (
-            at.first + at.count * (len(at.units_done) + under_way) / max(1, at.units)
-        ) / at.total
+        return self.share_kept + at.count * under_way / max(1, at.units) / self.total
+
+    @property
+    def share_kept(self) -> float:
+        """The share that a checkpoint would record as done."""
+        at = self.position
+        return (at.first + at.count * len(at.units_done) / max(1, at.units)) / self.total
 
     def episode_size(self, first: int) -> int:
-        return max(0, min(self.plan.episode_size, self.position.total - first))
+        return max(0, min(self._episode_size, self.total - first))
 
     def lease(self, worker: str, request: int, units: int) -> Held | None:
         """`units` is how to cut the next episode, if this starts one. With 0, training waits."""
@@ -91,7 +116,7 @@ class Board:
         held, at = self.holding(worker, lease), self.position
         self.release(worker)
         if held.kind == pb.Lease.SET_UP:
-            self.is_set_up, at.notes = True, at.notes or notes
+            self.is_set_up, at.total, at.notes = True, total or at.total, at.notes or notes
         elif held.kind == pb.Lease.REVIEW:
             at.total, at.notes = total or at.total, notes
         else:

@@ -94,6 +94,23 @@ def evaluate(as_json: bool, **shared: Any) -> None:
 @shardwalk.command()
 @config_flags()
 @cluster_flags()
+@_json_flag
+def check(as_json: bool, **shared: Any) -> None:
+    """Check the config and its data, or with a list the servers, without training."""
+    from shardwalk.check import check
+    from shardwalk_core.events import log
+
+    found, problems = check(Flags(**shared))
+    _print_json(found) if as_json else click.echo(found)
+    for problem in problems[:-1]:
+        log.error("%s", problem)
+    if problems:
+        raise problems[-1]
+
+
+@shardwalk.command()
+@config_flags()
+@cluster_flags()
 def walk(**shared: Any) -> None:
     """Print one epoch's walks, one a line, as type:id."""
     from shardwalk.walk import print_walks

@@ -123,7 +123,7 @@ def _run_on_new_cluster(flags: Flags, config: Config, shape: Shape) -> RunResult
     with LocalCluster(flags, config) as local:
         network = local.start_servers(shape.graph_servers or 1, param_servers)
         local.run_workers(workers)
-        return _finish(config, network, before=None)
+        return local.supervisor.keeping_servers_up(lambda: _finish(config, network, before=None))
 
 
 def _run_on_standing_cluster(flags: Flags, config: Config, workers: int) -> RunResult:

@@ -37,7 +37,7 @@ class LocalCluster(contextlib.ExitStack):
         self._config = config
         self._environment: dict[str, str] = {}
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="shardwalk-")))
-        self._supervisor = self.enter_context(Supervisor())
+        self.supervisor = self.enter_context(Supervisor())
 
     def start_servers(self, graph_servers: int, param_servers: int) -> Network:
         ports = free_ports(graph_servers + param_servers)
@@ -57,7 +57,7 @@ class LocalCluster(contextlib.ExitStack):
             argv = self._argv(
                 module, len(cluster.of(member.role)), "--server_id", str(member.number)
             )
-            self._supervisor.start(
+            self.supervisor.start(
                 Process(
                     str(member),
                     argv,
@@ -71,7 +71,7 @@ class LocalCluster(contextlib.ExitStack):
     def run_workers(self, count: int) -> None:
         shared = ["--workers", str(count), "--run_id", secrets.token_hex(8)]
         for number in range(count):
-            self._supervisor.start(
+            self.supervisor.start(
                 Process(
                     f"worker {number}",
                     self._argv("trainer", count, "--worker_id", str(number), *shared),
@@ -82,7 +82,7 @@ class LocalCluster(contextlib.ExitStack):
                     environment=self._environment,
                 )
             )
-        self._supervisor.wait_for_workers()
+        self.supervisor.wait_for_workers()
 
     def _argv(self, module: str, peers: int, *words: str) -> list[str]:
         threads = self._config.threads or max(1, allowed_cores() // peers)

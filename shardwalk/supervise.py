@@ -8,16 +8,22 @@ import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from param_server.coordinator import LAST_SAVE_SECONDS
 from shardwalk_core.command import LIFELINE_VARIABLE, Terminated
 from shardwalk_core.errors import JobError, ShardwalkError, UserError
-from shardwalk_core.events import Event
+from shardwalk_core.events import Event, log
 
+Result = TypeVar("Result")
+
+MOST_RESTARTS = 3
 _POLL_SECONDS = 0.02
-_TAIL_LINES = 15
+_TAIL_LINES = 5
 _GRACE_SECONDS = 2.0
 
 
@@ -37,8 +43,8 @@ class Process:
 
 
 class _Child:
-    def __init__(self, process: Process) -> None:
-        self.process = process
+    def __init__(self, process: Process, restarts: int = 0) -> None:
+        self.process, self.restarts = process, restarts
         self.muted = not process.speaks
         self._tail: deque[Event] = deque(maxlen=_TAIL_LINES)
         self.popen = subprocess.Popen(
@@ -67,22 +73,37 @@ class _Child:
     def drain(self) -> None:
         self._reader.join(timeout=1)
 
-    def failure(self) -> ShardwalkError:
+    @property
+    def errors(self) -> list[str]:
         self.drain()
-        code, name = self.popen.returncode, self.process.name
-        see_log = f"Its log is {self.process.log}"
+        return [event.text for event in self._tail if event.level >= logging.ERROR]
+
+    @property
+    def death(self) -> str:
+        code = self.popen.returncode
         if code == -signal.SIGKILL:
-            remedy = f"Too little memory is a likely cause: see `shardwalk estimate`. {see_log}"
-            return JobError(name, "it was killed by SIGKILL", remedy)
-        if code < 0:
-            return JobError(name, f"it was ended by {signal.Signals(-code).name}", see_log)
-        errors = [message.text for message in self._tail if message.level >= logging.ERROR]
-        last_words = "".join(f"\n  {message.text}" for message in self._tail)
-        cause = errors[0].rstrip(".") if errors else f"it exited with code {code}{last_words}"
-        return (UserError if code == UserError.exit_code else JobError)(name, cause, see_log)
+            return "it was killed by SIGKILL, and too little memory is a likely cause"
+        return (
+            f"it was ended by {signal.Signals(-code).name}"
+            if code < 0
+            else f"it exited with {code}"
+        )
+
+    def failure(self) -> ShardwalkError:
+        name, see_log = self.process.name, f"Its log is {self.process.log}"
+        if self.errors:
+            kind = UserError if self.popen.returncode == UserError.exit_code else JobError
+            return kind(name, self.errors[0].rstrip("."), see_log)
+        last_words = "".join(f"\n  {event.text}" for event in self._tail)
+        cause = (
+            f"{self.death}. It was restarted {self.restarts} times, and last said:{last_words}\n"
+        )
+        return JobError(name, cause, f"See `shardwalk estimate` for its memory. {see_log}")
 
 
 class Supervisor:
+    """A child that dies is restarted. One that ends with an error of its own ends the job."""
+
     def __init__(self) -> None:
         self._children: list[_Child] = []
 
@@ -93,24 +114,62 @@ class Supervisor:
         self._children.append(_Child(process))
 
     def wait_for_workers(self) -> None:
-        """Returns once all workers have exited with 0. Raises the first failure of any child."""
+        """Returns once the job is done. Workers that are then still stuck are left for the end."""
+        workers_done: float | None = None
         while True:
-            ended = [child for child in self._children if child.popen.poll() is not None]
-            if failed := [c for c in ended if c.popen.returncode or not c.process.is_worker]:
-                # A death by signal is a cause, and the others' errors are more likely its effects.
-                raise min(failed, key=lambda child: child.popen.returncode >= 0).failure()
-            if all(child in ended for child in self._children if child.process.is_worker):
-                for child in ended:
-                    child.drain()
-                return
+            self._mend()
+            codes = [child.popen.returncode for child in self._children if child.process.is_worker]
+            # A worker exits with 0 only once the job's last checkpoint is whole.
+            if workers_done is None and 0 in codes:
+                workers_done = time.monotonic()
+            if workers_done and (
+                None not in codes or time.monotonic() > workers_done + _GRACE_SECONDS
+            ):
+                break
             time.sleep(_POLL_SECONDS)
+        for child in self._children:
+            if child.popen.returncode == 0:
+                child.drain()
+
+    def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([outcome], _POLL_SECONDS).done:
+            self._mend(servers_only=True)
+        return outcome.result()
+
+    def _mend(self, servers_only: bool = False) -> None:
+        ended = [
+            child
+            for child in self._children
+            if child.popen.poll() is not None
+            and not (child.process.is_worker and (servers_only or child.popen.returncode == 0))
+        ]
+        if hopeless := [
+            child for child in ended if child.errors or child.restarts == MOST_RESTARTS
+        ]:
+            # A server's trouble is a cause, and a worker's is more likely its effect.
+            raise min(hopeless, key=lambda child: child.process.is_worker).failure()
+        for child in ended:
+            restarts = child.restarts + 1
+            count = f"{restarts} of at most {MOST_RESTARTS}"
+            log.warning("%s: %s. Restarting it (%s).", child.process.name, child.death, count)
+            self._children[self._children.index(child)] = _Child(child.process, restarts)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Only a job that is pre-empted has a checkpoint worth waiting for.
         grace = LAST_SAVE_SECONDS if kind is Terminated else _GRACE_SECONDS
         deadline = time.monotonic() + grace
         try:
-            for group in ([c for c in self._children if c.process.stops_first], self._children):
+            first = [child for child in self._children if child.process.stops_first]
+            for group in (first, self._children):
                 for child in group:
                     child.muted = True
                     child.popen.terminate()

@@ -40,6 +40,8 @@ class Manifest(msgspec.Struct, frozen=True):
     format_version: int
     name: Annotated[str, Meta(pattern=NAME)]
     job_id: str
+    run: str
+    """Names the `shardwalk run` that trained it, if one did."""
     serial: int
     """Rises with each checkpoint of the task, whatever the clock does."""
     fingerprint: str

@@ -44,6 +44,8 @@ class Plan(msgspec.Struct, frozen=True):
     total: Annotated[int, Meta(ge=1)]
     episode_size: Annotated[int, Meta(ge=1)]
     least_units: Annotated[int, Meta(ge=1, le=MAX_UNITS)] = 1
+    probe_size: Annotated[int, Meta(ge=1)] = 1
+    """Under a time limit, an episode this small first shows the speed."""
     reviewed: bool = False
     """After each episode one worker judges the model, and may change the total."""
 
@@ -55,6 +57,7 @@ class JobSpec(msgspec.Struct, frozen=True):
     layout: Layout
     plan: Plan
     save_seconds: Annotated[float, Meta(gt=0)]
+    max_seconds: Annotated[float, Meta(gt=0)] | None = None
 
     @property
     def fingerprint(self) -> str:

@@ -116,7 +116,7 @@ class Remote:
             raise rpc.Unreachable(
                 self.member,
                 f"no answer in {duration_text(waited)} ({reason})",
-                "Start that server, or run `shardwalk check` to see why it cannot be reached.",
+                "Start that server, use --tls_dir if it does, or run `shardwalk check`.",
             ) from None
         if waited > 1 and time.monotonic() > self._next_notice:
             self._next_notice = time.monotonic() + 30

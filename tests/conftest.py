@@ -4,6 +4,9 @@ import hypothesis
 import pytest
 from harness import Processes
 
+# As the commands do: torch's idle threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 hypothesis.settings.register_profile(
     "quick",
     max_examples=40,

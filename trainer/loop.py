@@ -12,7 +12,7 @@ from shardwalk_core.errors import Superseded, UserError
 from shardwalk_core.events import log
 from trainer import account
 from trainer.session import Session
-from trainer.step import Bench, Diverged, Step
+from trainer.step import Bench, Diverged, Step, Verdict
 
 _REJOIN_PAUSE_SECONDS = 0.2
 
@@ -46,19 +46,18 @@ def work(bench: Bench, step: Step, session: Session) -> Checkpoint | None:
 
 
 def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
+    verdict = Verdict(notes="")
     if lease.kind == lease.TRAIN:
         step.train(lease, session)
-        session.complete()
     elif lease.kind == lease.REVIEW:
         verdict = step.review(lease, session)
-        session.complete(verdict.total, verdict.notes, verdict.notice)
     else:
         bench.parameters.put_ids(lease.generation, bench.graph.summary.nodes, bench.graph.ids)
         if lease.manifest:
             _restore(lease, bench)
-            session.complete()
         else:
-            session.complete(notes=step.set_up(lease))
+            verdict = step.set_up(lease)
+    session.complete(verdict.total, verdict.notes, verdict.notice)
 
 
 def _restore(lease: pb.Lease, bench: Bench) -> None:

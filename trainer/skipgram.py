@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property, partial
 
+import msgspec
 import numpy as np
 
 from param_server.client import Partition
@@ -35,6 +36,7 @@ _PAIRS_PER_TASK = 100_000
 _TASKS_PER_ROUND = 24
 # A small job is cut finer, so that its lanes still mix and its learning rate falls smoothly.
 _FEWEST_ROUNDS = 16
+_LEAST_PROBE_WALKS = 2000
 
 
 class SkipGramStep:
@@ -72,15 +74,18 @@ class SkipGramStep:
     def plan(self) -> Plan:
         config, bench = self._config, self._bench
         walks = self._walking.walks_per_epoch * (config.epochs or 1)
-        if bench.parameters.local:
-            return sizing.local_walk_plan(walks, config.walk_len, bench.pool.threads)
         shape = (config.walk_len, self._walking.window, self._nodes, config.embed_size)
-        return sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
+        if bench.parameters.local:
+            plan = sizing.local_walk_plan(walks, config.walk_len, bench.pool.threads)
+        else:
+            plan = sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
+        # With fewer walks, moving the tables would hide the true speed.
+        return msgspec.structs.replace(plan, probe_size=max(self._nodes // 4, _LEAST_PROBE_WALKS))
 
-    def set_up(self, lease: pb.Lease) -> str:
+    def set_up(self, lease: pb.Lease) -> Verdict:
         partition = Partition(VISITS, lease, lease.number)
         self._bench.parameters.overwrite(partition, self._nodes, self._visits[:, None])
-        return ""
+        return Verdict(notes="")
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         with session.timing("sampling"):
@@ -96,7 +101,7 @@ class SkipGramStep:
                     session.share_done = (done + share) / outputs
 
     def review(self, lease: pb.Lease, session: Session) -> Verdict:
-        return Verdict(lease.total, lease.notes)
+        return Verdict(lease.notes)
 
     def close(self) -> None:
         self._episodes.close()

@@ -30,8 +30,9 @@ class Bench:
 
 @dataclass(frozen=True)
 class Verdict:
-    total: int
     notes: str
+    total: int = 0
+    """The job's new length, or 0 to keep it."""
     notice: str = ""
     """For every worker's log."""
 
@@ -49,8 +50,8 @@ class Step(Protocol):
     @property
     def plan(self) -> Plan: ...
 
-    def set_up(self, lease: pb.Lease) -> str:
-        """Writes what new tables need beyond their random values, and returns the first notes."""
+    def set_up(self, lease: pb.Lease) -> Verdict:
+        """Writes what new tables need beyond their random values."""
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         """Trains the leased unit, and returns once its rows are all back on the servers."""

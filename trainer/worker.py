@@ -100,6 +100,7 @@ def _train(
                 layout=Layout(graph.summary.types, step.tables, config.seed),
                 plan=step.plan,
                 save_seconds=config.save_seconds,
+                max_seconds=config.max_time,
             )
             result = loop.work(bench, step, Session(coordinator, spec, seat, pool.threads))
     if result:

@@ -103,7 +103,7 @@ class _CosineSoftmax(torch.autograd.Function):
 def cosine_softmax(
     vectors: torch.Tensor, places: RowArray, batch: Batch, temperature: float, pool: Pool
 ) -> torch.Tensor:
-    """The mean loss of picking each pair's target out of its group's negatives."""
+    """The mean loss of picking each pair's target out of its type, as the negatives sample it."""
     return _CosineSoftmax.apply(vectors, places, batch, temperature, pool)  # type: ignore[no-untyped-call]
 
 

@@ -13,7 +13,7 @@ from shardwalk_core.summary import GraphSummary
 from trainer.episodes import key_of
 
 HELD_SHARE = 0.15
-MOST_SOURCES = 6000
+MOST_SOURCES = 4000
 MOST_EDGES = 250_000
 # Fewer held-out edges than this say too little to steer by.
 _FEWEST_HELD = 200

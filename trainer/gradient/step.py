@@ -41,6 +41,8 @@ Encoder = Callable[[torch.Tensor, list[Hop], Pool], torch.Tensor]
 RATES = {"softmax": 0.03, "bpr": 0.02}
 MOMENTUM = 0.9
 FIRST_TEMPERATURE = 0.12
+# Ranking is best a little above the temperature that makes held-out edges likeliest.
+WARMTH = 1.2
 _TEMPERATURES = (0.04, 1.0)
 BPR_PENALTY = 1e-4
 _INIT_SCALE = 0.1 * math.sqrt(3)
@@ -89,15 +91,18 @@ class GradientStep:
     @property
     def plan(self) -> Plan:
         size = self._recipe.epoch_groups
+        total = size * (self._config.epochs or schedule.FIRST_GUESS_EPOCHS)
         return Plan(
-            size * (self._config.epochs or schedule.FIRST_GUESS_EPOCHS), size, reviewed=True
+            total,
+            size,
+            probe_size=max(1, 2 * self._recipe.batch_pairs // GROUP_PAIRS),
+            reviewed=True,
         )
 
-    def set_up(self, lease: pb.Lease) -> str:
+    def set_up(self, lease: pb.Lease) -> Verdict:
         power = 1.0 if self._config.loss == "bpr" else 0.5
-        return Notes(
-            self._recipe.layers, self._config.temperature or FIRST_TEMPERATURE, power
-        ).encode()
+        temperature = self._config.temperature or FIRST_TEMPERATURE
+        return Verdict(Notes(self._recipe.layers, temperature, power).encode())
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         notes = Notes.decode(lease.notes)
@@ -140,8 +145,12 @@ class GradientStep:
 
     def review(self, lease: pb.Lease, session: Session) -> Verdict:
         notes, done, total = Notes.decode(lease.notes), lease.first + lease.count, lease.total
-        if notes.cooling or not len(self._validation.nodes):
-            return Verdict(total, lease.notes)
+        # Under a time limit, episodes can be shorter than an epoch.
+        due = done // self._recipe.epoch_groups > len(notes.scores) or schedule.cools_at(
+            done, total
+        )
+        if notes.cooling or not due or not len(self._validation.nodes):
+            return Verdict(lease.notes)
         with session.timing("arithmetic"):
             self._judge(lease, notes)
         notice = f"Epoch {len(notes.scores)}: validation Recall@{K} {notes.scores[-1]:.4f}"
@@ -152,13 +161,13 @@ class GradientStep:
             self._bench.parameters.copy(lease, EMBEDDING, BEST)
         if not self._config.epochs:
             total = schedule.next_total(notes.scores, done, total, self._recipe.epoch_groups)
-        if schedule.cools_at(done, total):
+        if schedule.cools_at(done, min(total, lease.total) if lease.is_cut_short else total):
             notes.cooling = True
             self._bench.parameters.copy(lease, BEST, EMBEDDING)
             notice += (
                 f". Finishing from epoch {best + 1}'s model, on all edges, as the rate runs down."
             )
-        return Verdict(total, notes.encode(), notice)
+        return Verdict(notes.encode(), 0 if self._config.epochs else total, notice)
 
     def close(self) -> None:
         for stage in (self._samples, self._pulls, self._pushes):
@@ -244,5 +253,5 @@ class GradientStep:
         notes.length_power = max(scores, key=scores.__getitem__)
         notes.scores.append(scores[notes.length_power])
         if self._config.loss == "softmax" and not self._config.temperature:
-            fitted = validation.calibrated_temperature(vectors, notes.temperature)
-            notes.temperature = float(np.clip(fitted, *_TEMPERATURES))
+            fitted = validation.calibrated_temperature(vectors, notes.temperature / WARMTH)
+            notes.temperature = float(np.clip(WARMTH * fitted, *_TEMPERATURES))

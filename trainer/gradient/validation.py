@@ -66,9 +66,7 @@ class Validation:
             )
             others -= hits[:, None]
             for i, temperature in enumerate(choices):
-                losses[i] += np.log1p(
-                    np.exp(np.minimum(others / np.float32(temperature), 60)).sum(axis=1)
-                ).mean()
+                losses[i] += np.log(np.exp(others / np.float32(temperature)).sum(axis=1)).mean()
         return float(choices[losses.argmin()])
 
     def _ends(self, task: _Task, vectors: Floats) -> tuple[Floats, Floats]:

@@ -1,0 +1,222 @@
+"""Servers that are started by hand, and the ways to set them up wrong."""
+
+import json
+import shlex
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from harness import (
+    TOY,
+    TOY_EDGES,
+    command,
+    community_hit_rate,
+    read_tsv,
+    shardwalk,
+    shardwalk_json,
+    write_config,
+    write_edges,
+    write_ip_list,
+)
+
+from shardwalk_core.cluster import Cluster
+from shardwalk_core.errors import UserError
+
+ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
+
+
+def test_a_standing_cluster_runs_job_after_job_with_no_shared_disk(processes):
+    shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
+    files = {
+        "user2click2item": "clicks.tsv",
+        "user2buy2item": write_edges("buys.tsv", [("u0", 1000)]),
+    }
+    write_config(etype2files=files, epochs=3, walk_times=10)
+    write_ip_list(graph_servers=4, param_servers=2)
+    worker = processes.worker().wait_for("Waiting for parameter server")
+    servers = [processes.server("param_server", i, "--set", f"save_dir=disk{i}") for i in (1, 0)]
+    servers += [
+        processes.server("graph_server", i, "--set", f"threads={4**i}") for i in (3, 1, 0, 2)
+    ]
+    said = worker.ends_with(0)
+    assert all(line.split()[0] in said for line in Path("cluster.txt").read_text().splitlines())
+    assert "arithmetic" in said
+    assert "latecomer" in processes.worker().ends_with(0)
+
+    assert "no checkpoint here" in shardwalk("infer", "--conf", "job.yaml", code=2).stderr
+    command(*shlex.split(said.splitlines()[-1]))
+    assert community_hit_rate() > 0.9
+
+    write_edges("clicks.tsv", [("u0", 1000), ("new", 1000), ("new", 2000)])
+    first = shardwalk_json("run", *ON_CLUSTER)
+    assert (set(read_tsv("user")), set(read_tsv("item"))) == ({"u0", "new"}, {"1000", "2000"})
+    second = shardwalk_json("run", *ON_CLUSTER, "--workers", 2, "--set", "embed_size=5")
+    assert first["job_id"] != second["job_id"]
+    assert len(read_tsv("user")["new"]) == 5
+
+    write_edges("clicks.tsv", [("u0",)])
+    assert "clicks.tsv, line 1" in shardwalk("run", *ON_CLUSTER, code=2).stderr
+    assert not Path("checkpoints").exists()
+    shardwalk("stop", "--ip_config", "cluster.txt")
+    assert all("error" not in server.ends_with(0, seconds=5) for server in servers[:2])
+    assert all(server.ends_with(0, seconds=5).count("error") <= 1 for server in servers[2:])
+
+
+def test_a_stopped_cluster_starts_again_at_once_and_a_held_port_is_explained(processes):
+    write_config()
+    servers = processes.cluster(graph_servers=1, param_servers=1)
+    assert "python -m trainer --conf job.yaml" in servers[0].wait_for("Next").said
+    assert "Loading: 100%" in servers[0].said
+    said = processes.server("graph_server", 0).ends_with(2)
+    assert all(word in said for word in ("line 1", "in use", "shardwalk status", "shardwalk stop"))
+    assert json.loads(shardwalk("check", *ON_CLUSTER, "--json").stdout)["ok"]
+
+    shardwalk("stop", "--ip_config", "cluster.txt")
+    again = [processes.server(module, 0) for module in ("graph_server", "param_server")]
+    assert all("error" not in server.ends_with(0, seconds=5) for server in servers)
+    assert all(server.wait_for("is ready") for server in again)
+    assert Path("logs/job/param_server-0.log").read_text().count("is ready") == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("127.0.0.1:1\n\nlocalhost:1 ps", "line 3: localhost:1 is the same address as 127.0.0.1:1"),
+        ("[::1]:1\n[0:0::1]:1", "line 2: .* is the same address"),
+        ("127.0.0.1:1\n10.0.0.2:1", "line 1: 127.0.0.1:1 is a loopback address, which 10.0.0.2:1"),
+        ("127.0.0.1:1\n10.0.0.2 worker", "is a loopback address"),
+        ("10.0.0.1", "line 1: '10.0.0.1' is not an address"),
+        ("10.0.0.1:70000", "is not an address"),
+        ("10.0.0.1:1\n10.0.0.1:2 pserver", "line 2: 'pserver' is not a role"),
+        ("10.0.0.1:1 ps", "lists no graph server"),
+    ],
+)
+def test_a_wrong_list_is_refused_with_its_line(text, message):
+    with pytest.raises(UserError, match=message):
+        Cluster.parse(text, Path("ip_list.txt"))
+
+
+def test_a_server_refuses_an_id_or_address_that_is_not_its_own():
+    write_config()
+    # An address reserved for documentation. The server only tries to bind it, and sends nothing.
+    Path("cluster.txt").write_text("192.0.2.1:8813\n")
+
+    def refusal(module, *words):
+        return command(module, *ON_CLUSTER, *words, code=2).stderr
+
+    assert "--server_id is 1, but the last graph server is 0" in refusal(
+        "graph_server", "--server_id", 1
+    )
+    assert "no parameter server is listed" in refusal("param_server")
+    assert "there is no token" in refusal("graph_server")
+    said = refusal("graph_server", "--insecure")
+    assert "line 1: 192.0.2.1:8813 is not an address of this machine" in said
+    assert "ready" not in said
+    assert (
+        "uses the toy data" in command("graph_server", "--ip_config", "cluster.txt", code=2).stderr
+    )
+
+
+def test_a_worker_names_what_differs_from_the_servers(processes):
+    write_config()
+    processes.cluster(graph_servers=1, param_servers=1)
+
+    def refusal(*words):
+        return command("trainer", *ON_CLUSTER, *words, code=2).stderr
+
+    assert "symmetry is false here but true there" in refusal("--set", "symmetry=false")
+    assert "user2view2item" in refusal("--set", f"etype2files.user2view2item={TOY}/buys.tsv")
+    assert "its user2buy2item edges are not" in refusal(
+        "--set", f"etype2files.user2buy2item={TOY}/clicks.tsv"
+    )
+    graph, rows = Path("cluster.txt").read_text().splitlines()
+    Path("cluster.txt").write_text(f"{graph}\n")
+    assert "ip_list.txt differs from ours. Only it lists parameter server 0" in refusal()
+    Path("cluster.txt").write_text(f"{rows.removesuffix(' ps')}\n")
+    assert "line 1: what listens there is not a graph server" in refusal()
+
+
+def test_graph_servers_that_read_different_edges_are_refused(processes):
+    write_config()
+    write_config("other.yaml", etype2files=TOY_EDGES | {"user2buy2item": str(TOY / "held_out.tsv")})
+    write_ip_list(graph_servers=2)
+    processes.server("graph_server", 0)
+    processes.server("graph_server", 1, conf="other.yaml")
+    said = processes.worker().ends_with(2)
+    assert "user2buy2item is 960 edges" in said
+    assert "user2click2item is" not in said
+
+
+def test_workers_that_clash_with_a_running_one_are_refused(processes):
+    write_config(epochs=2000)
+    processes.cluster(graph_servers=1, param_servers=1)
+    first = processes.worker("--worker_id", 0).wait_for("Joined job")
+    assert "worker 0 is already at work" in processes.worker("--worker_id", 0).ends_with(2)
+    assert "win_size is 2 here but null in the job" in processes.worker(
+        "--set", "win_size=2"
+    ).ends_with(2)
+    assert first.poll() is None
+
+
+def test_without_a_parameter_server_a_second_worker_is_refused(processes):
+    write_config(epochs=2000, threads=1)
+    processes.cluster(graph_servers=1)
+    first = processes.worker().wait_for("parameters in this process")
+    for words in ([], ["--worker_id", 1]):
+        assert "there can be only one worker" in processes.worker(*words).ends_with(2)
+    assert first.poll() is None
+
+
+def test_a_slow_worker_holds_up_no_result(processes):
+    write_config(epochs=4, threads=1)
+    processes.cluster(graph_servers=1, param_servers=1)
+    fast, slow = (processes.worker("--workers", 2) for _ in range(2))
+    slow.wait_for("Joined job").send_signal(signal.SIGSTOP)
+    fast.wait_for("fell silent", seconds=40).ends_with(0)
+    slow.send_signal(signal.SIGCONT)
+    slow.ends_with(0)
+    shardwalk("infer", "--conf", "job.yaml")
+    assert community_hit_rate() > 0.9
+
+
+def test_check_tells_a_bad_name_from_a_refused_port_and_a_silent_one():
+    write_config()
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        # With its queue full, a listener drops new connections in silence, as a firewall does.
+        with socket.create_connection(full.getsockname()):
+            ports = [closed.getsockname()[1], full.getsockname()[1]]
+            # An empty label makes the name fail on this machine, with no query sent.
+            Path("cluster.txt").write_text(
+                "no..name:1\n" + "".join(f"127.0.0.1:{p}\n" for p in ports)
+            )
+            done = shardwalk("check", *ON_CLUSTER, "--json", code=2)
+    problems = [server["problem"] for server in json.loads(done.stdout)["servers"]]
+    for problem, cause in zip(problems, ("does not resolve", "refused", "firewall"), strict=True):
+        assert cause in problem
+        assert problem in done.stderr
+
+
+def test_a_list_that_the_user_gave_is_never_given_up(processes):
+    write_config(wait_seconds=2)
+    write_ip_list(name="ip_list.txt")
+    said = command("trainer", "--conf", "job.yaml", code=1).stderr
+    assert "Waiting for graph server 0" in said
+    assert "no answer in" in said
+    assert not json.loads(shardwalk("status", "--json", code=1).stdout)["graph_servers"][0]["ready"]
+
+
+def test_with_no_flags_the_trainer_uses_the_bundled_server_if_it_fits(processes):
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", 8813))
+        except OSError:
+            pytest.skip("port 8813 is in use")
+    processes.start("graph_server", "--server_id", 0).wait_for("is ready")
+    used = command("trainer", "--conf", "metapath2vec.yaml").stderr.splitlines()[0]
+    assert used == "Training on graph server 0 at 127.0.0.1:8813"
+    other = write_config(etype2files={"a2b": write_edges("edges.tsv", [(1, 2)])})
+    assert "in one process" in command("trainer", "--conf", other).stderr.splitlines()[0]
