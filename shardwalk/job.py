@@ -135,7 +135,8 @@ def _run_on_standing_cluster(flags: Flags, config: Config, workers: int) -> RunR
         raise second_worker(flags.ip_config, f"--workers is {workers}")
     before = usages(network)
     if workers == 1:
-        train_on_cluster(config, network, Seat(run=secrets.token_hex(8)))
+        expected = max(1, len(network.cluster.of(Role.WORKER)))
+        train_on_cluster(config, network, Seat(expected_workers=expected, run=secrets.token_hex(8)))
     else:
         with LocalCluster(flags, config) as local:
             local.run_workers(workers)

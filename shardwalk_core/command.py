@@ -100,19 +100,24 @@ class Flags:
     def network(self, config: "Config | None", cluster: "Cluster | None" = None) -> "Network":
         """Without a config, calls are tried once."""
         from shardwalk_core.cluster import Cluster
-        from shardwalk_core.config import uses_toy_data
         from shardwalk_core.errors import UserError
         from shardwalk_core.rpc_client import Network
 
         cluster = cluster or Cluster.find(self.ip_config)
         remote = [member for member in cluster.members if not member.address.is_loopback]
-        if config and remote and uses_toy_data(config):
+        if config and remote and self._is_bundled(config):
             raise UserError(
                 remote[0].place,
                 f"{remote[0].address} is not on loopback, but {self.conf} uses the toy data",
                 "Pass --conf with a config that names your own edge files.",
             )
         return Network(cluster, self.security(), config.wait_seconds if config else 0)
+
+    def _is_bundled(self, config: "Config") -> bool:
+        from shardwalk_core.config import BUNDLED, find_config, uses_toy_data
+
+        folder = find_config(self.conf or "").resolve().parent
+        return folder == BUNDLED / "user_configs" and uses_toy_data(config)
 
     def config_words(self) -> list[str]:
         assert self.conf is not None

@@ -21,6 +21,7 @@ from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.settings import Config, training_settings
 from shardwalk_core.units import plural
 from trainer import account, loop
+from trainer.infer import check_output
 from trainer.models import model_named, require_trainable
 from trainer.session import Seat, Session, job_status
 from trainer.step import Bench
@@ -87,6 +88,7 @@ def _train_on_graph_servers(config: Config, network: "Network", seat: Seat) -> C
 def _train(
     config: Config, graph: Graph, parameters: Parameters, coordinator: Endpoint, seat: Seat
 ) -> Checkpoint | None:
+    check_output(config, graph)
     for rows in graph.summary.types:
         if rows.without_edges:
             log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))

@@ -1,0 +1,30 @@
+"""What earlier releases stored must still open. Never regenerate these fixtures: add new ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import read_tsv, shardwalk, write_config
+
+from shardwalk_core.embeddings import read_vectors
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+
+
+@pytest.mark.parametrize(("model", "form"), [("metapath2vec", "tsv"), ("lightgcn", "npy")])
+def test_a_checkpoint_still_gives_the_embeddings_stored_beside_it(model, form):
+    conf = write_config(model=model, etype2files={"user2item": str(FIXTURES / "edges.tsv")})
+    shardwalk("infer", "--conf", conf, "--infer_from", FIXTURES / f"{model}-checkpoint")
+    for node_type, ids in (("user", {"7", "007", "ü"}), ("item", {"-1", "18446744073709551615"})):
+        stored, fresh = read_vectors(FIXTURES / f"{model}-{form}", node_type), read_tsv(node_type)
+        assert set(stored.ids) == set(fresh) == ids
+        np.testing.assert_allclose(stored.values, [fresh[name] for name in stored.ids], atol=1e-6)
+
+
+def test_a_later_format_is_refused_by_name():
+    shutil.copytree(FIXTURES / "metapath2vec-checkpoint", "later")
+    Path("later/manifest.json").write_text(json.dumps({"format_version": 2}))
+    said = shardwalk("infer", "--conf", write_config(), "--infer_from", "later", code=2).stderr
+    assert "it has format 2" in said
