@@ -52,9 +52,8 @@ def two_hosts(rate: str | None) -> Iterator[list[list[object]]]:
             for words in (f"addr add {host}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {words}")
             if rate:
-                ip(
-                    f"netns exec {name} tc qdisc add dev wire root tbf rate {rate} burst 1mb latency 50ms"
-                )
+                limit = f"tbf rate {rate} burst 1mb latency 50ms"
+                ip(f"netns exec {name} tc qdisc add dev wire root {limit}")
         yield [
             ["ip", "netns", "exec", n, "taskset", "-c", c]
             for n, c in zip(names, CORES, strict=True)

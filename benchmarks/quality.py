@@ -19,6 +19,9 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "gowalla-metapath2vec": ("gowalla", {"model": "metapath2vec"}),
     "movietweetings-metapath2vec": ("movietweetings", {"model": "metapath2vec"}),
     "taobao-metapath2vec": ("taobao", {"model": "metapath2vec"}),
+    "gowalla-lightgcn": ("gowalla", {"model": "lightgcn"}),
+    "movietweetings-lightgcn": ("movietweetings", {"model": "lightgcn"}),
+    "taobao-lightgcn": ("taobao", {"model": "lightgcn"}),
 }
 _LABELLED = {
     "blogcatalog": ("Micro-F1", "user", blogcatalog_micro_f1),

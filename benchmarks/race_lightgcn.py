@@ -47,13 +47,9 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
     needed = theirs["seconds"]
     if theirs["recall"] < PUBLISHED_RECALL:
         needed = their_step * PUBLISHED_EPOCHS * EDGES / PAPER_BATCH
-        print(
-            f"\nThe peer was capped. The published {PUBLISHED_EPOCHS} epochs project to {needed:.0f} s."
-        )
+        print(f"\nThe peer was capped. Its {PUBLISHED_EPOCHS} epochs project to {needed:.0f} s.")
     gain, by_code = needed / ours.seconds, their_step / our_step
-    print(
-        f"Ratio: {gain:.0f}, of which {by_code:.1f} is the code and {gain / by_code:.0f} the loss and batches."
-    )
+    print(f"Ratio: {gain:.0f}: {by_code:.1f} from the code, {gain / by_code:.0f} from the loss.")
 
 
 if __name__ == "__main__":

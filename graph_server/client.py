@@ -46,7 +46,9 @@ class Graph:
             list(descriptions[0].run_starts), list(descriptions[0].run_owners)
         )
         self._calls = Pool(2 * len(servers))
-        self._router = make_router(self.fingerprint, self.ownership, servers, self._calls)
+        self._router = make_router(
+            self.fingerprint, self.ownership, servers, self._calls, pb.AskRequest.AT_QUANTILE
+        )
         self.is_local = isinstance(servers[0], Direct)
         for server, description in zip(servers, descriptions, strict=True):
             theirs = msgspec.json.decode(description.summary, type=GraphSummary)
@@ -149,8 +151,11 @@ class Graph:
         reply = server.call("Walks", request)
         return unpack(reply.nodes, np.uint32), unpack(reply.lengths, np.uint16)
 
-    def draw(self, direction: Relation, nodes: RowArray, tickets: RowArray) -> RowArray:
-        """A neighbour of each node, by weight, or NO_ROW. A ticket is any random number."""
+    def neighbours_at(
+        self, direction: Relation, nodes: RowArray, quantiles: NDArray[np.float64]
+    ) -> RowArray:
+        """Each node's neighbour at a quantile of its weight, or NO_ROW."""
+        tickets = np.clip(quantiles * 2**32, 0, 2**32 - 1).astype(np.uint32)
         number = self.summary.direction_number(direction)
         drawn = np.empty(len(nodes), np.uint32)
         for span in spans(0, len(nodes), MESSAGE_BYTES // 8):

@@ -17,7 +17,11 @@ Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 
 
 def make_router(
-    fingerprint: str, ownership: Ownership, servers: Sequence[Endpoint], calls: Executor
+    fingerprint: str,
+    ownership: Ownership,
+    servers: Sequence[Endpoint],
+    calls: Executor,
+    draw: pb.AskRequest.Kind = pb.AskRequest.DRAW,
 ) -> _native.Router:
     def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
         def put(server: Endpoint, parcel: Parcel) -> RowArray:
@@ -26,7 +30,7 @@ def make_router(
                 return nodes
             request = pb.AskRequest(
                 graph=fingerprint,
-                has_edge=ask is _native.Ask.HAS_EDGE,
+                kind=pb.AskRequest.HAS_EDGE if ask is _native.Ask.HAS_EDGE else draw,
                 nodes=pack(nodes),
                 directions=pack(directions),
                 arguments=pack(arguments),

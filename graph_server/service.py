@@ -118,12 +118,14 @@ class GraphService:
             self._walk_calls.release()
 
     def ask(self, request: pb.AskRequest) -> pb.AskReply:
-        answers = self._store(request.graph).shard.answer(
-            _native.Ask.HAS_EDGE if request.has_edge else _native.Ask.DRAW,
-            unpack(request.nodes, np.uint32),
-            unpack(request.directions, np.uint16),
-            unpack(request.arguments, np.uint32),
-        )
+        shard = self._store(request.graph).shard
+        nodes, arguments = unpack(request.nodes, np.uint32), unpack(request.arguments, np.uint32)
+        directions = unpack(request.directions, np.uint16)
+        if request.kind == request.AT_QUANTILE:
+            answers = shard.neighbours_at(nodes, directions, arguments)
+        else:
+            ask = _native.Ask.HAS_EDGE if request.kind == request.HAS_EDGE else _native.Ask.DRAW
+            answers = shard.answer(ask, nodes, directions, arguments)
         return pb.AskReply(answers=pack(answers))
 
     def lists(self, request: pb.ListsRequest) -> pb.ListsReply:

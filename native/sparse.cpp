@@ -19,6 +19,23 @@ Lists unpack_lists(const Adjacency& adjacency, Row begin, Row end, size_t most_e
   return lists;
 }
 
+void neighbours_at(const Shard& shard, const Questions& questions, Row* neighbours) {
+  const auto& [nodes, directions, quantiles] = questions;
+  require(directions.size() == nodes.size() && quantiles.size() == nodes.size(),
+          "the questions' arrays differ in length");
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const Adjacency& adjacency = shard.adjacency(directions[i]);
+    require(adjacency.holds(nodes[i]), "the node is not in this shard");
+    const NeighbourList list = adjacency.list(nodes[i]);
+    neighbours[i] = kNoRow;
+    if (list.degree == 0) continue;
+    const uint64_t place = uint64_t{quantiles[i]} * list.degree;
+    auto index = static_cast<uint32_t>(place >> 32);
+    if (list.alias != nullptr) index = resolve(list.alias[index], index, place >> 8);
+    neighbours[i] = adjacency.first_destination + list.layout.at(list.bytes, index);
+  }
+}
+
 void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,
                         Matrix<const float> values, Matrix<float> sums, const Kernels& kernels) {
   require(values.rows >= size_t{adjacency.first_destination} + adjacency.destinations &&

@@ -170,7 +170,11 @@ def test_pushes_follow_adam_and_apply_once():
         request = pb.PushRequest(
             rows=pb.GatherRequest(table="t", rows=rows.tobytes()),
             gradients=expected.grad.numpy().tobytes(),
-            stream=1, sequence=step, rate=0.1, momentum=0.9, step=step,
+            stream=1,
+            sequence=step,
+            rate=0.1,
+            momentum=0.9,
+            step=step,
         )
         tables.push(request, POOL)
         tables.push(request, POOL)
@@ -202,14 +206,35 @@ def test_validation_edges_are_in_no_batch_and_no_sum(positives):
         return set(map(tuple, sums.nonzero().tolist()))
 
     chance, draw = np.random.default_rng(0), Positives(config, graph, normalisation, 1)
-    assert not held & pairs_in(draw.batch(20_000, split, chance))
-    assert held & pairs_in(draw.batch(20_000, None, chance))
+    assert not held & pairs_in(draw.batch(range(20_000), split, chance))
+    assert held & pairs_in(draw.batch(range(20_000), None, chance))
     for propagator in (
         FullPropagator(graph, normalisation),
         SampledPropagator(graph, normalisation, [20]),
     ):
         assert not held & summed(propagator, split)
         assert held & summed(propagator, None)
+
+
+@given(weighted_edges, st.integers(0, 3))
+def test_a_pass_takes_each_edge_as_often_as_its_weight_asks(edges, turn):
+    def counts(edges, numbers):
+        config, graph, _ = graph_and_matrix({"u2i": edges})
+        draw, names = (
+            Positives(config, graph, Normalisation.of(graph), 1),
+            np.array(names_of(graph)),
+        )
+        batch = draw.batch(numbers, None, np.random.default_rng(0))
+        ends = ((names[batch.nodes[s]], names[batch.nodes[t]]) for s, t, _ in batch.groups())
+        return Counter(f"{a} {b}" for both in ends for a, b in zip(*both, strict=True))
+
+    one_pass = range(turn * len(edges), (turn + 1) * len(edges))
+    plain = counts([(u, i, 1) for u, i, _ in edges], one_pass)
+    assert plain == Counter(f"u:{u} i:{i}" for u, i, _ in edges)
+    weighted, total = counts(edges, range(20_000)), sum(weight for _, _, weight in edges)
+    for pair in plain:
+        weight = sum(w for u, i, w in edges if f"u:{u} i:{i}" == pair)
+        assert weighted[pair] == pytest.approx(20_000 * weight / total, rel=0.2)
 
 
 def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch):

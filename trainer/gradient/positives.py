@@ -1,23 +1,25 @@
 """Batches of training pairs, from edges or from walks, with their negatives."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graph_server.client import Graph
 from shardwalk_core import _native
-from shardwalk_core.arrays import RowArray
+from shardwalk_core.arrays import Floats, RowArray
 from shardwalk_core.settings import Config
 from shardwalk_core.summary import TypeRows
+from trainer.episodes import key_of
 from trainer.gradient.normalisation import Normalisation
 from trainer.gradient.split import Split
 from trainer.walks import Walking
 
 # A job's items are groups of this many pairs, which share their negatives.
 GROUP_PAIRS = 512
-# Recall is averaged over sources, so busy ones get a little less than their share of the pairs.
-SOURCE_POWER = 0.75
 
 Pairs = tuple[TypeRows, RowArray, RowArray]
 
@@ -46,8 +48,49 @@ class Batch:
             at = end
 
 
-def tickets(chance: np.random.Generator, count: int) -> RowArray:
-    return chance.integers(1 << 32, size=count, dtype=np.uint32)
+def evenly(of_type: TypeRows, count: int, chance: np.random.Generator) -> RowArray:
+    """Uniform rows, none of which comes twice before all have come once. That lessens the noise."""
+    order = chance.choice(of_type.count, min(count, of_type.count), replace=False)
+    # A small type comes round several times, each time from a new place in the order.
+    turns = np.arange(count)
+    shifts = chance.integers(of_type.count, size=count // of_type.count + 1)
+    places = (turns + shifts[turns // of_type.count]) % max(1, len(order))
+    return (of_type.first + order[places]).astype(np.uint32)
+
+
+class _EdgeOrder:
+    """Goes through a relation's edges in a scattered order, each as often as its weight asks.
+
+    Independent draws would miss a third of the edges in each pass, and that ranks worse.
+    """
+
+    def __init__(self, strengths: Floats, edges: int, seed: int) -> None:
+        self._ends, self._edges, self._seed = np.cumsum(strengths, dtype=np.float64), edges, seed
+        self._strengths = strengths
+
+    def at(
+        self, numbers: range, chance: np.random.Generator
+    ) -> tuple[RowArray, NDArray[np.float64]]:
+        """Each edge's source, within its type, and its quantile among that source's edges."""
+        slots, begin = [np.empty(0, np.int64)], numbers.start
+        while begin < numbers.stop:
+            turn, first = divmod(begin, self._edges)
+            count = min(numbers.stop - begin, self._edges - first)
+            key = key_of(self._seed, turn)
+            stride = next(
+                step
+                for step in itertools.count(self._edges // 4 + key % (self._edges // 8 + 1))
+                if math.gcd(step, self._edges) == 1
+            )
+            slots.append(
+                ((key + first * stride) % self._edges + np.arange(count) * stride) % self._edges
+            )
+            begin += count
+        places = np.concatenate(slots) + chance.random(len(numbers))
+        places *= self._ends[-1] / self._edges
+        sources = np.searchsorted(self._ends, places, "right").clip(max=len(self._ends) - 1)
+        strengths = np.maximum(self._strengths[sources], np.finfo(np.float32).tiny)
+        return sources.astype(np.uint32), 1 - (self._ends[sources] - places) / strengths
 
 
 class Positives:
@@ -59,45 +102,43 @@ class Positives:
         self._relations = [counted.relation for counted in graph.summary.relations]
         shares = np.sqrt([counted.edges for counted in graph.summary.relations])
         self._shares = shares / shares.sum()
-        strengths = [normalisation.strengths[relation] for relation in self._relations]
-        self._samplers = [
-            _native.NegativeSampler(weights ** np.float32(SOURCE_POWER), [0, len(weights)])
-            for weights in strengths
+        self._orders = [
+            _EdgeOrder(normalisation.strengths[counted.relation], counted.edges, config.seed)
+            for counted in graph.summary.relations
         ]
 
-    def batch(self, pairs: int, split: Split | None, chance: np.random.Generator) -> Batch:
-        """About that many pairs, none of them held out by the split."""
+    def batch(self, numbers: range, split: Split | None, chance: np.random.Generator) -> Batch:
+        """The job's pairs with these numbers, but for those that the split holds out."""
         draw = self._from_walks if self._walking else self._from_edges
         pieces, sizes = [np.empty(0, np.uint32)], []
-        for of_type, sources, targets in draw(pairs, split, chance):
-            for at in range(0, len(sources), GROUP_PAIRS):
-                rows = of_type.rows
-                negatives = chance.integers(rows.start, rows.stop, self._negatives, dtype=np.uint32)
-                pieces += [
-                    sources[at : at + GROUP_PAIRS],
-                    targets[at : at + GROUP_PAIRS],
-                    negatives,
-                ]
+        for of_type, sources, targets in draw(numbers, split, chance):
+            starts = range(0, len(sources), GROUP_PAIRS)
+            negatives = evenly(of_type, len(starts) * self._negatives, chance)
+            for at, shared in zip(starts, negatives.reshape(-1, self._negatives), strict=True):
+                pieces += [sources[at : at + GROUP_PAIRS], targets[at : at + GROUP_PAIRS], shared]
                 sizes.append(len(pieces[-2]))
         return Batch(np.concatenate(pieces), sizes, self._negatives)
 
     def _from_edges(
-        self, pairs: int, split: Split | None, chance: np.random.Generator
+        self, numbers: range, split: Split | None, chance: np.random.Generator
     ) -> Iterator[Pairs]:
-        summary, counts = self._graph.summary, chance.multinomial(pairs, self._shares)
-        for relation, sampler, count in zip(self._relations, self._samplers, counts, strict=True):
-            sources = sampler.draw(0, int(chance.integers(1 << 63)), count)
+        summary = self._graph.summary
+        for relation, order, share in zip(self._relations, self._orders, self._shares, strict=True):
+            sources, quantiles = order.at(
+                range(int(numbers.start * share), int(numbers.stop * share)), chance
+            )
             sources += summary.type(relation.source).first
-            targets = self._graph.draw(relation, sources, tickets(chance, count))
+            targets = self._graph.neighbours_at(relation, sources, quantiles)
             kept = targets != _native.NO_ROW
             if split:
                 kept &= ~split.is_held(relation, sources, targets)
             yield summary.type(relation.destination), sources[kept], targets[kept]
 
     def _from_walks(
-        self, pairs: int, split: Split | None, chance: np.random.Generator
+        self, numbers: range, split: Split | None, chance: np.random.Generator
     ) -> Iterator[Pairs]:
         assert self._walking is not None
+        pairs = len(numbers)
         summary, plan, window = self._graph.summary, self._walking.plan, self._walking.window
         first, key = (int(value) for value in chance.integers(1 << 48, size=2))
         # A few pairs from each of many walks make a better batch than all the pairs of a few.
@@ -117,5 +158,5 @@ class Positives:
             yield of_type, sources[wanted], targets[wanted]
 
 
-def _within(nodes: RowArray, of_type: TypeRows) -> "np.typing.NDArray[np.bool_]":
+def _within(nodes: RowArray, of_type: TypeRows) -> NDArray[np.bool_]:
     return (nodes >= of_type.first) & (nodes < of_type.rows.stop)

@@ -11,7 +11,6 @@ from shardwalk_core import _native
 from shardwalk_core.arrays import Floats, RowArray
 from shardwalk_core.schema import Relation
 from trainer.gradient.normalisation import Normalisation
-from trainer.gradient.positives import tickets
 from trainer.gradient.split import Split
 
 Entries = tuple[RowArray, RowArray, Floats]
@@ -118,7 +117,9 @@ class SampledPropagator:
         scale = np.float32(self._normalisation.scales[direction] / fan_out)
         values = np.repeat(strengths * scale * factors[nodes[places]], fan_out)
         sources = np.repeat(nodes[places], fan_out)
-        members = self._graph.draw(direction, sources, tickets(chance, len(sources)))
+        # Evenly spaced quantiles repeat no neighbour until they must.
+        quantiles = (chance.random((len(places), 1)) + np.arange(fan_out)) / fan_out
+        members = self._graph.neighbours_at(direction, sources, quantiles.ravel())
         if split:
             held = np.flatnonzero(split.is_held(direction, sources, members))
             members[held], values[held] = sources[held], 0

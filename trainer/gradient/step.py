@@ -187,12 +187,13 @@ class GradientStep:
             or lease.total == lease.count
         )
         split = None if cooling else self._split
-        mine = len(share(lease.count * GROUP_PAIRS, lease.unit, lease.units))
-        steps = max(1, round(mine / pairs))
+        episode = range(lease.first * GROUP_PAIRS, (lease.first + lease.count) * GROUP_PAIRS)
+        mine = _cut(episode, lease.unit, lease.units)
+        steps = max(1, round(len(mine) / pairs))
 
         def sample(step: int) -> _Work:
             chance = np.random.default_rng([self._config.seed, lease.first, lease.unit, step])
-            batch = self._positives.batch(math.ceil(mine / steps), split, chance)
+            batch = self._positives.batch(_cut(mine, step, steps), split, chance)
             around = self._propagator.around(batch.nodes, notes.layers, split, chance)
             return _Work(lease.first + lease.count * step / steps, batch, around)
 
@@ -255,3 +256,8 @@ class GradientStep:
         if self._config.loss == "softmax" and not self._config.temperature:
             fitted = validation.calibrated_temperature(vectors, notes.temperature / WARMTH)
             notes.temperature = float(np.clip(WARMTH * fitted, *_TEMPERATURES))
+
+
+def _cut(numbers: range, part: int, parts: int) -> range:
+    places = share(len(numbers), part, parts)
+    return numbers[places.start : places.stop]
