@@ -13,7 +13,7 @@ from trainer.gradient.positives import GROUP_PAIRS
 _MOST_PAIRS_PER_NODE = 30
 _FEWEST_EPOCH_PAIRS = 16 * GROUP_PAIRS
 # Full propagation costs the same for any batch, so steps are few and large.
-_STEPS_PER_EPOCH = 12
+_STEPS_PER_EPOCH = 24
 _MOST_FULL_PAIRS, _MOST_SAMPLED_PAIRS = 1 << 20, 1 << 16
 _MOST_SAMPLED_ROWS = 1 << 22
 FULL_LAYERS, FAN_OUT = 3, 10

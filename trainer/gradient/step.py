@@ -38,11 +38,11 @@ from trainer.step import Bench, Diverged, Verdict
 Encoder = Callable[[torch.Tensor, list[Hop], Pool], torch.Tensor]
 """From the rows of a neighbourhood to the vectors of its innermost nodes."""
 
-RATES = {"softmax": 0.03, "bpr": 0.02}
+RATES = {"softmax": 0.02, "bpr": 0.02}
 MOMENTUM = 0.9
 FIRST_TEMPERATURE = 0.12
 # Ranking is best a little above the temperature that makes held-out edges likeliest.
-WARMTH = 1.2
+WARMTH = 1.1
 _TEMPERATURES = (0.04, 1.0)
 BPR_PENALTY = 1e-4
 _INIT_SCALE = 0.1 * math.sqrt(3)
