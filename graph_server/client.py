@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from graph_server.holder import Holder, graph_settings, visible_inputs
+from graph_server.holder import Holder, visible_inputs
 from graph_server.ownership import Ownership
 from graph_server.routing import make_router
-from graph_server.service import GraphService
+from graph_server.service import GraphService, shared_settings
 from graph_server.sources import Inputs
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
@@ -64,10 +64,13 @@ class Graph:
         return Graph([Direct(service)], [service.describe(pb.DescribeRequest())])
 
     @staticmethod
-    def connect(config: Config, network: "Network", refresh: bool) -> "Graph":
+    def connect(
+        config: Config, network: "Network", refresh: bool, compare_files: bool = False
+    ) -> "Graph":
         """Waits for the servers, and checks that they hold the graph that `config` describes.
 
-        With `refresh`, they first look at their files again.
+        With `refresh`, they first look at their files again. Then, or with `compare_files`,
+        their files must be like any that this machine can see.
         """
         members = network.cluster.of(Role.GRAPH)
         servers = [network.connect(member, SERVICE) for member in members]
@@ -80,7 +83,7 @@ class Graph:
                     server.call("Describe", pb.DescribeRequest(refresh=True))
             descriptions = [_wait_until_ready(server) for server in servers]
             graph = Graph(servers, descriptions)
-            for name, ours in (visible_inputs(config) if refresh else {}).items():
+            for name, ours in (visible_inputs(config) if refresh or compare_files else {}).items():
                 if all(ours != description.inputs[name] for description in descriptions):
                     cause = f"its {name} edges are not those in {config.etype2files[name]}"
                     raise UserError(members[0], cause, _RESTART)
@@ -216,7 +219,7 @@ class Graph:
 
 
 def check_graph_server(member: Member, found: pb.Description, config: Config) -> None:
-    if cause := differences(graph_settings(config), dict(found.settings), "there"):
+    if cause := differences(shared_settings(config), dict(found.settings), "there"):
         raise UserError(member, cause, _RESTART)
 
 

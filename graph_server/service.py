@@ -10,6 +10,7 @@ import numpy as np
 
 from graph_server.holder import Holder, graph_settings
 from graph_server.routing import make_router
+from graph_server.sources import reading_settings
 from graph_server.store import Store
 from graph_server.uploads import Uploads
 from graph_server.walk_cache import WalkCache
@@ -21,6 +22,7 @@ from shardwalk_core.events import log
 from shardwalk_core.host import Host
 from shardwalk_core.machine import allowed_cores
 from shardwalk_core.rpc import Busy, Direct, Endpoint, Unreachable, require
+from shardwalk_core.settings import Config
 from shardwalk_core.units import size_text
 
 MAX_WALK_NODES = 1 << 24
@@ -29,6 +31,11 @@ _MOST_WALK_CALLS = 512
 # Few enough for their trails to stay in cache.
 _LOCAL_GROUP_NODES = 1 << 15
 ADMISSION_SECONDS = 3.0
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    """What a caller's config must have in common with the server's."""
+    return graph_settings(config) | reading_settings(config)
 
 
 class GraphService:
@@ -70,7 +77,8 @@ class GraphService:
         description = pb.Description(
             server_id=self._server_id,
             cluster=self._cluster_lines,
-            settings=graph_settings(self._holder.config),
+            settings=shared_settings(self._holder.config),
+            has_lone_worker=time.monotonic() < self._admitted_until,
             inputs=self._holder.inputs,
             ready=store is not None,
             walk_steps=self._walk_steps,

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bits.h"
+#include "large_vector.h"
 #include "types.h"
 
 namespace shardwalk {
@@ -106,8 +107,8 @@ class WalkBlock {
   Row node_count_;
   Grid grid_;
   unsigned input_planes_, planes_;
-  std::vector<uint32_t> indexes_;  // Within the input partition, padded for copy_marked().
-  std::vector<Reach> reaches_;
+  LargeVector<uint32_t> indexes_;  // Within the input partition, padded for copy_marked().
+  LargeVector<Reach> reaches_;
   std::vector<uint64_t> label_planes_;  // For each 64 positions, a word for each bit of the label.
 };
 

@@ -24,7 +24,7 @@ class NegativeSampler {
 
  private:
   std::vector<uint32_t> type_starts_;
-  std::vector<AliasSlot> slots_;
+  LargeVector<AliasSlot> slots_;
 };
 
 struct SkipGramTask {

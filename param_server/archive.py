@@ -9,7 +9,7 @@ from param_server.client import Parameters
 from shardwalk_core import checkpoint
 from shardwalk_core.checkpoint import Manifest
 from shardwalk_core.durable import writing_to
-from shardwalk_core.errors import JobError
+from shardwalk_core.errors import JobError, Superseded
 from shardwalk_core.job import JobSpec, Position, WorkerRecord
 
 _KEPT_OF_A_JOB = 2
@@ -96,5 +96,7 @@ class Archive(contextlib.ExitStack):
         ours = [manifest, *(one for one in earlier if one.job_id == job_id)]
         last_result = [one for one in earlier if one.finished][:1]
         keep = [one.name for one in ours[:_KEPT_OF_A_JOB] + last_result]
-        self._servers.prune(generation, self._spec.task, keep)
+        # The checkpoint is whole, whatever has happened to a server since.
+        with contextlib.suppress(Superseded, JobError):
+            self._servers.prune(generation, self._spec.task, keep)
         return manifest

@@ -190,9 +190,11 @@ class Parameters:
             lost = [part for part in lost if part not in intact]
         return lost
 
-    def manifests(self, task: str) -> list[Manifest]:
+    def checkpoints(self, task: str) -> list[Checkpoint]:
+        """The newest first, each named by its folder on server 0."""
         reply = self.servers[0].call("Manifests", pb.ManifestsRequest(task=task))
-        return [decode_manifest(data, self.servers[0]) for data in reply.manifests]
+        manifests = [decode_manifest(data, self.servers[0]) for data in reply.manifests]
+        return [self.checkpoint(str(Path(reply.folder).parent), one) for one in manifests]
 
     def checkpoint(self, save_dir: str, manifest: Manifest) -> Checkpoint:
         """Reads the parts that are under `save_dir` there, and the others through the servers."""

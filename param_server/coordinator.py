@@ -54,7 +54,7 @@ class CoordinatorService:
             elif job is not None:
                 if not self._settle_rivals(job, request, spec, same):
                     return _ASK_AGAIN
-                if same:
+                if same and (job.roster.last_heard or request.worker in job.roster.records):
                     return self._admit(job, request)
                 job.end(save=True)
             if job is not None and job.thread.is_alive():
@@ -162,6 +162,8 @@ class CoordinatorService:
             raise Superseded("this worker is not in the job")
         if job.failure:
             raise job.failure.failure().error()
+        if not (job.is_running or job.result):
+            raise Superseded("the job has been put away")
         return job
 
     def _board_of(self, worker: str, generation: str) -> Board:
@@ -240,6 +242,7 @@ def _describe(job: Keeper, board: Board, held: Held) -> pb.Lease:
         count=at.count,
         total=board.total,
         is_cut_short=board.total < at.total,
+        output_shift=board.plan.output_shift if at.units > 1 else 0,
         unit=held.unit,
         units=at.units,
         next_count=board.episode_size(at.first + at.count),

@@ -62,11 +62,12 @@ class Keeper:
         return JobStatus(
             job_id=self.job_id,
             task=self.spec.task,
-            state="finished" if self.result else "running" if self.is_running else "failed",
+            state="finished" if self.result else "running" if self.is_running else "stopped",
             share_done=1.0 if self.result else self.board.share_done if self.board else 0.0,
             pairs=self.roster.pairs,
             loss=self.roster.loss,
             workers=self.roster.alive,
+            heartbeats=self.roster.heartbeats,
             notices=self._notices,
         )
 
@@ -155,6 +156,11 @@ class Keeper:
                     lambda: board.finished or self._ending,
                     min(_WATCH_SECONDS, self.spec.save_seconds),
                 )
+                # A job that all have left is put away. It resumes if any of them comes back.
+                if not self._ending and len(self.roster.silent(time.monotonic())) == len(
+                    self.roster.last_heard
+                ):
+                    self.end(save=True)
                 finished, ending, share = board.finished, self._ending, board.share_kept
                 # Taken before the rows, so that the rows hold at least this much work.
                 record = copy.deepcopy((self.job_id, self.run, board.position, self.roster.records))

@@ -17,6 +17,7 @@ class Roster:
         """Of every process that has ever worked on the job."""
         self.last_heard: dict[str, float] = {}
         """Of those that are alive."""
+        self.heartbeats = 0
         self.loss: float | None = None
         self._loss_mark = (0.0, 0)
 
@@ -50,6 +51,7 @@ class Roster:
 
     def hear(self, worker: str, tally: Tally, now: float) -> None:
         self.last_heard[worker] = now
+        self.heartbeats += 1
         if tally.pairs >= self.records[worker].tally.pairs:
             self.records[worker].tally = tally
         # The loss is that of the latest samples, not of the whole run.

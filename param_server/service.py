@@ -114,7 +114,10 @@ class ParameterService:
 
     def manifests(self, request: pb.ManifestsRequest) -> pb.ManifestsReply:
         found = checkpoint.list_checkpoints(self._folder(request.task))
-        return pb.ManifestsReply(manifests=[msgspec.json.encode(one.manifest) for one in found])
+        return pb.ManifestsReply(
+            manifests=[msgspec.json.encode(one.manifest) for one in found],
+            folder=str(self._folder(request.task)),
+        )
 
     def read_part(self, request: pb.ReadPartRequest) -> pb.ReadPartReply:
         require(bool(re.search(checkpoint.PART_NAME, request.part)), "not a part's name")

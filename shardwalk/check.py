@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from graph_server.client import Graph, check_graph_server
-from graph_server.files import list_files
 from shardwalk.control import describe
+from shardwalk.held_out import check_held_out
 from shardwalk.profile import DataProfile, profile_data
 from shardwalk_core.cluster import DEFAULT_LIST, Member, Role
 from shardwalk_core.command import Flags
@@ -45,8 +45,7 @@ class Checked(msgspec.Struct):
 def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     config = flags.config()
     require_trainable(config.model)
-    if config.eval:
-        list_files(config.eval.test)
+    check_held_out(config)
     if not (flags.ip_config or DEFAULT_LIST.exists()):
         return Checked(True, profile_data(config), []), []
 
@@ -74,6 +73,7 @@ def _try(member: Member, config: Config, network: Network) -> bool | ShardwalkEr
         network.cluster.check_peer(member, found.server_id, list(found.cluster))
         if member.role is Role.GRAPH:
             check_graph_server(member, found, config)
+            # A failed load is tried again afterwards, and its error shown if it still holds.
             return bool(found.ready or found.failure)
         return True
     except ShardwalkError as error:

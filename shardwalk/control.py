@@ -102,9 +102,12 @@ def stop_servers(network: Network) -> None:
     """Returns once the ports are free."""
     holders = network.cluster.of(Role.PARAMETERS)
     # The coordinator needs the other parameter servers for a last checkpoint.
+    stops = []
     for group in (holders[:1], holders[1:] + network.cluster.of(Role.GRAPH)):
         with ThreadPoolExecutor(64) as calls:
-            list(calls.map(lambda member: _stop(network, member), group))
+            stops += [calls.submit(_stop, network, member) for member in group]
+    for stop in stops:
+        stop.result()
 
 
 def _stop(network: Network, member: Member) -> None:
@@ -112,17 +115,25 @@ def _stop(network: Network, member: Member) -> None:
         request = graph_pb2.StopRequest() if member.role is Role.GRAPH else params_pb2.Empty()
         _call(network, member, "Stop", request)
     except Unreachable:
-        log.info("%s does not answer, so it is taken as stopped", member)
-        return
-    deadline = time.monotonic() + _STOP_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            socket.create_connection((member.address.host, member.address.port), timeout=1).close()
-        except OSError:
-            log.info("Stopped %s", member)
+        if _port_is_free(member):
+            log.info("%s is not running", member)
             return
+        remedy = "It may be paused, cut off or using TLS. End it on its own machine."
+        raise JobError(member, "it does not answer, and may still be running", remedy) from None
+    deadline = time.monotonic() + _STOP_SECONDS
+    while not _port_is_free(member):
+        if time.monotonic() > deadline:
+            raise JobError(member, "it was told to stop, and still holds its port", "See its log.")
         time.sleep(0.05)
-    raise JobError(member, "it was told to stop, and still holds its port", "See its log.")
+    log.info("Stopped %s", member)
+
+
+def _port_is_free(member: Member) -> bool:
+    try:
+        socket.create_connection((member.address.host, member.address.port), timeout=1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def _call(network: Network, member: Member, method: str, request: Any) -> Any:

@@ -11,8 +11,8 @@ import msgspec
 
 from graph_server.admission import second_worker
 from graph_server.client import Graph
-from graph_server.files import list_files
 from shardwalk.evaluate import Scores, evaluate
+from shardwalk.held_out import check_held_out
 from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.cluster import DEFAULT_LIST, Role
 from shardwalk_core.command import Flags, note_toy_data, start_log
@@ -20,7 +20,7 @@ from shardwalk_core.embeddings import EmbeddingsManifest, check_replaceable
 from shardwalk_core.errors import UserError
 from shardwalk_core.events import log
 from shardwalk_core.job import WorkerRecord
-from shardwalk_core.machine import Usage, usage
+from shardwalk_core.machine import Usage, allowed_cores, usage
 from shardwalk_core.settings import Config
 from shardwalk_core.units import duration_text
 from trainer.infer import infer, output_folder
@@ -64,8 +64,7 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
     # Whatever would fail after training must fail now.
     require_trainable(config.model)
     check_replaceable(output_folder(config))
-    if config.eval:
-        list_files(config.eval.test)
+    check_held_out(config)
 
     if flags.ip_config:
         if shape.graph_servers or shape.param_servers:
@@ -123,6 +122,11 @@ def _run_on_new_cluster(flags: Flags, config: Config, shape: Shape) -> RunResult
     with LocalCluster(flags, config) as local:
         network = local.start_servers(shape.graph_servers or 1, param_servers)
         local.run_workers(workers)
+        # The workers have ended, and infer can have all their threads.
+        if config.threads:
+            config = msgspec.structs.replace(
+                config, threads=min(config.threads * workers, allowed_cores())
+            )
         return local.supervisor.keeping_servers_up(lambda: _finish(config, network, before=None))
 
 

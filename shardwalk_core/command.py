@@ -129,7 +129,8 @@ class Flags:
             "token_file": self.token_file,
             "tls_dir": self.tls_dir,
         }
-        return [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
+        words = [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
+        return words + ["--insecure"] * self.insecure
 
     def command_line(self, program: str) -> str:
         """Another command with the same config and cluster, to paste into a shell."""
@@ -200,6 +201,12 @@ def _exit_code(command: click.Command, name: str, supervised: bool) -> int:
     except BrokenPipeError:
         # The reader of our output, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        place = error.filename or "reading or writing"
+        events.log.error(
+            "%s: %s. Check the disk and its permissions.", place, error.strerror or error
+        )
+        return 1
     except (KeyboardInterrupt, Terminated) as stop:
         events.log.info("Stopped by %s.", "SIGTERM" if isinstance(stop, Terminated) else "Ctrl-C")
         return 1

@@ -44,6 +44,8 @@ class Plan(msgspec.Struct, frozen=True):
     total: Annotated[int, Meta(ge=1)]
     episode_size: Annotated[int, Meta(ge=1)]
     least_units: Annotated[int, Meta(ge=1, le=MAX_UNITS)] = 1
+    output_shift: Annotated[int, Meta(ge=0, le=1)] = 0
+    """With 1, output partitions are halved, so that one can travel while another is trained."""
     probe_size: Annotated[int, Meta(ge=1)] = 1
     """Under a time limit, an episode this small first shows the speed."""
     reviewed: bool = False
@@ -108,11 +110,12 @@ class WorkerRecord(msgspec.Struct):
 class JobStatus(msgspec.Struct, frozen=True):
     job_id: str
     task: str
-    state: Literal["running", "finished", "failed"]
+    state: Literal["running", "finished", "stopped"]
     share_done: float
     pairs: int
     loss: float | None
     workers: list[WorkerRecord]
     """Those that are alive."""
+    heartbeats: int
     notices: list[str]
     """What the coordinator has had to say, such as that the job resumes."""

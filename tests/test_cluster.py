@@ -16,6 +16,7 @@ from harness import (
     read_tsv,
     shardwalk,
     shardwalk_json,
+    wait_until,
     write_config,
     write_edges,
     write_ip_list,
@@ -127,6 +128,7 @@ def test_a_worker_names_what_differs_from_the_servers(processes):
         return command("trainer", *ON_CLUSTER, *words, code=2).stderr
 
     assert "symmetry is false here but true there" in refusal("--set", "symmetry=false")
+    assert "columns is" in refusal("--set", "columns=[2, 1]")
     assert "user2view2item" in refusal("--set", f"etype2files.user2view2item={TOY}/buys.tsv")
     assert "its user2buy2item edges are not" in refusal(
         "--set", f"etype2files.user2buy2item={TOY}/clicks.tsv"
@@ -220,3 +222,45 @@ def test_with_no_flags_the_trainer_uses_the_bundled_server_if_it_fits(processes)
     assert used == "Training on graph server 0 at 127.0.0.1:8813"
     other = write_config(etype2files={"a2b": write_edges("edges.tsv", [(1, 2)])})
     assert "in one process" in command("trainer", "--conf", other).stderr.splitlines()[0]
+
+
+def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
+    write_config(walk_times=1)
+    write_ip_list(graph_servers=1, param_servers=1, name="ip_list.txt")
+    processes.server("graph_server", 0, ip_config="ip_list.txt")
+    holder = processes.server("param_server", 0, "--set", "save_dir=far", ip_config="ip_list.txt")
+    last_line = command("trainer", "--conf", "job.yaml").stdout.splitlines()[-1]
+    assert "/far/job/" in command(*shlex.split(last_line)).stderr
+
+    holder.send_signal(signal.SIGSTOP)
+    assert "may still be running" in shardwalk("stop", code=1).stderr
+
+
+def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_once(processes):
+    shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
+    write_config(etype2files={"user2item": "clicks.tsv"}, epochs=3000)
+    processes.cluster(graph_servers=1, param_servers=1)
+    left = processes.worker().wait_for("Joined job")
+    left.send_signal(signal.SIGINT)
+    left.ends_with(1)
+    wait_until(
+        lambda: shardwalk_json("status", *ON_CLUSTER[2:])["job"]["state"] == "stopped", "its end"
+    )
+    shardwalk("run", "--conf", "job.yaml", "--set", "epochs=1", "--set", "walk_times=1")
+
+    processes.worker().wait_for("Joined job").kill()
+    write_edges("clicks.tsv", [("new", 1)])
+    shardwalk("run", *ON_CLUSTER, "--set", "epochs=1")
+    assert set(read_tsv("user")) == {"new"}
+
+
+def test_workers_that_wait_for_whole_partitions_find_the_communities_too():
+    # So wide a table is out of cache, where one-thread workers do not halve their partitions.
+    padding = write_edges("padding.tsv", [(n, n + 1) for n in range(0, 9000, 2)])
+    files = {"user2item": TOY_EDGES["user2click2item"], "pad2pad": padding}
+    walked = {"meta_path": "user2item-item2user", "walk_times": 20}
+    conf = write_config(etype2files=files, embed_size=1024, threads=1, **walked)
+    shardwalk("run", "--conf", conf, "--workers", 2)
+    manifest = json.loads(max(Path("checkpoints/job").glob("*/manifest.json")).read_text())
+    assert manifest["job"]["plan"]["output_shift"] == 0
+    assert community_hit_rate() > 0.9

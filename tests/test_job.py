@@ -190,3 +190,9 @@ def test_help_servers_and_walk_models_stay_light():
     servers = imports("-c", "import graph_server.serve, param_server.serve")
     assert "grpc" in servers
     assert "torch" not in servers
+
+
+def test_a_bad_held_out_line_is_found_before_training():
+    test = {"test": write_edges("test.tsv", [("u1", 1000), ("u2",)]), "etype": "user2buy2item"}
+    assert "test.tsv, line 2" in shardwalk("run", "--conf", write_config(eval=test), code=2).stderr
+    assert not Path("checkpoints").exists()

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from param_server.client import Partition
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import Floats, aligned_zeros, padded_width
-from trainer.episodes import output_shift
 from trainer.session import Session
 from trainer.step import Bench
 
@@ -37,19 +36,20 @@ class Carousel:
             inputs, outputs = (Held(Partition(t, lease, 0), tables[t]) for t in (INPUT, OUTPUT))
             yield inputs, outputs
             return
-        count = lease.units << output_shift(lease.units)
+        count = lease.units << lease.output_shift
         # Each unit starts at a place of its own, so that workers seldom want the same partition.
         left = [(lease.unit * count // lease.units + i) % count for i in range(count)]
-        buffers = self._buffers([lease.units, *[count] * min(count, 2)])
+        held_at_once = 1 << lease.output_shift
+        buffers = self._buffers([lease.units, *[count] * held_at_once])
         returned: list[Future[None]] = []
 
         def take(turn: int) -> Held:
-            if turn >= 2:
-                returned[turn - 2].result()
+            if turn >= held_at_once:
+                returned[turn - held_at_once].result()
             claim = session.claim(lease, wanted=left)
             left.remove(claim.partition)
             partition = Partition(OUTPUT, lease, claim.number, claim.partition, count, narrow=True)
-            return self._pull(partition, buffers[1 + turn % 2])
+            return self._pull(partition, buffers[1 + turn % held_at_once])
 
         def give_back(held: Held) -> None:
             self._push(held)
@@ -62,10 +62,12 @@ class Carousel:
         for turn in range(count):
             with session.timing("transfer"):
                 outputs = coming.result()
-            if turn + 1 < count:
+            if held_at_once > 1 and turn + 1 < count:
                 coming = self._takes.submit(take, turn + 1)
             yield inputs, outputs
             returned.append(self._returns.submit(give_back, outputs))
+            if held_at_once == 1 and turn + 1 < count:
+                coming = self._takes.submit(take, turn + 1)
         with session.timing("transfer"):
             self._push(inputs)
             for future in returned:

@@ -24,11 +24,6 @@ class Chunk:
     block: _native.WalkBlock
 
 
-def output_shift(units: int) -> int:
-    """Shared output partitions are halved, so that one can travel while another is trained."""
-    return 0 if units == 1 else 1
-
-
 def key_of(*parts: int) -> int:
     return xxhash.xxh3_64_intdigest(np.array(parts, np.uint64).tobytes())
 
@@ -39,11 +34,11 @@ class Episodes:
         self._window = walking.window
         self._fetchers = Pool(len(bench.graph.servers) * max(2, bench.pool.threads // 4))
         self._ahead: dict[range, Future[RawWalks]] = {}
-        self._held: tuple[int, int, int] | None = None
+        self._held: tuple[int, ...] | None = None
         self._chunks: list[Chunk] = []
 
     def chunks(self, lease: pb.Lease) -> list[Chunk]:
-        if self._held == (lease.first, lease.count, lease.units):
+        if self._held == (lease.first, lease.count, lease.units, lease.output_shift):
             return self._chunks
         self._held, self._chunks = None, []
         config, graph = self._bench.config, self._bench.graph
@@ -53,7 +48,7 @@ class Episodes:
         def prepare(numbers: range) -> Chunk:
             future = coming.pop(numbers, None)
             nodes, lengths = future.result() if future else graph.walks(self._plan, numbers)
-            grid = (lease.units * self._lanes, output_shift(lease.units))
+            grid = (lease.units * self._lanes, lease.output_shift)
             key = key_of(config.seed, numbers.start)
             block = _native.WalkBlock(nodes, lengths, graph.summary.nodes, *grid, self._window, key)
             return Chunk(numbers, block)
@@ -63,7 +58,7 @@ class Episodes:
         finally:
             for future in coming.values():
                 future.cancel()
-        self._held = (lease.first, lease.count, lease.units)
+        self._held = (lease.first, lease.count, lease.units, lease.output_shift)
         self._ahead = self._fetch(
             self._cut(lease.first + lease.count, lease.next_count), lease.workers
         )

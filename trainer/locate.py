@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from param_server.client import Parameters
 from shardwalk_core.checkpoint import MANIFEST, Checkpoint, list_checkpoints, open_checkpoint
 from shardwalk_core.cluster import Role
-from shardwalk_core.errors import UserError
+from shardwalk_core.errors import JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.rpc import Unreachable
 from shardwalk_core.settings import Config
@@ -26,7 +26,10 @@ def locate_checkpoint(
     task_folder = Path(config.save_dir, config.task_name)
     folder = source.absolute() if source else task_folder
     named = (folder / MANIFEST).exists()
-    found = [open_checkpoint(folder)] if named else list_checkpoints(folder)
+    try:
+        found = [open_checkpoint(folder)] if named else list_checkpoints(folder)
+    except JobError as error:
+        raise UserError(error.place, error.cause, error.remedy) from None
     with contextlib.ExitStack() as stack:
         if network and network.cluster.of(Role.PARAMETERS):
             whole = bool(found) and found[0].is_all_here
@@ -34,10 +37,7 @@ def locate_checkpoint(
                 # Servers know best which job is the newest, but are not needed for one on disk.
                 asked = dataclasses.replace(network, patience=0) if whole else network
                 servers = stack.enter_context(Parameters.connect(asked))
-                held = [
-                    servers.checkpoint(config.save_dir, m)
-                    for m in servers.manifests(config.task_name)
-                ]
+                held = servers.checkpoints(config.task_name)
             except Unreachable as error:
                 if not whole:
                     raise

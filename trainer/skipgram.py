@@ -20,7 +20,7 @@ from shardwalk_core.job import Plan, TableSpec, Tally
 from shardwalk_core.machine import allowed_memory, instruction_set
 from shardwalk_core.parallel import spans
 from trainer.carousel import INPUT, OUTPUT, Carousel
-from trainer.episodes import Chunk, Episodes, key_of, output_shift
+from trainer.episodes import Chunk, Episodes, key_of
 from trainer.lanes import Lane, in_lanes, run_round
 from trainer.session import Session
 from trainer.step import Bench, Diverged, Verdict
@@ -37,6 +37,7 @@ _TASKS_PER_ROUND = 24
 # A small job is cut finer, so that its lanes still mix and its learning rate falls smoothly.
 _FEWEST_ROUNDS = 16
 _LEAST_PROBE_WALKS = 2000
+_FEW_THREADS = 2
 
 
 class SkipGramStep:
@@ -79,8 +80,17 @@ class SkipGramStep:
             plan = sizing.local_walk_plan(walks, config.walk_len, bench.pool.threads)
         else:
             plan = sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
+        # Halved partitions cost a tenth more arithmetic once the table is out of cache. A worker
+        # with few threads loses less than that by waiting for whole ones.
+        in_cache = (
+            sizing.held_partition_bytes(self._nodes, config.embed_size, 1)
+            <= sizing.LANE_TABLE_BYTES
+        )
+        shift = int(in_cache or bench.pool.threads > _FEW_THREADS)
         # With fewer walks, moving the tables would hide the true speed.
-        return msgspec.structs.replace(plan, probe_size=max(self._nodes // 4, _LEAST_PROBE_WALKS))
+        return msgspec.structs.replace(
+            plan, output_shift=shift, probe_size=max(self._nodes // 4, _LEAST_PROBE_WALKS)
+        )
 
     def set_up(self, lease: pb.Lease) -> Verdict:
         partition = Partition(VISITS, lease, lease.number)
@@ -90,7 +100,7 @@ class SkipGramStep:
     def train(self, lease: pb.Lease, session: Session) -> None:
         with session.timing("sampling"):
             chunks = self._episodes.chunks(lease)
-        outputs = lease.units << output_shift(lease.units)
+        outputs = lease.units << lease.output_shift
         for done, (input_rows, output_rows) in enumerate(self._carousel.buckets(lease, session)):
             with (
                 session.timing("arithmetic"),

@@ -1,12 +1,14 @@
 """What `python -m trainer` does around the job: choose a cluster, and say what comes next."""
 
 import dataclasses
+import os
+import socket
 
 import click
 
 from graph_server.client import Graph
 from shardwalk_core.checkpoint import Checkpoint
-from shardwalk_core.cluster import Role
+from shardwalk_core.cluster import DEFAULT_LIST, Role
 from shardwalk_core.command import Flags, note_toy_data, start_log
 from shardwalk_core.errors import ShardwalkError
 from shardwalk_core.events import log
@@ -15,14 +17,19 @@ from shardwalk_core.rpc_client import Network
 from shardwalk_core.settings import Config
 from shardwalk_core.units import plural
 from trainer.session import Seat
-from trainer.worker import train_alone, train_on_cluster
+from trainer.worker import job_is_running, train_alone, train_on_cluster
 
 
 def train(flags: Flags, seat: Seat) -> None:
     config = flags.config()
     network = flags.network(config)
     alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
-    start_log(config, f"worker-{seat.worker_id}" if seat.worker_id is not None else "worker")
+    start_log(
+        config,
+        f"worker-{socket.gethostname()}-{os.getpid()}"
+        if seat.worker_id is None
+        else f"worker-{seat.worker_id}",
+    )
     if alone_because:
         log.info("Training in one process, because %s.", alone_because)
         note_toy_data(config)
@@ -54,12 +61,15 @@ def train(flags: Flags, seat: Seat) -> None:
         )
     note_toy_data(config)
     log.info("Next, turn the part files into embeddings:")
-    click.echo(flags.command_line("shardwalk infer"))
+    # A list that was found, not named, must be named to infer, or it would look on this disk only.
+    listed = flags.ip_config or (DEFAULT_LIST if network.cluster.path else None)
+    click.echo(dataclasses.replace(flags, ip_config=listed).command_line("shardwalk infer"))
 
 
 def _bundled_server_problem(config: Config, network: Network) -> str:
+    once = dataclasses.replace(network, patience=0)
     try:
-        with Graph.connect(config, dataclasses.replace(network, patience=0), refresh=True):
+        with Graph.connect(config, once, refresh=not job_is_running(once), compare_files=True):
             return ""
     except Unreachable:
         return (

@@ -1,14 +1,18 @@
 """Sets a worker up, in one process or on a cluster, and sees it through a job."""
 
 import contextlib
+import time
 from typing import TYPE_CHECKING
 
 from graph_server.admission import only_worker, second_worker
+from graph_server.client import SERVICE as GRAPH
 from graph_server.client import Graph
 from graph_server.sources import Inputs
 from param_server.client import COORDINATOR, Parameters
 from param_server.coordinator import LAST_SAVE_SECONDS, CoordinatorService
+from param_server.roster import HEARTBEAT_SECONDS
 from param_server.service import ParameterService
+from shardwalk_core import graph_pb2
 from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.cluster import Role
 from shardwalk_core.command import Terminated
@@ -28,6 +32,8 @@ from trainer.step import Bench
 
 if TYPE_CHECKING:
     from shardwalk_core.rpc_client import Network
+
+_HEARTBEATS_MISSED = 6
 
 
 def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
@@ -61,7 +67,10 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
     with (
         contextlib.closing(coordinator),
         Parameters.connect(network) as parameters,
-        Graph.connect(config, network, refresh=not job_is_running(network)) as graph,
+        # A restarted worker of a run must get back in even if the files have changed since.
+        Graph.connect(
+            config, network, not job_is_running(network), compare_files=not seat.run
+        ) as graph,
     ):
         log.info("Graph: %s", graph.summary)
         return _train(config, graph, parameters, coordinator, seat)
@@ -69,10 +78,19 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
 
 def job_is_running(network: "Network") -> bool:
     """While one is, graph servers must not look at their files again."""
-    for first in network.cluster.of(Role.PARAMETERS)[:1]:
-        with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
+    holders = network.cluster.of(Role.PARAMETERS)
+    if not holders:
+        with contextlib.closing(network.connect(network.cluster.servers[0], GRAPH)) as server:
+            return server.call("Describe", graph_pb2.DescribeRequest()).has_lone_worker
+    with contextlib.closing(network.connect(holders[0], COORDINATOR)) as coordinator:
+        first = status = job_status(coordinator)
+        # Workers that were killed are listed for a while yet, so wait for a heartbeat.
+        deadline = time.monotonic() + _HEARTBEATS_MISSED * HEARTBEAT_SECONDS
+        while first and status and status.state == "running" and status.workers:
+            if status.heartbeats != first.heartbeats or time.monotonic() > deadline:
+                return status.heartbeats != first.heartbeats
+            time.sleep(0.05)
             status = job_status(coordinator)
-        return bool(status and status.state == "running" and status.workers)
     return False
 
 

@@ -71,6 +71,8 @@ class GradientStep:
         log.info(
             "Propagation is %s, because %s.", "full" if recipe.is_full else "sampled", recipe.reason
         )
+        if recipe.is_full and self._shared:
+            log.warning("every step will move every row. One process is faster for this.")
         normalisation = Normalisation.of(graph)
         self._split = Split(graph.summary, bench.config.seed)
         self._positives = Positives(bench.config, graph, normalisation, recipe.negatives)
@@ -149,7 +151,7 @@ class GradientStep:
         due = done // self._recipe.epoch_groups > len(notes.scores) or schedule.cools_at(
             done, total
         )
-        if notes.cooling or not due or not len(self._validation.nodes):
+        if notes.cooling or done >= total or not due or not len(self._validation.nodes):
             return Verdict(lease.notes)
         with session.timing("arithmetic"):
             self._judge(lease, notes)
@@ -181,11 +183,8 @@ class GradientStep:
         self, lease: pb.Lease, notes: Notes, pairs: int, session: Session
     ) -> Iterator[tuple[_Work, Floats]]:
         """Each step's work and rows. Rows are pulled ahead only if they have to travel."""
-        cooling = (
-            notes.cooling
-            or schedule.cools_at(lease.first, lease.total)
-            or lease.total == lease.count
-        )
+        is_last = lease.first + lease.count >= lease.total
+        cooling = notes.cooling or is_last or schedule.cools_at(lease.first, lease.total)
         split = None if cooling else self._split
         episode = range(lease.first * GROUP_PAIRS, (lease.first + lease.count) * GROUP_PAIRS)
         mine = _cut(episode, lease.unit, lease.units)
