@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,13 @@ def load(text, *overrides):
         ("task_name: no", "task_name", "no"),
         ("task_name: 0712.10", "task_name", "0712.10"),
         ("symmetry: Off", "symmetry", False),
+        ('separator: "\\t"', "separator", "tab"),
+        ("separator: Comma", "separator", "comma"),
+        ("columns: [2, user]", "columns", {"u2i": ["2", "user"]}),
+        ("columns: a, b", "columns", {"u2i": ["a", "b"]}),
+        ("output_dir: s3://shop/out", "output_dir", "s3://shop/out"),
+        ("output_dir: file:///srv/out", "output_dir", "/srv/out"),
+        ("warm_start_from: latest", "warm_start_from", "latest"),
         ("lr: null", "lr", None),
         ("seed: 9223372036854775807", "seed", 2**63 - 1),
         ("meta_path: u2i-i2u; i2u-u2i", "meta_path", ["u2i-i2u", "i2u-u2i"]),
@@ -48,6 +57,10 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
         (HEAD + "symmetry: no\nmeta_path: u2i-i2u", "Set `symmetry: true`"),
         (HEAD + "ntype2files: {user: n.tsv}", "no relation has the node type 'user'"),
         (HEAD + "eval: {test: a, etype: u2x}", "there is no relation 'u2x'"),
+        (HEAD + "columns: [1]", "line 3: columns.u2i lists 1. Write [source, destination]"),
+        (HEAD + "columns: {u2j: [1, 2]}", "not in etype2files. Did you mean u2i?"),
+        (HEAD + "where: {u2i: kind != buy}", "Write column=value"),
+        (HEAD + "save_dir: s3://shop/a", "line 3: save_dir is a URL"),
         (HEAD + "\tseed: 1", "line 3: this is not YAML"),
         ("model: deepwork\netype2files: {u2i: a}", "Did you mean deepwalk?"),
         ("model: deepwalk\netype2files: {clicks: a}", "'clicks' is not a relation's name"),
@@ -103,3 +116,17 @@ def test_steps_that_do_not_join_are_refused_before_loading():
     conf = write_config(etype2files=files, meta_path="user2buy2item-shop2sell2item")
     said = shardwalk("run", "--conf", conf, code=2).stderr
     assert "user2buy2item ends at item, but shop2sell2item starts at shop" in said
+
+
+def test_folders_that_are_no_inputs_are_relative_to_the_working_folder():
+    Path("confs").mkdir()
+    config = config_of(name="confs/job.yaml", cache_dir="cache", warm_start_from="old")
+    assert [config.cache_dir, config.warm_start_from] == [
+        f"{Path.cwd()}/{n}" for n in ("cache", "old")
+    ]
+
+
+def test_the_page_of_keys_is_current():
+    written = subprocess.check_output([sys.executable, ROOT / "scripts/config-docs"], text=True)
+    remedy = "Run: .venv/bin/python scripts/config-docs >docs/config.md"
+    assert written == (ROOT / "docs/config.md").read_text(), remedy

@@ -1,0 +1,142 @@
+// The load and the kernels, on arrays of their exact sizes, where a sanitizer sees each overrun.
+#include <cmath>
+#include <numeric>
+
+#include "../dispatch.h"
+#include "../rows.h"
+#include "../skip_gram.h"
+#include "../softmax.h"
+#include "../sparse.h"
+#include "../top_k.h"
+#include "../walk.h"
+#include "checks.h"
+#include "small_graph.h"
+
+using namespace shardwalk;
+using tests::SmallGraph;
+
+namespace {
+
+struct Table {
+  Table(size_t rows, size_t columns, uint64_t key = 0, float scale = 0)
+      : values(rows * columns), rows{values.data(), rows, columns, columns} {
+    randomise_rows(this->rows, 0, key, scale);
+  }
+  Matrix<const float> read() const { return {rows.data, rows.rows, rows.columns, rows.stride}; }
+
+  std::vector<float> values;
+  Matrix<float> rows;
+};
+
+bool is_near(double found, double wanted) {
+  return std::abs(found - wanted) <= 1e-3 * (1 + std::abs(wanted));
+}
+
+double dot(const float* a, const float* b, size_t size) {
+  return std::inner_product(a, a + size, b, 0.0);
+}
+
+void lists_hold_the_edges(const SmallGraph& graph) {
+  for (Direction direction : {0, 1}) {
+    const Lists lists =
+        unpack_lists(graph.shard().adjacency(direction), 0, graph.nodes(), SIZE_MAX);
+    std::map<std::pair<Row, Row>, double> found;
+    size_t at = 0;
+    for (Row node = 0; node < graph.nodes(); ++node) {
+      for (uint32_t n = 0; n < lists.degrees[node]; ++n, ++at) {
+        found[{node, lists.neighbours[at]}] += lists.weights.empty() ? 1 : lists.weights[at];
+      }
+    }
+    CHECK(found.size() == graph.edges(direction).size());
+    for (const auto& [ends, weight] : graph.edges(direction)) CHECK(is_near(found[ends], weight));
+  }
+}
+
+void sums_are_those_of_the_neighbours(const SmallGraph& graph, size_t dim, const Kernels& kernels) {
+  const Table values(graph.nodes(), dim, 1, 1);
+  Table sums(graph.nodes(), dim), wanted(graph.nodes(), dim);
+  add_neighbour_sums(graph.shard().adjacency(1), 0, 2, values.read(), sums.rows, kernels);
+  for (const auto& [ends, weight] : graph.edges(1)) {
+    for (size_t i = 0; i < dim; ++i) {
+      wanted.rows[ends.first][i] += float(2 * weight) * values.rows[ends.second][i];
+    }
+  }
+  for (size_t i = 0; i < sums.values.size(); ++i) CHECK(is_near(sums.values[i], wanted.values[i]));
+}
+
+void skip_gram_lowers_its_loss(const SmallGraph& graph, size_t dim, const Kernels& kernels) {
+  const Row nodes = graph.nodes();
+  const Walks walks = walk(graph.shard(), {{{0, nodes, {kAnyDirection}}}, 10, 5}, 0, nodes * 4, 64);
+  const WalkBlock block(walks.nodes, walks.lengths, nodes, {}, 3, 0);
+  const NegativeSampler sampler(std::vector<float>(nodes, 1), {0, nodes});
+  const size_t padded = divide_up(dim, kRowAlignment) * kRowAlignment;
+  Table inputs(nodes, padded, 2, 0.1f), outputs(nodes, padded);
+  std::vector<double> losses;
+  for (uint64_t pass = 0; pass < 4; ++pass) {
+    const SkipGramResult result = train_skip_gram(
+        {block, 0, block.size(), {}, inputs.rows, outputs.rows, sampler, 5, 0.05f, pass}, kernels);
+    losses.push_back(result.loss_sum / double(result.loss_pairs));
+  }
+  CHECK(losses.back() < losses.front());
+}
+
+void the_best_item_has_the_largest_product(size_t count, size_t dim, const Kernels& kernels) {
+  const Table queries(7, dim, 3, 1), items(count, dim, 4, 1);
+  std::vector<uint32_t> best(7 * 3);
+  top_k(queries.read(), items.read(), std::vector<int64_t>(8), {}, {best.data(), 7, 3, 3}, kernels);
+  for (size_t query = 0; query < 7; ++query) {
+    const double top = dot(queries.rows[query], items.rows[best[query * 3]], dim);
+    for (size_t item = 0; item < count; ++item) {
+      CHECK(dot(queries.rows[query], items.rows[item], dim) <= top + 1e-4);
+    }
+  }
+}
+
+void the_softmax_loss_is_the_plain_one(size_t count, size_t dim, const Kernels& kernels) {
+  Table vectors(3 * count, dim, 5, 1), gradients(3 * count, dim);
+  std::vector<uint32_t> rows(3 * count);
+  std::iota(rows.begin(), rows.end(), 0);
+  for (uint32_t row : rows) {
+    const auto length = float(std::sqrt(dot(vectors.rows[row], vectors.rows[row], dim)));
+    for (size_t i = 0; i < dim; ++i) vectors.rows[row][i] /= length;
+  }
+  double wanted = 0;
+  for (size_t pair = 0; pair < count; ++pair) {
+    const auto odds = [&](size_t other) {
+      return std::exp(dot(vectors.rows[pair], vectors.rows[other], dim) / 0.5);
+    };
+    double total = 0;
+    for (size_t negative = 0; negative < count; ++negative) total += odds(2 * count + negative);
+    wanted -= std::log(odds(count + pair) / total);
+  }
+  const std::span<const uint32_t> all(rows);
+  const SoftmaxGroup group{vectors.read(), all.first(count), all.subspan(count, count),
+                           all.last(count), 0.5f};
+  CHECK(is_near(softmax_loss(group, gradients.rows, kernels), wanted));
+}
+
+}  // namespace
+
+int main() {
+  for (bool weighted : {false, true}) {
+    for (uint32_t nodes : {1, 2, 65, 3000}) {
+      std::vector<std::string> blocks;
+      for (uint64_t seed = 0; seed < 4; ++seed) {
+        blocks.push_back(tests::random_lines(seed, nodes * 2, nodes, weighted));
+      }
+      lists_hold_the_edges(SmallGraph(blocks, weighted));
+    }
+  }
+  const SmallGraph graph({tests::random_lines(9, 500, 100, true)}, true);
+  for (const Kernels* kernels : usable_kernels()) {
+    for (size_t dim : {1, 7, 16, 33, 64, 130}) {
+      sums_are_those_of_the_neighbours(graph, dim, *kernels);
+      skip_gram_lowers_its_loss(graph, dim, *kernels);
+      for (size_t count : {1, 13, 70}) {
+        the_best_item_has_the_largest_product(count, dim, *kernels);
+        the_softmax_loss_is_the_plain_one(count, dim, *kernels);
+      }
+    }
+  }
+  std::puts("core_test: passed");
+}

@@ -1,0 +1,62 @@
+// Any bytes, in any format. The fast path must agree with the general one.
+#include <cmath>
+
+#include "../parse.h"
+#include "checks.h"
+
+using namespace shardwalk;
+
+namespace {
+
+std::string text_of(const EdgeBatch& batch) {
+  std::string text;
+  for (size_t i = 0; i < batch.sources.size(); ++i) {
+    batch.sources[i].append_to(text);
+    text += '\0';
+    batch.destinations[i].append_to(text);
+    text += '\0';
+  }
+  return text;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  tests::Input input(data, size);
+  TextFormat format;
+  format.separator = input.PickValueInArray({'\t', ',', ';', '|', ' ', '\x01'});
+  if (input.ConsumeBool()) {
+    format.least_fields = format.most_fields = 3;
+    format.weight = 2;
+  }
+  if (input.up_to(3) == 3) {
+    format.least_fields = input.up_to<size_t>(5);
+    format.most_fields = input.up_to<size_t>(5);
+    format.source = input.up_to<size_t>(4);
+    format.where = {input.up_to<size_t>(4), "a"};
+    format.header = {"a", "b"};
+  }
+  const size_t skip = input.up_to<size_t>(2);
+  // On the heap and with no terminator, so that a read past the end is caught.
+  const std::vector<char> bytes = input.ConsumeRemainingBytes<char>();
+  const std::string_view block(bytes.data(), bytes.size());
+
+  EdgeBatch batch;
+  LeftOut left_out;
+  if (!tests::is_accepted([&] { left_out = parse_edges(block, skip, format, batch); })) return 0;
+  const size_t lines = count_lines(block) + 1;
+  CHECK(lines == 1 + size_t(std::count(block.begin(), block.end(), '\n')));
+  CHECK(batch.sources.size() + left_out.bad + left_out.unwanted <= lines);
+  CHECK(batch.destinations.size() == batch.sources.size());
+  CHECK(batch.weights.size() == (format.weight ? batch.sources.size() : 0));
+  for (float weight : batch.weights) CHECK(std::isfinite(weight) && weight >= 0);
+  for (const BadLine& bad : left_out.examples) CHECK(skip <= bad.line && bad.line < lines);
+
+  // With its ends swapped, no line takes the fast path.
+  std::swap(format.source, format.destination);
+  EdgeBatch swapped;
+  CHECK(parse_edges(block, skip, format, swapped).bad == left_out.bad);
+  std::swap(swapped.sources, swapped.destinations);
+  CHECK(text_of(swapped) == text_of(batch) && swapped.weights == batch.weights);
+  return 0;
+}

@@ -1,0 +1,187 @@
+"""Inputs and embeddings in an object store: a real S3 server on loopback."""
+
+import gzip
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import fsspec
+import numpy as np
+import pytest
+from graphs import edges_of
+from harness import ROOT, TOY, config_of, shardwalk, shardwalk_json, wait_until, write_config
+
+from graph_server.client import Graph
+from graph_server.files import list_files, version_digest
+from shardwalk.local_cluster import free_ports
+from shardwalk_core.embeddings import (
+    EmbeddingsManifest,
+    Vectors,
+    check_replaceable,
+    read_manifest,
+    read_vectors,
+    write_embeddings,
+)
+from shardwalk_core.errors import UserError
+from shardwalk_core.ids import Ids
+from shardwalk_core.parallel import Pool
+from shardwalk_core.publishing import folder_at
+
+KEYS = {"accessKey": "dummy", "secretKey": "dummy-secret"}
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    weed = shutil.which("weed", path=f"{ROOT}/build/seaweedfs/bin:{os.environ['PATH']}")
+    if not weed:
+        pytest.skip("needs an S3 server: put SeaweedFS's `weed` on the PATH")
+    folder = tmp_path_factory.mktemp("s3")
+    identity = {
+        "name": "test",
+        "credentials": [KEYS],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    roles = ("s3", "master", "volume", "filer")
+    names = [f"{role}.port{kind}" for role in roles for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    argv = [weed, "server", "-s3", "-ip=127.0.0.1", "-dir=.", "-s3.config=s3.json"]
+    argv += ["-master.telemetry=false", "-s3.port.iceberg=0"]
+    argv += ["-master.volumeSizeLimitMB=16", "-volume.max=32", "-volume.minFreeSpace=1MiB"]
+    argv += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
+    argv += [f"-{name}={port}" for name, port in ports.items()]
+
+    def listens():
+        assert server.poll() is None, (folder / "log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", ports["s3.port"])) == 0
+
+    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        server = subprocess.Popen(argv, cwd=folder, stdout=log, stderr=log)
+        try:
+            for name, value in {
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "AWS_ACCESS_KEY_ID": KEYS["accessKey"],
+                "AWS_SECRET_ACCESS_KEY": KEYS["secretKey"],
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+                "AWS_CONFIG_FILE": os.devnull,
+                "no_proxy": "127.0.0.1",
+            }.items():
+                patch.setenv(name, value)
+            wait_until(listens, "the S3 server", seconds=120)
+            system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+            system.mkdir("shop")
+            yield system
+        finally:
+            server.kill()
+            server.wait()
+
+
+def write(folder, output_format="tsv"):
+    described = {
+        "model": "deepwalk",
+        "dim": 2,
+        "similarity": "dot",
+        "fingerprint": "",
+        "job_id": "",
+    }
+    manifest = EmbeddingsManifest(format=output_format, edges={}, **described)
+    with Pool(1) as pool:
+        write_embeddings(
+            folder, manifest, [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))], pool
+        )
+
+
+def test_a_job_reads_from_s3_and_writes_to_it(s3):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    lines = (TOY / "clicks.tsv").read_bytes().splitlines(keepends=True)
+    s3.pipe("shop/clicks/day=1/part-0.tsv.gz", gzip.compress(b"".join(lines[:99])))
+    s3.pipe("shop/clicks/day=2/part-0.tsv", b"".join(lines[99:]))
+    s3.pipe("shop/clicks/_SUCCESS", b"done")
+    s3.pipe("shop/held_out.tsv", (TOY / "held_out.tsv").read_bytes())
+    buys = pyarrow.csv.read_csv(
+        TOY / "buys.tsv",
+        pyarrow.csv.ReadOptions(column_names=["user", "item"]),
+        pyarrow.csv.ParseOptions(delimiter="\t"),
+    )
+    with s3.open("shop/buys/part-0.parquet", "wb") as file:
+        pyarrow.parquet.write_table(buys, file)
+    settings = {
+        "etype2files": "user2click2item:s3://shop/clicks/,user2buy2item:s3://shop/b*/*.parquet",
+        "eval": {"test": "s3://shop/held_out.tsv", "etype": "user2buy2item"},
+        "output_dir": "s3://shop/vectors",
+    }
+    assert Graph.load(config_of(**settings)).fingerprint == Graph.load(config_of()).fingerprint
+    result = shardwalk_json("run", "--conf", write_config(**settings))
+    assert result["embeddings"] == "s3://shop/vectors/job"
+    assert result["eval"]["recall"] > 0.2  # Chance is 0.06.
+    assert s3.cat("shop/vectors/job/item.tsv").count(b"\n") == 320
+
+
+def test_an_object_that_is_replaced_is_seen(s3):
+    versions = set()
+    for line in (b"1\t2\n", b"1\t3\n"):
+        s3.pipe("shop/replaced/part", line)
+        versions.add(version_digest(list_files("s3://shop/replaced")))
+    assert len(versions) == 2
+    graph = Graph.load(config_of(etype2files={"a2b": "s3://shop/replaced"}))
+    assert edges_of(graph) == {("1", "3"): 1}
+
+
+def test_an_upload_that_breaks_off_leaves_no_embeddings_and_can_be_repeated(s3, monkeypatch):
+    folder = folder_at("s3://shop/out", "job")
+    write(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder.fs, "put_file", lambda *_: s3.cat("shop/absent"))
+        with pytest.raises(UserError, match="cannot be reached"):
+            write(folder)
+    with pytest.raises(UserError, match="there are no embeddings here"):
+        read_manifest(folder)
+    write(folder, "npy")
+    assert sorted(s3.find("shop/out")) == [
+        f"shop/out/job/{name}" for name in ("manifest.json", "u.ids.txt", "u.npy")
+    ]
+    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_wrong_place_is_refused_and_nothing_is_made_or_lost(s3):
+    s3.pipe("shop/mine/job/notes.txt", b"keep")
+    with pytest.raises(UserError, match="is not an embeddings folder"):
+        check_replaceable(folder_at("s3://shop/mine", "job"))
+    with pytest.raises(UserError, match="s3://shop/absent: no such file"):
+        list_files("s3://shop/absent")
+    assert s3.find("shop/mine") == ["shop/mine/job/notes.txt"]
+
+
+def test_wrong_keys_are_named_with_no_traceback(s3):
+    s3.pipe("shop/locked.tsv", b"1\t2\n")
+    conf = write_config(etype2files={"a2b": "s3://shop/locked.tsv"})
+    wrong = os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert "credentials" in shardwalk("walk", "--conf", conf, code=2, env=wrong).stderr
+
+
+def test_any_other_file_system_of_fsspec_serves():
+    fsspec.filesystem("memory").pipe("/logs/a.csv", b"1,2\n")
+    graph = Graph.load(config_of(etype2files={"a2b": "memory://logs/*.csv"}))
+    assert edges_of(graph) == {("1", "2"): 1}
+    write(folder_at("memory://out", "job"))
+    assert list(read_vectors(folder_at("memory://out", "job"), "u").ids) == ["a", "b"]
+    with pytest.raises(UserError, match="Protocol not known"):
+        list_files("nothing://a")
+
+
+def test_a_missing_extra_is_named():
+    script = (
+        "import sys; sys.modules['s3fs'] = None\n"
+        "from graph_server.files import list_files; list_files('s3://shop/a')"
+    )
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "needs s3fs, which is not installed. Install Shardwalk with its `s3` extra" in said
