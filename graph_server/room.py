@@ -10,7 +10,9 @@ from shardwalk_core.graph_size import GraphSize
 from shardwalk_core.job_footprint import Deployment, JobFootprint, fewest
 from shardwalk_core.machine import allowed_cores, allowed_memory, is_held_in_memory
 from shardwalk_core.settings import Config
+from shardwalk_core.sizing import WALK_MODELS
 from shardwalk_core.units import count_text, plural, size_text
+from shardwalk_core.walk_footprint import WalkFootprint
 
 # A projection may be off, so it stops a load only when this share of it would not fit.
 _SURE_SHARE = 0.8
@@ -69,7 +71,9 @@ class Room:
         raise UserError("etype2files", cause, " ".join(self._remedies(job)))
 
     def _job(self, size: GraphSize) -> JobFootprint:
-        return JobFootprint(self._config, size, self._on, self._mapped)
+        # A gradient model cuts its own work to fit, so here only its tables count.
+        kind = WalkFootprint if self._config.model in WALK_MODELS else JobFootprint
+        return kind(self._config, size, self._on, self._mapped)
 
     def _need(self, job: JobFootprint) -> int:
         own = job.one_process if self._trains else job.graph_server

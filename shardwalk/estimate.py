@@ -1,95 +1,193 @@
-"""The memory calculator."""
+"""The memory calculator: what a job needs, from counts or from a sample of its files."""
 
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
-import msgspec
-
+from graph_server.admission import second_worker
 from graph_server.sources import inputs_of
 from graph_server.survey import survey
+from shardwalk.estimate_result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
+from shardwalk.machines import Layout, listed_machines, smallest_layout
+from shardwalk_core._native import NO_ROW
 from shardwalk_core.cluster import Cluster, Role
 from shardwalk_core.config import find_config, load_config
-from shardwalk_core.errors import UserError
+from shardwalk_core.errors import UserError, excerpt, nearest_hint
 from shardwalk_core.graph_size import GraphSize, RelationSize
 from shardwalk_core.job_footprint import Deployment, JobFootprint
 from shardwalk_core.machine import allowed_cores, allowed_memory
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import Schema
-from shardwalk_core.settings import Config
-from shardwalk_core.units import size_text
+from shardwalk_core.settings import Config, Model
+from shardwalk_core.sizing import WALK_MODELS
+from shardwalk_core.units import count_text
+from shardwalk_core.walk_footprint import WalkFootprint
+from trainer.gradient.footprint import GradientFootprint
 
+_MOST_EDGES = 10**15
 _LONGEST_INTEGER_ID = 20
-
-
-class RolePeak(msgspec.Struct, frozen=True):
-    count: int
-    peak_bytes: int
-
-
-class Estimate(msgspec.Struct, frozen=True):
-    graph_server: RolePeak
-    param_server: RolePeak
-    worker: RolePeak
-    infer: RolePeak
-    total_bytes: int
-
-    def __str__(self) -> str:
-        names = ("graph_server", "param_server", "worker", "infer")
-        return "\n".join(
-            f"{getattr(self, n).count} {n}: {size_text(getattr(self, n).peak_bytes)} a process"
-            for n in names
-        )
 
 
 def estimate(
     *,
-    conf: str | None,
-    overrides: tuple[str, ...],
-    edges: int | None,
-    nodes: int | None,
-    dim: int | None,
-    model: str | None,
-    weighted: bool,
-    graph_servers: int | None,
-    param_servers: int | None,
-    workers: int | None,
-    ip_config: Path | None,
-    memory: int | None,
+    conf: str | None = None,
+    overrides: tuple[str, ...] = (),
+    edges: int | None = None,
+    nodes: int | None = None,
+    dim: int | None = None,
+    model: str | None = None,
+    weighted: bool = False,
+    graph_servers: int | None = None,
+    param_servers: int | None = None,
+    workers: int | None = None,
+    ip_config: Path | None = None,
+    memory: int | None = None,
 ) -> Estimate:
+    """With `conf`, whatever else is given replaces what the config and its files say."""
+    config = _config(conf, overrides, dim, model)
+    cluster = Cluster.read(ip_config) if ip_config else None
+    on = _deployment(config, cluster, graph_servers, param_servers, workers, memory)
+    _check_counts(conf, edges, nodes)
+    graph, basis = _sampled(config) if conf else _assumed(config)
+    if edges or nodes:
+        graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
+        basis += " The totals are those given." * bool(conf)
+    if weighted:
+        relations = {name: replace(one, weighted=True) for name, one in graph.relations.items()}
+        graph = replace(graph, relations=relations)
+    if config.min_count > 1:
+        basis += " This is before min_count, so the job will need less."
+
+    job = footprint_of(config, graph, on)
+    layout = listed_machines(job, cluster) if cluster else Layout.on_one_machine(job)
+    smallest = smallest_layout(job, memory) if memory else None
+    if smallest and not (cluster or graph_servers or workers or param_servers is not None):
+        layout = smallest
+    return _result(layout, basis, memory, smallest)
+
+
+def footprint_of(config: Config, graph: GraphSize, on: Deployment) -> JobFootprint:
+    return (WalkFootprint if config.model in WALK_MODELS else GradientFootprint)(config, graph, on)
+
+
+def _config(
+    conf: str | None, overrides: tuple[str, ...], dim: int | None, model: str | None
+) -> Config:
+    if model is not None and (model := model.lower()) not in get_args(Model):
+        remedy = nearest_hint(model, get_args(Model))
+        raise UserError("--model", f"{excerpt(model)} is not a model", remedy)
     chosen = {"embed_size": dim, "model": model}
     overrides = (*overrides, *(f"{key}={value}" for key, value in chosen.items() if value))
     if conf:
-        config = load_config(find_config(conf), overrides)
-        with Pool(allowed_cores()) as pool:
-            graph = survey(inputs_of(config), config.symmetry, pool).size
-        graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
-    elif edges and nodes:
-        config = _bare_config(overrides)
-        schema = Schema.of(config)
-        relations = dict.fromkeys(schema.relations, RelationSize(1, weighted))
-        unit = GraphSize(dict.fromkeys(schema.types, 1), relations, True, _LONGEST_INTEGER_ID)
-        graph = unit.scaled(edges, nodes)
-    else:
-        raise UserError(
-            "estimate", "the graph is not given", "Pass --conf, or --edges and --nodes."
-        )
-    ps = 1 if param_servers is None else param_servers
-    on = Deployment(
-        graph_servers or 1, ps, workers or 1, allowed_cores(), memory or allowed_memory()
-    )
-    if ip_config:
-        gs, ps, listed = (len(Cluster.read(ip_config).of(role)) for role in Role)
-        on = replace(on, graph_servers=gs, param_servers=ps, workers=listed or on.workers)
-    job = JobFootprint(config, graph, on)
-    graph_server = RolePeak(on.graph_servers, job.graph_server)
-    param_server = RolePeak(on.param_servers, job.param_server)
-    roles = graph_server, param_server, RolePeak(on.workers, job.worker), RolePeak(1, job.infer)
-    return Estimate(*roles, sum(role.count * role.peak_bytes for role in roles))
-
-
-def _bare_config(overrides: tuple[str, ...]) -> Config:
+        return load_config(find_config(conf), overrides)
+    relation = "node2node" if model in ("deepwalk", "node2vec") else "user2item"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "counts.yaml")
-        path.write_text("model: metapath2vec\netype2files: {user2item: edges}\n")
+        path.write_text(f"model: metapath2vec\netype2files: {{{relation}: edges}}\n")
         return load_config(path, overrides)
+
+
+def _check_counts(conf: str | None, edges: int | None, nodes: int | None) -> None:
+    if not (conf or (edges and nodes)):
+        missing = "--nodes" if edges else "--edges" if nodes else "the graph"
+        remedy = "Pass --conf, or counts such as --edges 10B --nodes 20M --dim 64."
+        raise UserError("estimate", f"{missing} is not given", remedy)
+    for flag, count, most in (("--edges", edges, _MOST_EDGES), ("--nodes", nodes, NO_ROW - 1)):
+        if count and count > most:
+            raise UserError(flag, f"the limit is {most:,}", "Check the count.")
+    if edges and nodes and nodes > 2 * edges:
+        cause = f"{edges:,} edges cannot join {nodes:,} nodes"
+        raise UserError("--nodes", cause, "Count only nodes that have an edge.")
+
+
+def _deployment(
+    config: Config,
+    cluster: Cluster | None,
+    graph_servers: int | None,
+    param_servers: int | None,
+    workers: int | None,
+    memory: int | None,
+) -> Deployment:
+    if cluster:
+        if graph_servers or param_servers is not None:
+            remedy = "Leave out --graph_servers and --param_servers."
+            raise UserError(cluster.path, "the list already says which servers there are", remedy)
+        listed = Counter(member.role for member in cluster.members)
+        graph_servers, param_servers = listed[Role.GRAPH], listed[Role.PARAMETERS]
+        workers = workers or listed[Role.WORKER]
+    on = Deployment(
+        graph_servers or 1,
+        1 if param_servers is None else param_servers,
+        workers or 1,
+        allowed_cores(),
+        memory or allowed_memory(),
+        one_machine=cluster is None,
+    )
+    if on.workers > 1 and not on.param_servers:
+        raise second_worker(
+            cluster.path if cluster else "--param_servers 0", f"{on.workers} are given"
+        )
+    if on.graph_servers > config.shard_num:
+        cause = f"{config.shard_num} virtual shards cannot fill {on.graph_servers} graph servers"
+        raise UserError("shard_num", cause, "Raise it, or use fewer graph servers.")
+    return on
+
+
+def _sampled(config: Config) -> tuple[GraphSize, str]:
+    with Pool(config.threads or allowed_cores()) as pool:
+        found = survey(inputs_of(config), config.symmetry, pool)
+    if found.edges_read == found.size.edges:
+        return found.size, "Counted in the files."
+    return found.size, (
+        f"Projected from the first {count_text(found.edges_read)} edges. "
+        "Nodes are the least sure: pass --nodes if you know them."
+    )
+
+
+def _assumed(config: Config) -> tuple[GraphSize, str]:
+    """The dearest make of graph, at any scale."""
+    schema = Schema.of(config)
+    relations = dict.fromkeys(schema.relations, RelationSize(1, weighted=False))
+    types = dict.fromkeys(schema.types, 1)
+    graph = GraphSize(types, relations, config.symmetry, _LONGEST_INTEGER_ID)
+    return graph, "Assumes 64-bit ids, types of equal size and no skew. Real data needs less."
+
+
+def _result(layout: Layout, basis: str, memory: int | None, smallest: Layout | None) -> Estimate:
+    job = layout.job
+    on, graph = job.on, job.graph
+    roles = {
+        "graph_server": RolePeak(on.graph_servers, job.graph_server),
+        "param_server": RolePeak(on.param_servers, job.param_server if on.param_servers else 0),
+        "worker": RolePeak(on.workers, job.worker),
+        "infer": RolePeak(1, job.infer),
+    }
+    return Estimate(
+        model=job.config.model,
+        dim=job.config.embed_size,
+        edges=graph.edges,
+        stored_edges=graph.stored_edges,
+        nodes=graph.nodes,
+        basis=basis,
+        **roles,
+        total_bytes=sum(role.count * role.peak_bytes for role in roles.values()),
+        one_process_bytes=job.one_process,
+        machines=_machines(layout),
+        disk=Disk(
+            spill_bytes=job.shard.spill,
+            cache_bytes=job.shard.at_rest if job.config.cache_dir else 0,
+            checkpoint_bytes=job.checkpoints_at_once,
+            output_bytes=job.output,
+        ),
+        projection=Projection(
+            on.cores, round(job.load_seconds), round(job.train_seconds), job.wire_bytes
+        ),
+        memory_bytes=memory,
+        proposal=Proposal(_machines(smallest), smallest.ip_list) if smallest else None,
+    )
+
+
+def _machines(layout: Layout) -> list[Machine]:
+    return [Machine(host, dict(roles), layout.peak(roles)) for host, roles in layout.hosts.items()]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwalk_core import sizing
-from shardwalk_core.graph_size import DirectionSize, GraphSize
+from shardwalk_core.graph_size import DirectionSize, GraphSize, feeds_of
 
 MIB = 1 << 20
 # Python, numpy and our own modules. A process that uses the network also has gRPC.
@@ -53,17 +53,19 @@ class ShardFootprint:
 
     @property
     def spill(self) -> int:
-        """On disk: the log of every edge, and one direction's owned edges in their bins."""
-        logs = sum(
-            one.edges * sizing.spill_record_bytes(one.weighted)
-            for one in self.graph.relations.values()
-        )
-        bins = max(
-            one.edges * sizing.spill_record_bytes(one.weighted)
-            for one in self.graph.directions.values()
-        )
-        # A log is given back as it is read for the last time, which without symmetry is the first.
-        return logs + round(bins * self._share) * self.graph.symmetry
+        """On disk: the edge logs, which shrink as they are last read, and one direction's bins."""
+        graph, record = self.graph, sizing.spill_record_bytes
+        logs = {r: one.edges * record(one.weighted) for r, one in graph.relations.items()}
+        reads = dict.fromkeys(logs, 1 + graph.symmetry)
+        peak = float(sum(logs.values()))
+        for direction, size in graph.directions.items():
+            bins = 0.0
+            for relation, _ in feeds_of(direction, graph.symmetry):
+                if relation in reads:
+                    reads[relation] -= 1
+                    bins += graph.relations[relation].edges * record(size.weighted) * self._share
+                    peak = max(peak, bins + sum(logs[r] for r in logs if reads[r]))
+        return round(peak)
 
     @property
     def _share(self) -> float:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from shardwalk_core import _native
 from shardwalk_core.parallel import spans
 from shardwalk_core.schema import NodeType, Relation, directions_of
+from shardwalk_core.summary import EdgeCount, GraphSummary, TypeRows
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,17 @@ class GraphSize:
     def directions(self) -> dict[Relation, DirectionSize]:
         directions = directions_of(list(self.relations), self.symmetry)
         return {direction: self._direction(direction) for direction in directions}
+
+    @property
+    def summary(self) -> GraphSummary:
+        """For code that plans a job from a loaded graph."""
+        firsts = accumulate(self.types.values(), initial=0)
+        return GraphSummary(
+            [TypeRows(name, next(firsts), count) for name, count in self.types.items()],
+            [EdgeCount(str(r), one.edges, one.weighted) for r, one in self.relations.items()],
+            [EdgeCount(str(d), one.edges, one.weighted) for d, one in self.directions.items()],
+            shard_num=1,
+        )
 
     def scaled(self, edges: int, nodes: int) -> "GraphSize":
         """A graph of the same make with other totals."""

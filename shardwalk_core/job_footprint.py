@@ -1,31 +1,38 @@
-"""What a job costs each of its processes: memory, and roughly disk, time and traffic."""
+"""What a job costs each of its processes: memory, and roughly disk, time and traffic.
+
+Sizes of arrays come from the code that allocates them. Allowances for buffers, and speeds, are
+measured: benchmarks/estimate_accuracy.py shows when they need measuring again.
+"""
 
 import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from shardwalk_core import sizing
-from shardwalk_core.arrays import MESSAGE_BYTES, padded_width
 from shardwalk_core.checkpoint import PART_BYTES
 from shardwalk_core.footprint import MIB, NETWORK_BYTES, PROCESS_BYTES, ShardFootprint
 from shardwalk_core.graph_size import GraphSize
-from shardwalk_core.job import Plan
-from shardwalk_core.schema import Schema
 from shardwalk_core.settings import Config
 
 # Advice leaves this share of the memory free where it can, for what the estimate misses.
-_HEADROOM = 0.08
+HEADROOM = 0.08
+SERVER_BYTES = PROCESS_BYTES + NETWORK_BYTES
+# The last job's result, two of this job's, and the one being written.
+_CHECKPOINTS_AT_ONCE = 4
+_TEXT_BYTES_PER_VALUE = 11
+# Of one core. Every server reads every edge, but packs only its own.
+_READ_NS_PER_EDGE, _PACK_NS_PER_STORED_EDGE = 220, 70
 
 
 def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
     """The smallest count from 1 to `most` whose peak, which falls with the count, fits."""
-    counts = range(1, most + 1)
-    floor = peak(most)
-    target = max(limit * (1 - _HEADROOM), (limit + floor) / 2)
+    counts, floor = range(1, most + 1), peak(most)
     if floor > limit:
         return None
+    target = max(limit * (1 - HEADROOM), (limit + floor) / 2)
     return counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= target)]
 
 
@@ -43,12 +50,15 @@ class Deployment:
 
 @dataclass(frozen=True)
 class JobFootprint:
+    """The graph and the tables, which any model needs. A model's own class adds its work."""
+
     config: Config
     graph: GraphSize
     on: Deployment
     mapped: bool = False
+    """Leave out what a cache file holds, which gives way when memory is short."""
 
-    def on_servers(self, graph_servers: int, param_servers: int) -> "JobFootprint":
+    def on_servers(self, graph_servers: int, param_servers: int) -> Self:
         on = replace(self.on, graph_servers=graph_servers, param_servers=param_servers)
         return replace(self, on=on)
 
@@ -60,60 +70,90 @@ class JobFootprint:
         servers = self.on.graph_servers
         return ShardFootprint(self.graph, servers, self.threads(servers), self.mapped)
 
-    @property
+    @cached_property
     def graph_server(self) -> int:
-        chunk = min(sizing.REMOTE_CHUNK_NODES, self._episode_nodes)
-        serving = self.shard.resident + 2 * chunk * 24
-        return PROCESS_BYTES + NETWORK_BYTES + max(self.shard.loading, serving)
+        return round(SERVER_BYTES + max(self.shard.loading, self.shard.resident + self.serving))
 
-    @property
+    @cached_property
     def param_server(self) -> int:
-        servers = max(1, self.on.param_servers)
-        return PROCESS_BYTES + NETWORK_BYTES + self._tables(servers) + 4 * MESSAGE_BYTES
+        return round(SERVER_BYTES + self.tables(max(1, self.on.param_servers)) + self.row_traffic)
 
-    @property
+    @cached_property
     def worker(self) -> int:
-        nodes, columns = self.graph.nodes, self.config.embed_size
-        rows = self._tables(1)
-        if self.on.param_servers:
-            units = max(self.on.workers, self._plan.least_units)
-            rows = sizing.held_partition_bytes(nodes, columns, units)
-        walks = self._episode_nodes * sizing.EPISODE_BYTES_PER_NODE
-        return round(PROCESS_BYTES + NETWORK_BYTES + rows + walks + 16 * nodes + 32 * MIB)
+        own = 0 if self.on.param_servers else self.tables(1)
+        return round(SERVER_BYTES + own + self.training(local_graph=False))
 
-    @property
+    @cached_property
     def infer(self) -> int:
-        return PROCESS_BYTES + NETWORK_BYTES + 5 * min(PART_BYTES, self.checkpoint)
+        return round(SERVER_BYTES + self.exporting)
+
+    @cached_property
+    def one_process(self) -> int:
+        alone = replace(self, on=replace(self.on, graph_servers=1, param_servers=0, workers=1))
+        shard, training = alone.shard, alone.tables(1) + alone.training(local_graph=True)
+        return round(
+            PROCESS_BYTES + max(shard.loading, shard.resident + max(training, alone.exporting))
+        )
+
+    def tables(self, servers: int) -> float:
+        """One server's rows and their ids, and the part of a checkpoint that it is writing."""
+        row = 4 * sizing.row_floats(self.config.model, self.config.embed_size, padded=True)
+        rows = math.ceil(self.graph.nodes / servers)
+        return rows * (row + self.graph.id_length + 8) + 3 * self.part(servers)
+
+    def part(self, servers: int) -> float:
+        """The largest part of a checkpoint."""
+        rows = min(max(self.graph.types.values()), self.graph.nodes / max(1, servers))
+        return min(PART_BYTES, self.checkpoint * rows / self.graph.nodes)
 
     @property
-    def one_process(self) -> int:
-        shard = ShardFootprint(self.graph, 1, self.threads(1), self.mapped)
-        training = shard.resident + self._tables(1) + 16 * self.graph.nodes + 32 * MIB
-        return PROCESS_BYTES + max(shard.loading, training)
+    def serving(self) -> float:
+        """What a graph server needs beyond its shard."""
+        return 8 * MIB
+
+    @property
+    def row_traffic(self) -> float:
+        """What a parameter server needs beyond its tables."""
+        return 0
+
+    def training(self, local_graph: bool) -> float:
+        """What a worker needs beyond any graph and tables of its own."""
+        return 0
+
+    @property
+    def exporting(self) -> float:
+        return 4 * self.part(self.on.param_servers)
 
     @property
     def checkpoint(self) -> int:
-        row = 4 * (2 * self.config.embed_size + 1) + self.graph.id_length + 8
-        return round(self.graph.nodes * row)
-
-    def _tables(self, servers: int) -> int:
-        row = 4 * (2 * padded_width(self.config.embed_size) + 1) + self.graph.id_length + 8
-        saving = 3 * min(PART_BYTES, self.checkpoint // servers)
-        return round(math.ceil(self.graph.nodes / servers) * row) + saving
-
-    @cached_property
-    def _plan(self) -> Plan:
-        config, graph, on = self.config, self.graph, self.on
-        paths = Schema.of(config).metapaths
-        starts = sum(graph.types[steps[0].source] for steps in paths) or graph.nodes
-        default = sizing.default_walk_times(graph.stored_edges, starts, config.walk_len)
-        walks = starts * (config.walk_times or default) * (config.epochs or 1)
-        if not on.param_servers:
-            return sizing.local_walk_plan(walks, config.walk_len, self.threads(1))
-        window = config.win_size or sizing.default_window(config.model)
-        shape = (config.walk_len, window, graph.nodes, config.embed_size)
-        return sizing.shared_walk_plan(walks, *shape, on.workers, on.memory)
+        row = 4 * sizing.row_floats(self.config.model, self.config.embed_size, padded=False)
+        return round(self.graph.nodes * (row + self.graph.id_length + 8))
 
     @property
-    def _episode_nodes(self) -> int:
-        return min(self._plan.total, self._plan.episode_size) * self.config.walk_len
+    def checkpoints_at_once(self) -> int:
+        return _CHECKPOINTS_AT_ONCE * self.checkpoint
+
+    @property
+    def output(self) -> int:
+        value = 4 if self.config.output_format in ("npy", "parquet") else _TEXT_BYTES_PER_VALUE
+        return round(self.graph.nodes * (self.graph.id_length + 1 + value * self.config.embed_size))
+
+    @property
+    def load_seconds(self) -> float:
+        packed = self.graph.stored_edges * (1 + 1 / self.on.graph_servers) / 2
+        work = _READ_NS_PER_EDGE * self.graph.edges + _PACK_NS_PER_STORED_EDGE * packed
+        return work / 1e9 / self.shard.threads
+
+    @property
+    def train_seconds(self) -> float:
+        cores = self.on.workers * self.threads(self.on.workers)
+        return min(self.train_nanoseconds / 1e9 / cores, self.config.max_time or math.inf)
+
+    @property
+    def train_nanoseconds(self) -> float:
+        """Of one core."""
+        return 0
+
+    @property
+    def wire_bytes(self) -> int:
+        return 0

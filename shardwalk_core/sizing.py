@@ -5,7 +5,8 @@ import math
 from shardwalk_core.arrays import padded_width
 from shardwalk_core.job import MAX_UNITS, Plan
 
-WALK_CACHE_BYTES = 256 << 20
+WALK_MODELS = ("deepwalk", "node2vec", "metapath2vec")
+WALK_CACHE_BYTES = 128 << 20
 # A prepared node takes 6 bytes and a little more, and the next episode's raw one takes 4.
 EPISODE_BYTES_PER_NODE = 10.5
 REMOTE_CHUNK_NODES = 1 << 21
@@ -50,9 +51,23 @@ def default_window(model: str) -> int:
     return 5 if model in ("deepwalk", "node2vec") else 3
 
 
+def row_floats(model: str, columns: int, padded: bool) -> int:
+    """A node's values in all of a model's tables."""
+    if model in WALK_MODELS:
+        # Its input and output vectors, and its visit rate.
+        return 2 * (padded_width(columns) if padded else columns) + 1
+    # Its vector, Adam's two moments, and the best vector so far.
+    return 4 * columns
+
+
 def held_partition_bytes(nodes: int, columns: int, units: int) -> int:
     """One input partition and two outputs of half its size, or with one unit both tables."""
     return 2 * math.ceil(nodes / units) * padded_width(columns) * 4
+
+
+def episode_row_bytes(nodes: int, columns: int, units: int) -> int:
+    """In 16 bits and both ways: the input table once, and the output table for each unit."""
+    return nodes * columns * 2 * 2 * (1 + units)
 
 
 def local_walk_plan(walks: int, walk_len: int, threads: int) -> Plan:
@@ -67,8 +82,7 @@ def shared_walk_plan(
     """As many episodes as traffic allows, and more partitions and episodes if memory needs them."""
     least_units = math.ceil(held_partition_bytes(nodes, columns, 1) / (_PARTITION_SHARE * memory))
     units = max(workers, least_units, 2)
-    # In 16 bits and both ways: the input table once, and the output table for each unit.
-    row_bytes = nodes * columns * 2 * 2 * (1 + units)
+    row_bytes = episode_row_bytes(nodes, columns, units)
     pairs = walks * walk_len * (win_size + 1)
     affordable = min(_MOST_EPISODES, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))

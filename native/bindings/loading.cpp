@@ -58,6 +58,16 @@ void bind_ids(nb::module_& module) {
   });
 }
 
+void bind_heap(nb::module_& module) {
+#ifdef __GLIBC__
+  module.def("share_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
+  module.def("return_freed_memory", [] { malloc_trim(0); }, WithoutGil());
+#else
+  module.def("share_one_heap", [] {});
+  module.def("return_freed_memory", [] {});
+#endif
+}
+
 void bind_packing(nb::module_& module) {
   nb::class_<EdgeLog>(module, "EdgeLog")
       .def(
@@ -90,14 +100,6 @@ void bind_packing(nb::module_& module) {
 
   module.def("has_weights", [](const EdgeBatch& batch) {
     return std::ranges::any_of(batch.weights, [](float w) { return w != 0 && w != 1; });
-  });
-
-  // glibc keeps what each thread has freed, so one stage's scratch would add to the next one's
-  // peak.
-  module.def("return_freed_memory", [] {
-#ifdef __GLIBC__
-    malloc_trim(0);
-#endif
   });
 
   module.attr("BIT_PADDING") = kBitPadding;
@@ -138,6 +140,7 @@ void bind_packing(nb::module_& module) {
 
 void bind_loading(nb::module_& module) {
   bind_ids(module);
+  bind_heap(module);
   bind_packing(module);
 }
 

@@ -1,0 +1,86 @@
+"""`shardwalk estimate --conf` against each role's measured peak, on jobs of different shapes."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+from generator import Shop
+from measure import cluster, print_header, print_machine, print_row, shardwalk, timed, write_config
+
+MIB = 1 << 20
+SHORT = {"walk_times": 1, "walk_len": 8, "output_format": "npy"}
+LIGHTGCN = {"model": "lightgcn", "epochs": 2, "output_format": "npy"}
+
+
+@dataclass(frozen=True)
+class Job:
+    shop: Shop
+    shape: tuple[int, int, int] | None
+    """Graph servers, parameter servers and workers, or None for one process."""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+DENSE, SPARSE = Shop.of(10_000_000, 100_000), Shop.of(4_000_000, 1_000_000)
+WEIGHTED, SMALL = Shop.of(5_000_000, 300_000, weighted=True), Shop.of(200_000, 10_000)
+MIDDLING = Shop.of(1_000_000, 200_000)
+JOBS = {
+    "small": Job(SMALL, (1, 1, 1), {"model": "metapath2vec", "walk_times": 10}),
+    "dense": Job(DENSE, (2, 2, 2), {"model": "metapath2vec", "walk_times": 3, "embed_size": 32}),
+    "sparse": Job(SPARSE, (2, 1, 2), {"model": "metapath2vec", **SHORT}),
+    "weighted": Job(WEIGHTED, (1, 2, 1), {"model": "deepwalk", "embed_size": 128, **SHORT}),
+    "node2vec": Job(WEIGHTED, (3, 0, 1), {"model": "node2vec", "q": 0.5, **SHORT}),
+    "long": Job(
+        DENSE, (1, 1, 1), {"model": "deepwalk", "walk_times": 12, "win_size": 1, "embed_size": 16}
+    ),
+    "alone": Job(SPARSE, None, {"model": "deepwalk", **SHORT}),
+    "sampled": Job(MIDDLING, (2, 2, 2), LIGHTGCN),
+    "bpr": Job(MIDDLING, (1, 1, 1), {**LIGHTGCN, "loss": "bpr", "embed_size": 32}),
+    "full": Job(MIDDLING, None, {**LIGHTGCN, "propagation": "full"}),
+}
+
+
+def compare(job: Job, edges: Path, folder: Path) -> dict[str, tuple[int, int]]:
+    """Each role's estimate, and the peak of its largest process."""
+    conf = write_config(folder, etype2files={"user2item": str(edges)}, **job.settings)
+    flags = ["--conf", conf, "--json", *(cluster(*job.shape) if job.shape else [])]
+    said = timed(shardwalk("estimate", *flags), folder).result
+    used = timed(shardwalk("run", *flags), folder).result
+    if not job.shape:
+        return {"one_process": (said["one_process_bytes"], used["run"]["peak_bytes"])}
+    measured = {
+        "graph_server": used["graph_servers"],
+        "param_server": used["param_servers"],
+        "worker": [worker["tally"]["usage"] for worker in used["workers"]],
+        "infer": [used["run"]],
+    }
+    return {
+        role: (said[role]["peak_bytes"], max(one["peak_bytes"] for one in usages))
+        for role, usages in measured.items()
+        if usages
+    }
+
+
+@click.command(help=__doc__)
+@click.argument("names", type=click.Choice(list(JOBS)), nargs=-1)
+def main(names: tuple[str, ...]) -> None:
+    roles = ("graph_server", "param_server", "worker", "infer", "one_process")
+    print_machine()
+    print_header("Job", *roles)
+    with tempfile.TemporaryDirectory() as name:
+        files: dict[Shop, Path] = {}
+        for job_name in names or JOBS:
+            job = JOBS[job_name]
+            if job.shop not in files:
+                files[job.shop] = job.shop.write(Path(name, f"edges-{len(files)}.tsv"))
+            cells = {
+                role: f"{used / MIB:.0f} ({said / used - 1:+.0%})"
+                for role, (said, used) in compare(job, files[job.shop], Path(name)).items()
+            }
+            print_row(job_name, *(cells.get(role, "") for role in roles))
+    print("\nMeasured MiB, and the estimate's error.")
+
+
+if __name__ == "__main__":
+    main()

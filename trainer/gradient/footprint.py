@@ -1,0 +1,129 @@
+"""What a gradient model adds to a job's footprint. It does not import torch."""
+
+import math
+import sys
+from functools import cached_property
+
+from graph_server.uploads import most_columns
+from shardwalk_core.arrays import MESSAGE_BYTES
+from shardwalk_core.footprint import MIB
+from shardwalk_core.job_footprint import JobFootprint
+from trainer.gradient.positives import GROUP_PAIRS
+from trainer.gradient.recipe import Recipe
+from trainer.gradient.schedule import FIRST_GUESS_EPOCHS
+from trainer.gradient.split import MOST_SOURCES
+from trainer.gradient.validation import MOST_CANDIDATES
+
+_TORCH_BYTES = 200 * MIB
+# Of one core, at 64 columns.
+_NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
+_ENTRY_BYTES = 40
+
+
+class GradientFootprint(JobFootprint):
+    @property
+    def serving(self) -> float:
+        return 4 * MIB + self._slice + 5 * min(MESSAGE_BYTES, self._slice)
+
+    @property
+    def row_traffic(self) -> float:
+        rows = self._step_rows / max(1, self.on.param_servers)
+        return 4 * MIB + 6 * min(MESSAGE_BYTES, rows * self._row) * self.on.workers
+
+    def training(self, local_graph: bool) -> float:
+        graph, recipe = self.graph, self._recipe
+        by_node = 28 * graph.nodes
+        batch = self._batch_nodes * self._row
+        if recipe.is_full:
+            return (
+                _TORCH_BYTES
+                + by_node
+                + batch
+                + _ENTRY_BYTES * graph.stored_edges
+                + 6 * graph.nodes * self._row
+            )
+        step = batch + self._row * (5 * self._distinct(self._batch_nodes) + 4 * self._step_rows)
+        judged = self._distinct(MOST_SOURCES + MOST_CANDIDATES)
+        rows, entries = self._reach(judged, 3)
+        validation = self._row * (rows + 3 * judged) + _ENTRY_BYTES * entries
+        return _TORCH_BYTES + by_node + max(step, validation)
+
+    @property
+    def exporting(self) -> float:
+        parts = 3 * self.part(self.on.param_servers)
+        return parts + 3 * self._slice + 12 * self.graph.nodes
+
+    @property
+    def train_nanoseconds(self) -> float:
+        recipe = self._recipe
+        spreading = self._step_rows * _NS_PER_SAMPLED_ROW
+        if recipe.is_full:
+            spreading = 2 * recipe.layers * self.graph.stored_edges * _NS_PER_FULL_EDGE
+        step = self._step_pairs * _NS_PER_PAIR + spreading
+        return self._steps * step * (0.5 + self.config.embed_size / 128)
+
+    @property
+    def wire_bytes(self) -> int:
+        # Rows go in 16 bits, there and back, and infer sends each layer to every graph server.
+        rows = self._step_rows * (self._row + 8) * bool(self.on.param_servers)
+        draws = 0 if self._recipe.is_full else self._reach(self._distinct(self._batch_nodes))[1]
+        layers = self._recipe.layers * self.graph.nodes * self._row * (self.on.graph_servers + 1)
+        return round(self._steps * (rows + 14 * draws) + layers)
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        shared = bool(self.on.param_servers)
+        # A job that insists on full propagation is sized even if it cannot fit.
+        memory = sys.maxsize if self.config.propagation == "full" else self.on.memory
+        return Recipe.of(self.config, self.graph.summary, shared, memory)
+
+    @property
+    def _row(self) -> int:
+        return 4 * self.config.embed_size
+
+    @property
+    def _slice(self) -> int:
+        """The columns that infer propagates at a time."""
+        return 4 * self.graph.nodes * min(self.config.embed_size, most_columns(self.graph.nodes))
+
+    @property
+    def _step_pairs(self) -> int:
+        pairs = self._recipe.batch_pairs
+        overlap = 2 * self.on.workers if self.on.param_servers else 1
+        return max(min(GROUP_PAIRS, pairs), pairs // overlap)
+
+    @property
+    def _steps(self) -> float:
+        epochs = self.config.epochs or FIRST_GUESS_EPOCHS
+        return epochs * self._recipe.epoch_groups * GROUP_PAIRS / self._step_pairs
+
+    @property
+    def _batch_nodes(self) -> float:
+        groups = math.ceil(self._step_pairs / GROUP_PAIRS)
+        return 2 * self._step_pairs + groups * self._recipe.negatives
+
+    @property
+    def _step_rows(self) -> float:
+        if self._recipe.is_full:
+            return self.graph.nodes
+        return self._reach(self._distinct(self._batch_nodes))[0]
+
+    def _reach(self, rows: float, first_factor: int = 1) -> tuple[float, float]:
+        """The rows that a sample around so many nodes takes in, and its draws."""
+        graph, fan_outs, draws = self.graph, self._recipe.fan_outs, 0.0
+        directions = sum(one.sources for one in graph.directions.values()) / graph.nodes
+        for layer in range(self._recipe.layers):
+            fan_out = fan_outs[min(layer, len(fan_outs) - 1)] * (1 if layer else first_factor)
+            draws += rows * directions * fan_out
+            # Draws repeat once they near a node's degree.
+            degree = graph.stored_edges / graph.nodes
+            rows = self._distinct(rows * (1 + _drawn(directions * fan_out, degree)))
+        return rows, draws
+
+    def _distinct(self, draws: float) -> float:
+        return _drawn(draws, self.graph.nodes)
+
+
+def _drawn(draws: float, choices: float) -> float:
+    """How many different ones turn up."""
+    return -choices * math.expm1(-draws / choices)
