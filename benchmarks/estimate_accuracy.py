@@ -24,7 +24,7 @@ class Job:
 
 DENSE, SPARSE = Shop.of(10_000_000, 100_000), Shop.of(4_000_000, 1_000_000)
 WEIGHTED, SMALL = Shop.of(5_000_000, 300_000, weighted=True), Shop.of(200_000, 10_000)
-MIDDLING = Shop.of(1_000_000, 200_000)
+MIDDLING = Shop.of(500_000, 100_000)
 JOBS = {
     "small": Job(SMALL, (1, 1, 1), {"model": "metapath2vec", "walk_times": 10}),
     "dense": Job(DENSE, (2, 2, 2), {"model": "metapath2vec", "walk_times": 3, "embed_size": 32}),

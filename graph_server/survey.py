@@ -79,8 +79,9 @@ class _Sample:
     ends: tuple[_End, _End]
 
 
-def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int = THOROUGH_EDGES) -> Survey:
+def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = None) -> Survey:
     """Reads about `most_edges`, shared out by size. The counts of a smaller input are exact."""
+    most_edges = most_edges or THOROUGH_EDGES
     names = sorted({end for r in inputs.edges for end in (r.source, r.destination)})
     tables = {name: _native.IdTable() for name in names}
     total = max(1, sum(source.size for source in inputs.edges.values()))

@@ -1,11 +1,11 @@
-"""Loads an edge file into GRAPE and walks it, and prints the seconds of each."""
+"""Loads an edge file into GRAPE, walks it, and prints how fast each was."""
 
 import json
 import os
 import sys
 import time
 
-path, threads, walk_len, cases = sys.argv[1:]
+path, threads, walks, walk_len, q = sys.argv[1:]
 os.environ["RAYON_NUM_THREADS"] = threads
 from ensmallen import Graph  # noqa: E402
 
@@ -22,11 +22,9 @@ graph = Graph.from_csv(
     load_edge_list_in_parallel=True,
     verbose=False,
 )
-result = {"load": time.perf_counter() - started}
-for name, (p, q, walks) in json.loads(cases).items():
-    started = time.perf_counter()
-    made = graph.random_walks(
-        quantity=walks, walk_length=int(walk_len), return_weight=1 / p, explore_weight=1 / q
-    )
-    result[name] = made.shape[0] * (made.shape[1] - 1) / (time.perf_counter() - started)
-print(json.dumps(result))
+loaded = time.perf_counter()
+made = graph.random_walks(
+    quantity=int(walks), walk_length=int(walk_len), explore_weight=1 / float(q)
+)
+steps = made.shape[0] * (made.shape[1] - 1) / (time.perf_counter() - loaded)
+print(json.dumps({"load": loaded - started, "steps": steps}))
