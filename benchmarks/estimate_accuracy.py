@@ -30,7 +30,7 @@ JOBS = {
     "dense": Job(DENSE, (2, 2, 2), {"model": "metapath2vec", "walk_times": 3, "embed_size": 32}),
     "sparse": Job(SPARSE, (2, 1, 2), {"model": "metapath2vec", **SHORT}),
     "weighted": Job(WEIGHTED, (1, 2, 1), {"model": "deepwalk", "embed_size": 128, **SHORT}),
-    "node2vec": Job(WEIGHTED, (3, 0, 1), {"model": "node2vec", "q": 0.5, **SHORT}),
+    "node2vec": Job(WEIGHTED, (3, 1, 3), {"model": "node2vec", "q": 0.5, **SHORT}),
     "long": Job(
         DENSE, (1, 1, 1), {"model": "deepwalk", "walk_times": 12, "win_size": 1, "embed_size": 16}
     ),

@@ -1,5 +1,6 @@
 """Keeps a process's shard in step with its input files."""
 
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from graph_server import cache
-from graph_server.files import content_digest, list_files, version_digest
+from graph_server.files import InputFile, content_digest, list_files, version_digest
 from graph_server.load import Allocator, Placement, load
 from graph_server.room import Room, SpillFolder
 from graph_server.sources import Inputs, inputs_of, reading_settings
@@ -131,7 +132,13 @@ class Holder:
         config, placement = self.config, self.placement
         path = room.spills.path / f"shard-{placement.server_id}-of-{placement.servers}.bin"
         names = [*config.etype2files, *config.ntype2files]
-        key = digest([names, self._version, placement, reading_settings(config)])
+        version = self._version
+        if unstamped := next((file for file in self._files() if not _is_stamped(file)), None):
+            log.warning(
+                "%s has no date or ETag to show a change, so it is read again.", unstamped.path
+            )
+            version = secrets.token_hex(8)
+        key = digest([names, version, placement, reading_settings(config)])
         with writing_to(path.parent, "cache_dir"):
             if (store := cache.read_shard(path, key)) is None:
                 with cache.sole_writer(path):
@@ -153,6 +160,14 @@ class Holder:
         assert store is not None
         return store
 
+    def _files(self) -> list[InputFile]:
+        paths = [*self.config.etype2files.values(), *self.config.ntype2files.values()]
+        return [file for path in paths for file in list_files(path)]
+
     def _current_version(self) -> str:
         paths = [*self.config.etype2files.values(), *self.config.ntype2files.values()]
         return digest([version_digest(list_files(path)) for path in paths])
+
+
+def _is_stamped(file: InputFile) -> bool:
+    return any(mark != "None" for mark in file.version.split())

@@ -8,7 +8,7 @@ from shardwalk_core.graph_size import DirectionSize, GraphSize, feeds_of
 MIB = 1 << 20
 # Python, numpy and our own modules. A process that uses the network also has gRPC.
 PROCESS_BYTES = 46 * MIB
-NETWORK_BYTES = 14 * MIB
+NETWORK_BYTES = 18 * MIB
 _READER_BYTES = 7 * MIB
 _LIST_START_BYTES, _ALIAS_BYTES = 16, 8
 # An id table's 16-byte slots are between a third and a half full.

@@ -76,12 +76,15 @@ class JobFootprint:
 
     @cached_property
     def param_server(self) -> int:
-        return round(SERVER_BYTES + self.tables(max(1, self.on.param_servers)) + self.row_traffic)
+        tables = self.tables(max(1, self.on.param_servers))
+        return round(SERVER_BYTES + tables + max(self.parts, self.row_traffic))
 
     @cached_property
     def worker(self) -> int:
-        own = 0 if self.on.param_servers else self.tables(1)
-        return round(SERVER_BYTES + own + self.training(local_graph=False))
+        training = self.training(local_graph=False)
+        if not self.on.param_servers:
+            training = self.tables(1) + _in_turn(training, self.parts)
+        return round(SERVER_BYTES + training)
 
     @cached_property
     def infer(self) -> int:
@@ -90,21 +93,22 @@ class JobFootprint:
     @cached_property
     def one_process(self) -> int:
         alone = replace(self, on=replace(self.on, graph_servers=1, param_servers=0, workers=1))
-        shard, training = alone.shard, alone.tables(1) + alone.training(local_graph=True)
-        return round(
-            PROCESS_BYTES + max(shard.loading, shard.resident + max(training, alone.exporting))
-        )
+        training = alone.tables(1) + _in_turn(alone.training(local_graph=True), alone.parts)
+        working = alone.shard.resident + max(training, alone.exporting)
+        return round(PROCESS_BYTES + max(alone.shard.loading, working))
 
     def tables(self, servers: int) -> float:
-        """One server's rows and their ids, and the part of a checkpoint that it is writing."""
+        """One server's rows, and their ids."""
         row = 4 * sizing.row_floats(self.config.model, self.config.embed_size, padded=True)
-        rows = math.ceil(self.graph.nodes / servers)
-        return rows * (row + self.graph.id_length + 8) + 3 * self.part(servers)
+        return math.ceil(self.graph.nodes / servers) * (row + self.graph.id_length + 8)
 
-    def part(self, servers: int) -> float:
-        """The largest part of a checkpoint."""
-        rows = min(max(self.graph.types.values()), self.graph.nodes / max(1, servers))
-        return min(PART_BYTES, self.checkpoint * rows / self.graph.nodes)
+    @property
+    def parts(self) -> float:
+        """To write or read a checkpoint: three copies of a part, and what lingers of the last."""
+        own = self.checkpoint / max(1, self.on.param_servers)
+        of_a_type = self.checkpoint * max(self.graph.types.values()) / self.graph.nodes
+        part = min(PART_BYTES, own, of_a_type)
+        return 3 * part + min(1.5 * part, own - part)
 
     @property
     def serving(self) -> float:
@@ -122,7 +126,7 @@ class JobFootprint:
 
     @property
     def exporting(self) -> float:
-        return 4 * self.part(self.on.param_servers)
+        return self.parts
 
     @property
     def checkpoint(self) -> int:
@@ -157,3 +161,8 @@ class JobFootprint:
     @property
     def wire_bytes(self) -> int:
         return 0
+
+
+def _in_turn(first: float, second: float) -> float:
+    """The peak of two stages, of which the second reuses only part of what the first freed."""
+    return max(first, second) + min(first, second) / 2

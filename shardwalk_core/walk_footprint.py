@@ -20,18 +20,18 @@ class WalkFootprint(JobFootprint):
     def serving(self) -> float:
         on, chunk = self.on, self._chunk_nodes(local_graph=False)
         chunks = math.ceil(self._episode_nodes / chunk / on.graph_servers)
-        calls = min(2 * chunks, max(2, self.threads(on.workers) // 4))
+        calls = min(chunks, max(2, self.threads(on.workers) // 4))
         # A call's walks are copied from the walker to a message, and from there to the wire.
-        walks = calls * chunk * 4 * 4
+        walks = calls * chunk * 14
         routing = calls * chunk * (4 + 80 / self.config.walk_len) * (on.graph_servers > 1)
         kept = min(sizing.WALK_CACHE_BYTES, 4 * chunk * calls) * (on.workers > 1)
-        return 4 * MIB + walks + routing + kept + self._id_traffic
+        return walks + routing + kept + self._id_traffic
 
     @property
     def row_traffic(self) -> float:
         rows = self.graph.nodes / max(1, self.on.param_servers) / self._units
         message = min(MESSAGE_BYTES, rows * self.config.embed_size * 4)
-        return 4 * MIB + 6 * message * self.on.workers + self._id_traffic
+        return 3 * message * self.on.workers
 
     def training(self, local_graph: bool) -> float:
         nodes, columns = self.graph.nodes, self.config.embed_size
@@ -42,10 +42,11 @@ class WalkFootprint(JobFootprint):
         )
         walks = self._episode_nodes * (6.2 if local_graph else sizing.EPISODE_BYTES_PER_NODE)
         fetches = threads if local_graph else self.on.graph_servers * max(2, threads // 4)
-        arriving = min(fetches * self._chunk_nodes(local_graph), self._episode_nodes) * 12
-        moving = 4 * min(MESSAGE_BYTES, rows / 2) * self.on.param_servers
+        arriving = min(fetches * self._chunk_nodes(local_graph), self._episode_nodes) * 6
+        outputs = rows / (2 if self._units == 1 else 4)
+        moving = 4 * min(MESSAGE_BYTES * self.on.param_servers, outputs)
         # Visit rates, and the tables that negatives are drawn from.
-        return 4 * MIB + held + walks + arriving + moving + 20 * nodes + self._id_traffic
+        return 4 * MIB + held + walks + arriving + moving + 28 * nodes + self._id_traffic
 
     @property
     def train_nanoseconds(self) -> float:
@@ -91,7 +92,7 @@ class WalkFootprint(JobFootprint):
 
     @property
     def _id_traffic(self) -> float:
-        return 3 * min(MESSAGE_BYTES, self.graph.nodes * (self.graph.id_length + 8))
+        return 5 * min(MESSAGE_BYTES, self.graph.nodes * (self.graph.id_length + 8) / 2)
 
     def _chunk_nodes(self, local_graph: bool) -> float:
         most = sizing.LOCAL_CHUNK_NODES if local_graph else sizing.REMOTE_CHUNK_NODES

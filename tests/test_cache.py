@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -191,3 +192,13 @@ def test_min_count_keeps_weights_says_what_it_left_out_and_is_in_the_fingerprint
     assert "left out 1 a node in fewer than 2 edges, and 1 that then had no edge" in caplog.text
     assert len({load_edges(edges, min_count=n).fingerprint for n in (1, 2, 3)}) == 3
     assert graph_settings(config_of(min_count=2)) != graph_settings(config_of())
+
+
+def test_a_store_that_cannot_show_a_change_is_always_read_again(loads, monkeypatch):
+    write_edges("edges.tsv", EDGES)
+    real = holder.list_files
+    monkeypatch.setattr(
+        holder, "list_files", lambda path: [replace(f, version="None None") for f in real(path)]
+    )
+    assert Graph.load(cached()).summary == Graph.load(cached()).summary
+    assert len(loads) == 2

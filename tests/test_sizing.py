@@ -165,11 +165,11 @@ def test_a_sample_projects_the_edges_the_nodes_and_the_lists(form):
 
 
 def test_a_graph_of_twice_the_limit_is_refused_with_a_count_of_servers_that_fits(processes):
-    Shop.of(9_000_000, 1000, weighted=True).write(Path("edges.tsv"))
+    Shop.of(10_500_000, 1000, weighted=True).write(Path("edges.tsv"))
     write_config(etype2files=FILES, threads=1, walk_times=1)
     limit, flags = 110 * MIB, ["--conf", "job.yaml", "--ip_config", write_ip_list()]
     refusal = command("graph_server", *flags, code=2, preexec_fn=limited_to(limit)).stderr
-    assert need_and_limit(refusal)[0] > 1.9 * limit == 1.9 * need_and_limit(refusal)[1]
+    assert need_and_limit(refusal)[0] > 2 * limit == 2 * need_and_limit(refusal)[1]
     alone = shardwalk("run", *flags[:2], code=2, preexec_fn=limited_to(limit)).stderr
     assert "one process needs" in alone and "graph servers and 1 parameter server" in alone
 
@@ -203,7 +203,7 @@ def test_one_process_counts_the_model_and_a_server_does_not(monkeypatch):
 
 def test_with_a_cache_the_lists_need_not_fit(monkeypatch):
     Shop.of(2_000_000, 1000, weighted=True).write(Path("edges.tsv"))
-    monkeypatch.setattr(room, "allowed_memory", lambda: 85 * MIB)
+    monkeypatch.setattr(room, "allowed_memory", lambda: 89 * MIB)
     settings = {"etype2files": FILES, "threads": 1, "walk_times": 1}
     with pytest.raises(UserError, match="set cache_dir, to run from disk"):
         Holder(config_of(**settings), 0, 1).load()
@@ -240,7 +240,7 @@ def test_node2vec_around_a_hub_stays_near_its_estimate():
 
 def test_a_cluster_is_near_its_estimate_and_keeps_nothing_in_shared_memory(processes):
     """Containers often have only 64 MB of that."""
-    conf = write_config(embed_size=512, walk_times=10, threads=1)
+    conf = write_config(embed_size=128, walk_times=30, threads=1)
     servers = processes.cluster(1, 1)
     worker, maps = processes.worker().wait_for("Joined"), ""
     for process in (worker, *servers):

@@ -14,16 +14,17 @@ from trainer.gradient.schedule import FIRST_GUESS_EPOCHS
 from trainer.gradient.split import MOST_SOURCES
 from trainer.gradient.validation import MOST_CANDIDATES
 
-_TORCH_BYTES = 200 * MIB
+# torch's libraries once they have run, and a validation's fixed scratch.
+_TORCH_BYTES = 325 * MIB
 # Of one core, at 64 columns.
-_NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
+_NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 5000, 20, 500
 _ENTRY_BYTES = 40
 
 
 class GradientFootprint(JobFootprint):
     @property
     def serving(self) -> float:
-        return 4 * MIB + self._slice + 5 * min(MESSAGE_BYTES, self._slice)
+        return 6 * MIB + self._slice + 5 * min(MESSAGE_BYTES, self._slice)
 
     @property
     def row_traffic(self) -> float:
@@ -40,7 +41,7 @@ class GradientFootprint(JobFootprint):
                 + by_node
                 + batch
                 + _ENTRY_BYTES * graph.stored_edges
-                + 6 * graph.nodes * self._row
+                + 10 * graph.nodes * self._row
             )
         step = batch + self._row * (5 * self._distinct(self._batch_nodes) + 4 * self._step_rows)
         judged = self._distinct(MOST_SOURCES + MOST_CANDIDATES)
@@ -50,8 +51,7 @@ class GradientFootprint(JobFootprint):
 
     @property
     def exporting(self) -> float:
-        parts = 3 * self.part(self.on.param_servers)
-        return parts + 3 * self._slice + 12 * self.graph.nodes
+        return self.parts + 2.5 * self._slice + 12 * self.graph.nodes
 
     @property
     def train_nanoseconds(self) -> float:
