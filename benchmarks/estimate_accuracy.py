@@ -22,22 +22,18 @@ class Job:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-DENSE, SPARSE = Shop.of(10_000_000, 100_000), Shop.of(4_000_000, 1_000_000)
-WEIGHTED, SMALL = Shop.of(5_000_000, 300_000, weighted=True), Shop.of(200_000, 10_000)
-MIDDLING = Shop.of(500_000, 100_000)
+# The calculator's allowances were fitted on other jobs than these.
+DENSE, SPARSE = Shop.of(6_000_000, 50_000), Shop.of(2_000_000, 500_000)
+WEIGHTED, SMALL = Shop.of(3_000_000, 150_000, weighted=True), Shop.of(200_000, 60_000)
 JOBS = {
-    "small": Job(SMALL, (1, 1, 1), {"model": "metapath2vec", "walk_times": 10}),
-    "dense": Job(DENSE, (2, 2, 2), {"model": "metapath2vec", "walk_times": 3, "embed_size": 32}),
-    "sparse": Job(SPARSE, (2, 1, 2), {"model": "metapath2vec", **SHORT}),
-    "weighted": Job(WEIGHTED, (1, 2, 1), {"model": "deepwalk", "embed_size": 128, **SHORT}),
-    "node2vec": Job(WEIGHTED, (3, 1, 3), {"model": "node2vec", "q": 0.5, **SHORT}),
-    "long": Job(
-        DENSE, (1, 1, 1), {"model": "deepwalk", "walk_times": 12, "win_size": 1, "embed_size": 16}
-    ),
-    "alone": Job(SPARSE, None, {"model": "deepwalk", **SHORT}),
-    "sampled": Job(MIDDLING, (2, 2, 2), LIGHTGCN),
-    "bpr": Job(MIDDLING, (1, 1, 1), {**LIGHTGCN, "loss": "bpr", "embed_size": 32}),
-    "full": Job(MIDDLING, None, {**LIGHTGCN, "propagation": "full"}),
+    "dense": Job(DENSE, (2, 1, 2), {"model": "metapath2vec", "walk_times": 4, "embed_size": 48}),
+    "sparse": Job(SPARSE, (1, 2, 1), {"model": "metapath2vec", **SHORT}),
+    "weighted": Job(WEIGHTED, (1, 1, 2), {"model": "deepwalk", "embed_size": 128, **SHORT}),
+    "node2vec": Job(WEIGHTED, (3, 1, 1), {"model": "node2vec", "q": 0.5, **SHORT}),
+    "alone": Job(SPARSE, None, {"model": "deepwalk", "embed_size": 32, **SHORT}),
+    "sampled": Job(SMALL, (2, 1, 1), LIGHTGCN),
+    "bpr": Job(SMALL, (1, 2, 1), {**LIGHTGCN, "loss": "bpr", "embed_size": 96}),
+    "full": Job(SMALL, None, {**LIGHTGCN, "propagation": "full"}),
 }
 
 

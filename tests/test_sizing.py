@@ -165,13 +165,12 @@ def test_a_sample_projects_the_edges_the_nodes_and_the_lists(form):
 
 
 def test_a_graph_of_twice_the_limit_is_refused_with_a_count_of_servers_that_fits(processes):
-    Shop.of(10_500_000, 1000, weighted=True).write(Path("edges.tsv"))
+    block = "".join(f"{n % 499}\t{n % 503}\t2\n" for n in range(100_000))
+    Path("edges.tsv").write_text(105 * block)
     write_config(etype2files=FILES, threads=1, walk_times=1)
     limit, flags = 110 * MIB, ["--conf", "job.yaml", "--ip_config", write_ip_list()]
     refusal = command("graph_server", *flags, code=2, preexec_fn=limited_to(limit)).stderr
     assert need_and_limit(refusal)[0] > 2 * limit == 2 * need_and_limit(refusal)[1]
-    alone = shardwalk("run", *flags[:2], code=2, preexec_fn=limited_to(limit)).stderr
-    assert "one process needs" in alone and "graph servers and 1 parameter server" in alone
 
     write_ip_list(int(re.search(r"fits on (\d+) graph servers", refusal)[1]))
     server = processes.server("graph_server", 0, preexec_fn=limited_to(limit)).wait_for("is ready")
@@ -197,12 +196,12 @@ def test_one_process_counts_the_model_and_a_server_does_not(monkeypatch):
     write_edges("edges.tsv", [(n, n) for n in range(10_000)])
     config = config_of(etype2files=FILES, embed_size=4096, cache_dir="cache")
     assert Holder(config, 0, 1).load().stored_edges == 20_000
-    with pytest.raises(UserError, match=r"one process needs .* \d parameter servers"):
-        Holder(config).load()
+    refusal = shardwalk("run", "--conf", "job.yaml", code=2, preexec_fn=limited_to(300 * MIB))
+    assert re.search(r"one process needs .* \d parameter servers", refusal.stderr)
 
 
 def test_with_a_cache_the_lists_need_not_fit(monkeypatch):
-    Shop.of(2_000_000, 1000, weighted=True).write(Path("edges.tsv"))
+    Path("edges.tsv").write_text(20 * "".join(f"{n % 499}\t{n % 503}\t2\n" for n in range(100_000)))
     monkeypatch.setattr(room, "allowed_memory", lambda: 89 * MIB)
     settings = {"etype2files": FILES, "threads": 1, "walk_times": 1}
     with pytest.raises(UserError, match="set cache_dir, to run from disk"):
