@@ -19,9 +19,15 @@ from shardwalk_core.units import count_text, parse_count, size_text
 # As short as still finds the communities.
 MODELS = {
     "metapath2vec": {"walk_times": 3, "walk_len": 12, "embed_size": 32},
-    "lightgcn": {"max_time": 40, "embed_size": 32, "sample_num_list": [3], "neg_num": 64},
+    "lightgcn": {
+        "max_time": 90,
+        "lr": 0.08,
+        "embed_size": 32,
+        "sample_num_list": [3],
+        "neg_num": 64,
+    },
 }
-QUERIES = 2000
+QUERIES = 1000
 
 
 def hit_rates(shop: Shop, folder: Path) -> tuple[float, float]:
@@ -43,7 +49,8 @@ def hit_rates(shop: Shop, folder: Path) -> tuple[float, float]:
 @click.command(help=__doc__)
 @click.option("--edges", type=parse_count, default="100M")
 @click.option("--file", type=Path, help="Keep the edges here, and use them if they are there.")
-def main(edges: int, file: Path | None) -> None:
+@click.argument("models", type=click.Choice(list(MODELS)), nargs=-1)
+def main(edges: int, file: Path | None, models: tuple[str, ...]) -> None:
     shop = Shop.of(edges, edges // 100)
     print_machine()
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as servers:
@@ -64,8 +71,8 @@ def main(edges: int, file: Path | None) -> None:
 
         columns = ("Pairs", "Workers' CPU seconds", "Nearest item", "A user's best item")
         print_header("Model", *columns, "Graph server's peak so far", "B a stored edge")
-        for model, settings in MODELS.items():
-            write_config(folder, model=model, threads=1, **shared, **settings)
+        for model in models or MODELS:
+            write_config(folder, model=model, threads=1, **shared, **MODELS[model])
             result = timed(shardwalk("run", "--conf", conf, "--workers", 2, *where), folder).result
             seconds = sum(one["tally"]["usage"]["cpu_seconds"] for one in result["workers"])
             rates = (f"{rate:.3f}" for rate in hit_rates(shop, Path(result["embeddings"])))

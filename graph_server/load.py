@@ -173,7 +173,8 @@ class _Packing:
         if owned.max(initial=0) > _native.NO_ROW:
             cause = f"one node has {int(owned.max()):,} edges, and the limit is {_native.NO_ROW:,}"
             raise UserError(direction, cause, "Merge repeated edges into weights.")
-        return _native.plan_lists(owned, self.types[direction.destination].rows.count)
+        # Every step of a walk reads this at random, and numpy puts its own arrays on huge pages.
+        return _native.plan_lists(owned, self.types[direction.destination].rows.count).copy()
 
     def _pack(
         self, direction: Relation, starts: Counts, ownership: Ownership, summary: GraphSummary
