@@ -16,12 +16,11 @@ from shardwalk_core.embeddings import read_vectors
 from shardwalk_core.ranking import unit_rows
 from shardwalk_core.units import count_text, parse_count, size_text
 
-# As short as still finds the communities.
+# Short, to keep the run to a few minutes.
 MODELS = {
     "metapath2vec": {"walk_times": 3, "walk_len": 12, "embed_size": 32},
     "lightgcn": {
-        "max_time": 90,
-        "lr": 0.08,
+        "max_time": 40,
         "embed_size": 32,
         "sample_num_list": [3],
         "neg_num": 64,
