@@ -7,6 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_limits
+
+# These fits are so small that threads only slow them.
+threadpool_limits(1)
 
 Vectors = dict[str, NDArray[np.float32]]
 
