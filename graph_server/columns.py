@@ -123,7 +123,9 @@ def choose_columns(head: Head, wanted: Wanted, place: str) -> Columns:
 
 def _node_columns(head: Head, wanted: Wanted) -> Columns:
     """A node file is read as edges from each id to itself, where the type is the wanted one."""
-    kind = next((at for at, name in enumerate(head.names) if stem(name) in _TYPE_NAMES), 0)
+    type_is_second = wanted.types[0] in set(head.values(1)) - set(head.values(0))
+    named = (at for at, name in enumerate(head.names) if stem(name) in _TYPE_NAMES)
+    kind = next(named, int(type_is_second and len(set(head.values(1))) < len(set(head.values(0)))))
     others = [at for at in range(max(2, head.width)) if at != kind]
     node = next((at for at in others if head.names[at:] and is_id_name(head.names[at])), others[0])
     return Columns(node, node, None, (kind, wanted.types[0]))

@@ -126,9 +126,10 @@ class TableEdges:
             self._say(WARNING, table.file.path, f"{doubt}.")
 
     def _report(self, totals: Totals) -> None:
-        if totals.unwanted and not self._wanted.is_nodes:
+        if totals.unwanted:
             rows = plural(totals.taken + totals.unwanted, "row")
-            self._say(INFO, self._name, f"took {totals.taken:,} of {rows}.")
+            kind = f", for the type {self._wanted.types[0]}" * self._wanted.is_nodes
+            self._say(INFO, self._name, f"took {totals.taken:,} of {rows}{kind}.")
         if totals.bad:
             shown = "".join(f"\n  {bad.place}: {bad.cause}" for _, bad in totals.examples)
             self._say(WARNING, self._name, f"skipped {plural(totals.bad, 'bad line')}:{shown}")

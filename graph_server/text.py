@@ -153,7 +153,10 @@ class TextTable:
                 f"a quote does not close its field in {line}",
                 "Put the whole field in quotes, and double each quote inside it.",
             ),
-            BadLine.Cause.MISSING_VALUE: (f"an id is missing in {line}", "Remove the line."),
+            BadLine.Cause.MISSING_VALUE: (
+                f"an id is missing in {line}",
+                "Remove the line, or start it with `# ` if it is a title or a remark.",
+            ),
             BadLine.Cause.LONG_ID: (
                 f"an id is longer than {LONGEST_ID:,} bytes in {line}",
                 "Check that these are the right columns.",

@@ -59,8 +59,12 @@ def parse(text: str, place: str) -> tuple[Value, dict[str, int]]:
         return (convert(root, "", 0) if root else None), lines
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
+        remedy = "Write `key: value` lines, indent with spaces, and quote a value that holds `: `."
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            remedy = f"Line {line} has a no-break space, as web pages do. Type a plain one."
         raise UserError(
             f"{place}, line {mark.line + 1}" if mark else place,
             f"this is not YAML that can be read: {getattr(error, 'problem', error)}",
-            "Write `key: value` lines, indent with spaces, and quote a value that holds `: `.",
+            remedy,
         ) from None

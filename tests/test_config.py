@@ -61,6 +61,7 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
         (HEAD + "columns: {u2j: [1, 2]}", "not in etype2files. Did you mean u2i?"),
         (HEAD + "where: {u2i: kind != buy}", "Write column=value"),
         (HEAD + "save_dir: s3://shop/a", "line 3: save_dir is a URL"),
+        (HEAD + "seed:\xa01\nlr: 1", "Line 3 has a no-break space"),
         (HEAD + "\tseed: 1", "line 3: this is not YAML"),
         ("model: deepwork\netype2files: {u2i: a}", "Did you mean deepwalk?"),
         ("model: deepwalk\netype2files: {clicks: a}", "'clicks' is not a relation's name"),

@@ -186,6 +186,7 @@ def test_a_block_may_end_anywhere(monkeypatch):
     [
         "user\tu1\nuser\tu9\ts 1:583,2:697\nitem\t99\n",
         '\ufeffAll nodes\r\n\r\ntype;id\r\n"user";"u9";\r\nitem;99',
+        "u9 user\nu1 user\n99 item\n",
         "id,node_type\nu9,user\n99,item\n",
     ],
 )
