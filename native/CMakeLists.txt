@@ -11,8 +11,6 @@ function(add_kernels set lanes)
   target_compile_features(kernels_${set} PRIVATE cxx_std_20)
   target_compile_definitions(kernels_${set} PRIVATE SHARDWALK_SET=${set} SHARDWALK_LANES=${lanes})
   target_compile_options(kernels_${set} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
-  # clang drops `aligned` from an alias of a vector type, and would then use aligned loads.
-  target_compile_options(kernels_${set} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fmax-type-align=4>)
   set_target_properties(kernels_${set} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_sources(shardwalk_native PRIVATE $<TARGET_OBJECTS:kernels_${set}>)
 endfunction()

@@ -77,11 +77,10 @@ def make_config(
     def located(files: dict[str, str]) -> dict[str, str]:
         return {name: locate_input(path, folders) for name, path in files.items()}
 
-    for key in ("save_dir", "log_dir", "cache_dir", "warm_start_from"):
+    for key in ("save_dir", "log_dir", "cache_dir"):
         if is_url(getattr(config, key) or ""):
             remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
             raise UserError(place_of(key), f"{key} is a URL", remedy)
-    start = config.warm_start_from
     return replace(
         config,
         etype2files=located(config.etype2files),
@@ -91,7 +90,6 @@ def make_config(
         output_dir=_absolute(config.output_dir),
         log_dir=_absolute(config.log_dir),
         cache_dir=config.cache_dir and _absolute(config.cache_dir),
-        warm_start_from=start if start in (None, "latest") else _absolute(str(start)),
     )
 
 

@@ -204,13 +204,6 @@ class Config(Settings, frozen=True):
         Meta(description="The highest learning rate. By default, the model's own."),
     ] = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seeds all that is random.")] = 0
-    warm_start_from: Annotated[
-        str | None,
-        Meta(description="Start from a checkpoint, an embeddings folder, or `latest`."),
-    ] = None
-    freeze: Annotated[
-        list[str], Meta(description="Types whose warm-started vectors stay as they are.")
-    ] = []
 
     max_time: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,

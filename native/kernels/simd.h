@@ -13,10 +13,13 @@ constexpr size_t kLanes = SHARDWALK_LANES;
 constexpr size_t kLineFloats = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-inline Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }
-inline void store(float* to, Floats value) { *reinterpret_cast<UnalignedFloats*>(to) = value; }
+inline Floats load(const float* from) {
+  Floats value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+inline void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
 inline Floats splat(float value) { return value - Floats{}; }
 
 // Each lane with bit kHalf clear gets two lanes of a, and each other lane two of b.
