@@ -303,7 +303,7 @@ def test_test_data_never_steers_training():
 def test_a_run_stops_once_validation_levels_off():
     rising = [0.1 * 1.02**epoch for epoch in range(10)]
     assert schedule.next_total(rising, done=100, total=120, epoch_size=10) > 150
-    total = schedule.next_total([*rising[:-1], 0.1, 0.11, 0.1, 0.1], done=130, total=240, epoch_size=10)
+    total = schedule.next_total([*rising, 0.1, 0.11, 0.1], done=130, total=240, epoch_size=10)
     assert total == 195
     assert schedule.cools_at(130, total)
     assert [schedule.rate_share(item, total) for item in (0, 195)] == [1, 0]

@@ -41,9 +41,8 @@ Encoder = Callable[[torch.Tensor, list[Hop], Pool], torch.Tensor]
 RATES = {"softmax": 0.02, "bpr": 0.02}
 MOMENTUM = 0.9
 FIRST_TEMPERATURE = 0.12
-# Ranking is best above the temperature that makes held-out edges likeliest: by 1.1 to 1.4 times
-# on the validation splits that were tried.
-WARMTH = 1.25
+# Ranking is best a little above the temperature that makes held-out edges likeliest.
+WARMTH = 1.1
 _TEMPERATURES = (0.04, 1.0)
 BPR_PENALTY = 1e-4
 _INIT_SCALE = 0.1 * math.sqrt(3)
