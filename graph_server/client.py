@@ -57,8 +57,9 @@ class Graph:
                 raise UserError(server, cause, "Every graph server must read the same edge files.")
 
     @staticmethod
-    def load(config: Config, inputs: Inputs | None = None) -> "Graph":
-        holder = Holder(config)
+    def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "Graph":
+        """With `trains`, there must be room for the model's tables too."""
+        holder = Holder(config, trains=trains)
         holder.load(inputs)
         service = GraphService(holder, Host())
         return Graph([Direct(service)], [service.describe(pb.DescribeRequest())])

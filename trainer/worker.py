@@ -39,7 +39,7 @@ _HEARTBEATS_MISSED = 6
 def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
     """Also returns the graph, so that what follows need not load it again."""
     require_trainable(config.model)
-    graph = Graph.load(config, inputs)
+    graph = Graph.load(config, inputs, trains=True)
     log.info("Graph: %s", graph.summary)
     return train_with_own_rows(config, graph), graph
 
