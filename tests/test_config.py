@@ -31,7 +31,6 @@ def load(text, *overrides):
         ("columns: a, b", "columns", {"u2i": ["a", "b"]}),
         ("output_dir: s3://shop/out", "output_dir", "s3://shop/out"),
         ("output_dir: file:///srv/out", "output_dir", "/srv/out"),
-        ("warm_start_from: latest", "warm_start_from", "latest"),
         ("lr: null", "lr", None),
         ("seed: 9223372036854775807", "seed", 2**63 - 1),
         ("meta_path: u2i-i2u; i2u-u2i", "meta_path", ["u2i-i2u", "i2u-u2i"]),
@@ -121,8 +120,7 @@ def test_steps_that_do_not_join_are_refused_before_loading():
 
 def test_folders_that_are_no_inputs_are_relative_to_the_working_folder():
     Path("confs").mkdir()
-    config = config_of(name="confs/job.yaml", cache_dir="cache", warm_start_from="old")
-    assert [config.cache_dir, config.warm_start_from] == [
+    config = config_of(name="confs/job.yaml", cache_dir="cache")
         f"{Path.cwd()}/{n}" for n in ("cache", "old")
     ]
 
