@@ -22,7 +22,9 @@ def write_files(folder: Path, edges: int) -> dict[str, Path]:
     table = pa.table({name: chance.integers(0, edges // 50, edges) for name in ("user", "item")})
     names = ("edges.tsv", "edges.parquet", "edges.tsv.gz", "quoted.csv")
     tsv, parquet, packed, quoted = (folder / name for name in names)
-    pyarrow.csv.write_csv(table, tsv, pyarrow.csv.WriteOptions(False, delimiter="\t"))
+    pyarrow.csv.write_csv(
+        table, tsv, pyarrow.csv.WriteOptions(include_header=False, delimiter="\t")
+    )
     pyarrow.parquet.write_table(table, parquet)
     packed.write_bytes(gzip.compress(tsv.read_bytes(), 1))
     pyarrow.csv.write_csv(table, quoted, pyarrow.csv.WriteOptions(quoting_style="all_valid"))

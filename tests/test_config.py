@@ -121,8 +121,7 @@ def test_steps_that_do_not_join_are_refused_before_loading():
 def test_folders_that_are_no_inputs_are_relative_to_the_working_folder():
     Path("confs").mkdir()
     config = config_of(name="confs/job.yaml", cache_dir="cache")
-        f"{Path.cwd()}/{n}" for n in ("cache", "old")
-    ]
+    assert config.cache_dir == f"{Path.cwd()}/cache"
 
 
 def test_the_page_of_keys_is_current():
