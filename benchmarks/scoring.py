@@ -64,6 +64,6 @@ def amazon_auc(data: Path, vectors: Vectors) -> float:
     ]
     by_relation = [
         [(label, a @ b) for relation, label, a, b in pairs if relation == name]
-        for name in ("ra", "rb")
+        for name in {pair[0] for pair in pairs}
     ]
     return float(np.mean([roc_auc_score(*zip(*scored, strict=True)) for scored in by_relation]))
