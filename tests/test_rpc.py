@@ -160,7 +160,9 @@ def field_values(field, known):
     else:
         one = {
             field.TYPE_STRING: st.sampled_from(["", "t", "..", "../job", "x" * 300]),
-            field.TYPE_BYTES: st.binary(max_size=9) | st.sampled_from([b"\xff" * 8, b"{}", b"[]"]),
+            # Six bytes would be a whole row, and might make a request that is sound.
+            field.TYPE_BYTES: st.binary(max_size=5) | st.sampled_from([b"\xff" * 8, b"{}", b"[]"]),
+            field.TYPE_ENUM: st.sampled_from([0, 1, 2, 99]),
             field.TYPE_BOOL: st.booleans(),
             field.TYPE_FLOAT: st.sampled_from([0, 1, -1, float("nan"), float("inf")]),
         }.get(field.type, st.sampled_from([0, 1, 2, 24, 799, 800, 65_535, 2**32 - 1]))
@@ -202,10 +204,9 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
         ]
         refused = set()
 
-        @settings(max_examples=500)
+        @settings(max_examples=30)
         @given(st.data())
-        def call_with_nonsense(data):
-            remote, method = data.draw(st.sampled_from(calls))
+        def call_with_nonsense(remote, method, data):
             try:
                 remote.call(method.name, data.draw(messages(method.input_type, known)))
             except (ShardwalkError, Superseded) as error:
@@ -213,7 +214,8 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
                 assert not isinstance(error, rpc.Unreachable)
                 refused.add(method.name)
 
-        call_with_nonsense()
+        for remote, method in calls:
+            call_with_nonsense(remote, method)
         assert refused >= {"Walks", "Ask", "Pull", "Overwrite", "Push", "Save", "ReadPart", "Join"}
         with pytest.raises(JobError, match="Open failed"):
             rows.servers[0].call("Open", params_pb2.OpenRequest(generation="h", layout=b"{"))
