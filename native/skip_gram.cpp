@@ -28,7 +28,7 @@ float damping(float input_repeats, float output_repeats, float negative_repeats)
 class Feeder {
  public:
   Feeder(const SkipGramTask& task, const Kernels& kernels)
-      : task_(task), kernels_(kernels), queues_(task.sampler.types()) {}
+      : task_(task), kernels_(kernels), queues_(task.sampler.types()), sink_(task.inputs.stride) {}
 
   uint32_t* open(uint32_t output) {
     type_ = task_.sampler.type_of(output);
@@ -90,7 +90,8 @@ class Feeder {
         task_.rate * damping(repeat_rate({queue.inputs.data(), pairs}),
                              repeat_rate({queue.outputs.data(), pairs}), repeat_rate(negatives_));
     kernels_.skip_gram({task_.inputs.data, task_.outputs.data, task_.inputs.stride, inputs_,
-                        outputs_, negatives_.data(), task_.negative_count, pairs, rate, bias});
+                        outputs_, negatives_.data(), task_.negative_count, pairs, rate, bias,
+                        task_.frozen_inputs.data(), task_.frozen_outputs.data(), sink_.data()});
     result_.pairs += pairs;
     queue.size -= pairs;
     std::copy_n(&queue.inputs[pairs], queue.size, queue.inputs.begin());
@@ -112,6 +113,7 @@ class Feeder {
   const SkipGramTask& task_;
   const Kernels& kernels_;
   std::vector<Queue> queues_;
+  std::vector<float> sink_;
   size_t type_ = 0;
   uint32_t output_ = 0;
   uint32_t inputs_[kRoom], outputs_[kRoom];
@@ -160,6 +162,10 @@ SkipGramResult train_skip_gram(const SkipGramTask& task, const Kernels& kernels)
           "the rows are not padded");
   require(task.begin <= task.end && task.end <= task.block.size() && task.negative_count > 0,
           "bad task");
+  require((!task.frozen_inputs.data() && !task.frozen_outputs.data()) ||
+              (task.frozen_inputs.size() == task.inputs.rows &&
+               task.frozen_outputs.size() == task.outputs.rows),
+          "the flags do not fit the partitions");
   const FlushDenormals flush_denormals;
   Feeder feeder(task, kernels);
   task.block.scan(task.bucket, task.begin, task.end, feeder);

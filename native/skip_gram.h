@@ -36,6 +36,8 @@ struct SkipGramTask {
   size_t negative_count;
   float rate;
   uint64_t key;
+  // Both empty, or a flag for each row that must not move.
+  std::span<const bool> frozen_inputs = {}, frozen_outputs = {};
 };
 
 struct SkipGramResult {

@@ -10,7 +10,7 @@ from param_server.keeper import Keeper
 from param_server.leases import Board, Held, units_for
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.errors import Failure, JobError, ShardwalkError, Superseded, UserError
-from shardwalk_core.job import JobSpec, Tally
+from shardwalk_core.job import JobSpec, Tally, WarmStart
 from shardwalk_core.rpc import require
 
 # Kubernetes and Slurm allow 30 seconds between SIGTERM and SIGKILL.
@@ -99,6 +99,7 @@ class CoordinatorService:
 
     def complete(self, request: pb.CompleteRequest) -> pb.Empty:
         tally = msgspec.json.decode(request.tally, type=Tally)
+        warm_start = request.warm_start and msgspec.json.decode(request.warm_start, type=WarmStart)
         with self._changed:
             job = self._job_of(request.worker)
             job.roster.hear(request.worker, tally, time.monotonic())
@@ -106,6 +107,7 @@ class CoordinatorService:
             if self._completed.get(request.worker) != receipt:
                 board = self._board_of(request.worker, request.generation)
                 board.complete(request.worker, request.lease, request.total, request.notes)
+                board.position.warm_start = warm_start or board.position.warm_start
                 self._completed[request.worker] = receipt
                 job.keep_time(board)
                 if request.notice:

@@ -18,7 +18,7 @@ from shardwalk_core.errors import UserError, excerpt, nearest_hint
 from shardwalk_core.events import log
 from shardwalk_core.paths import is_url, local_matches
 from shardwalk_core.schema import Schema
-from shardwalk_core.settings import SEPARATORS, Config
+from shardwalk_core.settings import LATEST, SEPARATORS, Config
 from shardwalk_core.small_files import read_typed_file
 from shardwalk_core.summary import digest
 from shardwalk_core.yaml_text import Value
@@ -71,7 +71,7 @@ def make_config(
     if config.model_type:
         config = _repaired(config, notices)
         _tell_once(place_of(""), notices)
-    Schema.of(config, place_of)
+    _check_freeze(config, Schema.of(config, place_of), place_of)
     _check_reading(config, place_of)
 
     def located(files: dict[str, str]) -> dict[str, str]:
@@ -81,6 +81,10 @@ def make_config(
         if is_url(getattr(config, key) or ""):
             remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
             raise UserError(place_of(key), f"{key} is a URL", remedy)
+    if config.warm_start_from and config.warm_start_from != LATEST:
+        # It was a job's output, so the working folder comes first.
+        source = locate_input(config.warm_start_from, [Path(), *folders])
+        config = replace(config, warm_start_from=source)
     return replace(
         config,
         etype2files=located(config.etype2files),
@@ -162,6 +166,17 @@ def _tell_once(place: str, notices: list[str]) -> None:
         os.environ[_TOLD_VARIABLE] = mark
         for notice in notices:
             log.warning("%s: %s", place, notice.strip())
+
+
+def _check_freeze(config: Config, schema: Schema, place_of: Callable[[str], str]) -> None:
+    types = {end for one in schema.directions for end in (one.source, one.destination)}
+    for name in config.freeze:
+        if name not in types:
+            cause = f"freeze names {excerpt(name)}, which is no node type"
+            raise UserError(place_of("freeze"), cause, nearest_hint(name, types))
+    if config.freeze and not config.warm_start_from:
+        remedy = "Set warm_start_from, or leave freeze out."
+        raise UserError(place_of("freeze"), "there are no earlier vectors to freeze", remedy)
 
 
 def _check_reading(config: Config, place_of: Callable[[str], str]) -> None:

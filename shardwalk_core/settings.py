@@ -22,6 +22,7 @@ SEPARATORS: dict[Separator, str] = {
 _OPERATIONAL = {"operational": True}
 # A folder name that cannot leave its parent or hide in it.
 FOLDER_NAME = r"^[^./\x00-\x1f][^/\x00-\x1f]{0,199}\Z"
+LATEST = "latest"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -205,6 +206,18 @@ class Config(Settings, frozen=True):
     ] = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seeds all that is random.")] = 0
 
+    warm_start_from: Annotated[
+        str | None,
+        Meta(
+            description="A checkpoint or embeddings to start from, or `latest` for the task's "
+            "last finished job.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
+    freeze: Annotated[
+        list[str], Meta(description="Node types whose vectors stay as the warm start finds them.")
+    ] = []
+
     max_time: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="Seconds of training, within which the job ends.", extra=_OPERATIONAL),
@@ -252,7 +265,9 @@ class Config(Settings, frozen=True):
 
 def training_settings(config: Config) -> dict[str, str]:
     """The keys that decide a job's result, beside the graph, as text that can be compared."""
-    return {
+    # The rest of the path may differ between machines.
+    source = config.warm_start_from and config.warm_start_from.rstrip("/").rpartition("/")[2]
+    return {"warm_start_from": msgspec.json.encode(source).decode()} | {
         field.name: msgspec.json.encode(getattr(config, field.name)).decode()
         for field in msgspec.structs.fields(Config)
         if field.type.__metadata__[0].extra != _OPERATIONAL

@@ -27,6 +27,8 @@ _PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
 _CROSSINGS = 40
 _FEWEST_WALKS, _MOST_WALKS = 10, 200
 _SMALL_JOB_NODES = 500_000
+_LEAST_PROBE_WALKS = 2000
+_FEW_THREADS = 2
 
 
 def bin_growth(edges: int) -> float:
@@ -70,14 +72,21 @@ def episode_row_bytes(nodes: int, columns: int, units: int) -> int:
     return nodes * columns * 2 * 2 * (1 + units)
 
 
-def local_walk_plan(walks: int, walk_len: int, threads: int) -> Plan:
+def local_walk_plan(walks: int, walk_len: int, nodes: int, threads: int) -> Plan:
     """Episodes here only bound the walks in memory, and the work that a restart repeats."""
-    nodes = LOCAL_CHUNK_NODES * _LOCAL_CHUNKS_PER_THREAD * threads
-    return Plan(walks, max(1, nodes // walk_len))
+    visits = LOCAL_CHUNK_NODES * _LOCAL_CHUNKS_PER_THREAD * threads
+    return Plan(walks, max(1, visits // walk_len), probe_size=_probe_walks(nodes))
 
 
 def shared_walk_plan(
-    walks: int, walk_len: int, win_size: int, nodes: int, columns: int, workers: int, memory: int
+    walks: int,
+    walk_len: int,
+    win_size: int,
+    nodes: int,
+    columns: int,
+    workers: int,
+    threads: int,
+    memory: int,
 ) -> Plan:
     """As many episodes as traffic allows, and more partitions and episodes if memory needs them."""
     least_units = math.ceil(held_partition_bytes(nodes, columns, 1) / (_PARTITION_SHARE * memory))
@@ -87,10 +96,27 @@ def shared_walk_plan(
     affordable = min(_MOST_EPISODES, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
     episodes = max(_LEAST_EPISODES, affordable, needed)
-    return Plan(walks, math.ceil(walks / episodes), min(least_units, MAX_UNITS))
+    # Halved partitions cost a tenth more arithmetic once the table is out of cache. A worker with
+    # few threads loses less than that by waiting for whole ones.
+    halved = _is_small(nodes, columns) or threads > _FEW_THREADS
+    return Plan(
+        walks,
+        math.ceil(walks / episodes),
+        least_units=min(least_units, MAX_UNITS),
+        output_shift=int(halved),
+        probe_size=_probe_walks(nodes),
+    )
 
 
 def lanes_for(nodes: int, columns: int, threads: int) -> int:
     """Threads seldom meet in a large table, and there lanes would only cost memory and time."""
-    small = held_partition_bytes(nodes, columns, 1) <= LANE_TABLE_BYTES
-    return min(threads, _MOST_LANES) if small else 1
+    return min(threads, _MOST_LANES) if _is_small(nodes, columns) else 1
+
+
+def _is_small(nodes: int, columns: int) -> bool:
+    return held_partition_bytes(nodes, columns, 1) <= LANE_TABLE_BYTES
+
+
+def _probe_walks(nodes: int) -> int:
+    """With fewer, moving the tables would hide the true speed."""
+    return max(nodes // 4, _LEAST_PROBE_WALKS)

@@ -43,7 +43,7 @@ class WalkFootprint(JobFootprint):
         walks = self._episode_nodes * (6.2 if local_graph else sizing.EPISODE_BYTES_PER_NODE)
         fetches = threads if local_graph else self.on.graph_servers * max(2, threads // 4)
         arriving = min(fetches * self._chunk_nodes(local_graph), self._episode_nodes) * 6
-        outputs = rows / (2 if self._units == 1 else 4)
+        outputs = rows / (2 << self._plan.output_shift * (self._units > 1))
         moving = 4 * min(MESSAGE_BYTES * self.on.param_servers, outputs)
         # Visit rates, and the tables that negatives are drawn from.
         return 4 * MIB + held + walks + arriving + moving + 28 * nodes + self._id_traffic
@@ -70,9 +70,10 @@ class WalkFootprint(JobFootprint):
         default = sizing.default_walk_times(graph.stored_edges, starts, config.walk_len)
         walks = starts * (config.walk_times or default) * (config.epochs or 1)
         if not on.param_servers:
-            return sizing.local_walk_plan(walks, config.walk_len, self.threads(1))
+            return sizing.local_walk_plan(walks, config.walk_len, graph.nodes, self.threads(1))
         shape = (config.walk_len, self._window, graph.nodes, config.embed_size)
-        return sizing.shared_walk_plan(walks, *shape, on.workers, on.memory)
+        threads = self.threads(on.workers)
+        return sizing.shared_walk_plan(walks, *shape, on.workers, threads, on.memory)
 
     @property
     def _window(self) -> int:

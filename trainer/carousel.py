@@ -9,9 +9,8 @@ from param_server.client import Partition
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import Floats, aligned_zeros, padded_width
 from trainer.session import Session
+from trainer.skipgram_rows import INPUT, OUTPUT
 from trainer.step import Bench
-
-INPUT, OUTPUT = "input", "output"
 
 
 @dataclass(frozen=True)

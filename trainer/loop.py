@@ -13,6 +13,7 @@ from shardwalk_core.events import log
 from trainer import account
 from trainer.session import Session
 from trainer.step import Bench, Diverged, Step, Verdict
+from trainer.warm.start import start_warm
 
 _REJOIN_PAUSE_SECONDS = 0.2
 
@@ -57,7 +58,9 @@ def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
             _restore(lease, bench)
         else:
             verdict = step.set_up(lease)
-    session.complete(verdict.total, verdict.notes, verdict.notice)
+            if bench.config.warm_start_from:
+                verdict = start_warm(bench, step.heir, lease, verdict)
+    session.complete(verdict.total, verdict.notes, verdict.notice, verdict.warm_start)
 
 
 def _restore(lease: pb.Lease, bench: Bench) -> None:

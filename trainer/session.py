@@ -16,7 +16,7 @@ from shardwalk_core import machine
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.errors import ShardwalkError, Superseded
 from shardwalk_core.events import Progress, log
-from shardwalk_core.job import JobSpec, JobStatus, Tally
+from shardwalk_core.job import JobSpec, JobStatus, Tally, WarmStart
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.units import count_text
 
@@ -109,7 +109,7 @@ class Session:
             if reply.granted or not wanted:
                 return reply
 
-    def complete(self, total: int = 0, notes: str = "", notice: str = "") -> None:
+    def complete(self, total: int, notes: str, notice: str, warm_start: WarmStart | None) -> None:
         request = pb.CompleteRequest(
             worker=self._name,
             generation=self._lease.generation,
@@ -118,6 +118,7 @@ class Session:
             total=total,
             notes=notes,
             notice=notice,
+            warm_start=msgspec.json.encode(warm_start) if warm_start else b"",
         )
         self._coordinator.call("Complete", request)
 

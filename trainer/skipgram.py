@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from param_server.client import Partition
 from shardwalk_core import _native, sizing
@@ -19,14 +19,15 @@ from shardwalk_core.events import log
 from shardwalk_core.job import Plan, TableSpec, Tally
 from shardwalk_core.machine import allowed_memory, instruction_set
 from shardwalk_core.parallel import spans
-from trainer.carousel import INPUT, OUTPUT, Carousel
+from trainer.carousel import Carousel
 from trainer.episodes import Chunk, Episodes, key_of
 from trainer.lanes import Lane, in_lanes, run_round
 from trainer.session import Session
+from trainer.skipgram_rows import INPUT, OUTPUT, VISITS, SkipGramHeir, published_tables
 from trainer.step import Bench, Diverged, Verdict
 from trainer.walks import Walking, visit_rates
+from trainer.warm.heir import frozen_nodes
 
-VISITS = "visits"
 DEFAULT_NEGATIVES = 5
 # Below word2vec's 0.75, scores keep more of a node's popularity. That ranked far better on sparse
 # data, and made no difference to labels.
@@ -36,8 +37,6 @@ _PAIRS_PER_TASK = 100_000
 _TASKS_PER_ROUND = 24
 # A small job is cut finer, so that its lanes still mix and its learning rate falls smoothly.
 _FEWEST_ROUNDS = 16
-_LEAST_PROBE_WALKS = 2000
-_FEW_THREADS = 2
 
 
 class SkipGramStep:
@@ -51,6 +50,7 @@ class SkipGramStep:
         self._episodes = Episodes(bench, self._walking, self._lanes)
         self._carousel = Carousel(bench)
         self._samplers: dict[tuple[int, int], _native.NegativeSampler] = {}
+        self._frozen: dict[str, NDArray[np.bool_]] = {}
         self._kernels = instruction_set()
         log.info(
             "%s: %d walks of %d from each start node, window %d, %d dimensions, %s kernel",
@@ -76,21 +76,15 @@ class SkipGramStep:
         config, bench = self._config, self._bench
         walks = self._walking.walks_per_epoch * (config.epochs or 1)
         shape = (config.walk_len, self._walking.window, self._nodes, config.embed_size)
+        threads = bench.pool.threads
         if bench.parameters.local:
-            plan = sizing.local_walk_plan(walks, config.walk_len, bench.pool.threads)
-        else:
-            plan = sizing.shared_walk_plan(walks, *shape, bench.expected_workers, allowed_memory())
-        # Halved partitions cost a tenth more arithmetic once the table is out of cache. A worker
-        # with few threads loses less than that by waiting for whole ones.
-        in_cache = (
-            sizing.held_partition_bytes(self._nodes, config.embed_size, 1)
-            <= sizing.LANE_TABLE_BYTES
-        )
-        shift = int(in_cache or bench.pool.threads > _FEW_THREADS)
-        # With fewer walks, moving the tables would hide the true speed.
-        return msgspec.structs.replace(
-            plan, output_shift=shift, probe_size=max(self._nodes // 4, _LEAST_PROBE_WALKS)
-        )
+            return sizing.local_walk_plan(walks, config.walk_len, self._nodes, threads)
+        workers = bench.expected_workers
+        return sizing.shared_walk_plan(walks, *shape, workers, threads, allowed_memory())
+
+    @property
+    def heir(self) -> SkipGramHeir:
+        return SkipGramHeir(self._config, self._bench.graph.summary, lambda: self._visits)
 
     def set_up(self, lease: pb.Lease) -> Verdict:
         partition = Partition(VISITS, lease, lease.number)
@@ -100,6 +94,8 @@ class SkipGramStep:
     def train(self, lease: pb.Lease, session: Session) -> None:
         with session.timing("sampling"):
             chunks = self._episodes.chunks(lease)
+        if self._config.freeze and not self._frozen:
+            self._frozen = self._frozen_rows(lease)
         outputs = lease.units << lease.output_shift
         for done, (input_rows, output_rows) in enumerate(self._carousel.buckets(lease, session)):
             with (
@@ -120,6 +116,16 @@ class SkipGramStep:
     @cached_property
     def _visits(self) -> Floats:
         return visit_rates(self._config, self._bench.graph)
+
+    def _frozen_rows(self, lease: pb.Lease) -> dict[str, NDArray[np.bool_]]:
+        """A frozen node's row in a table that is not published goes on learning."""
+        summary, nodes = self._bench.graph.summary, frozen_nodes(self._bench, lease)
+        frozen = {table: np.zeros_like(nodes) for table in (INPUT, OUTPUT)}
+        for of_type in summary.types:
+            rows = slice(of_type.first, of_type.rows.stop)
+            for table in published_tables(summary, of_type.name):
+                frozen[table][rows] = nodes[rows]
+        return frozen
 
     def _sampler(self, first: int, count: int) -> _native.NegativeSampler:
         """For one of `count` output partitions."""
@@ -142,6 +148,11 @@ class SkipGramStep:
         """Yields the share of the bucket that is done."""
         config, pool = self._config, self._bench.pool
         samplers = {lane.number: self._sampler(lane.number, lane.count) for lane in outputs}
+        frozen = {
+            (table, lane.number): self._frozen[table][lane.number :: lane.count].copy()
+            for table, lanes in ((INPUT, inputs), (OUTPUT, outputs))
+            for lane in (lanes if self._frozen else [])
+        }
 
         def train(chunk: Chunk, span: range, source: Lane, target: Lane) -> tuple[int, float, int]:
             walk = chunk.numbers.start + len(chunk.numbers) * span.start / len(chunk.block)
@@ -157,6 +168,8 @@ class SkipGramStep:
                 self._rate * (1 - walk / lease.total),
                 key_of(config.seed, chunk.numbers.start, span.start, source.number, target.number),
                 self._kernels,
+                frozen.get((INPUT, source.number)),
+                frozen.get((OUTPUT, target.number)),
             )
 
         per_round = _TASKS_PER_ROUND * math.ceil(pool.threads / self._lanes)

@@ -29,6 +29,9 @@ from trainer.infer import check_output
 from trainer.models import model_named, require_trainable
 from trainer.session import Seat, Session, job_status
 from trainer.step import Bench
+from trainer.warm.drift import warm_report
+from trainer.warm.earlier import check_source
+from trainer.warm.heir import warm_tables
 
 if TYPE_CHECKING:
     from shardwalk_core.rpc_client import Network
@@ -39,6 +42,7 @@ _HEARTBEATS_MISSED = 6
 def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
     """Also returns the graph, so that what follows need not load it again."""
     require_trainable(config.model)
+    check_source(config)
     graph = Graph.load(config, inputs, trains=True)
     log.info("Graph: %s", graph.summary)
     return train_with_own_rows(config, graph), graph
@@ -61,6 +65,7 @@ def train_with_own_rows(config: Config, graph: Graph) -> Checkpoint:
 def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoint | None:
     """Returns None to a latecomer."""
     require_trainable(config.model)
+    check_source(config)
     if not network.cluster.of(Role.PARAMETERS):
         return _train_on_graph_servers(config, network, seat)
     coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
@@ -117,12 +122,14 @@ def _train(
                 task=config.task_name,
                 settings=training_settings(config),
                 graph=graph.summary,
-                layout=Layout(graph.summary.types, step.tables, config.seed),
+                layout=Layout(graph.summary.types, step.tables + warm_tables(config), config.seed),
                 plan=step.plan,
                 save_seconds=config.save_seconds,
                 max_seconds=config.max_time,
             )
             result = loop.work(bench, step, Session(coordinator, spec, seat, pool.threads))
     if result:
+        if report := warm_report(parameters.checkpoint(config.save_dir, result.manifest)):
+            log.info("%s", report)
         account.say_where_time_went(result.manifest, graph.is_local)
     return result

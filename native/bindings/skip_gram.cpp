@@ -22,6 +22,12 @@ struct PairList {
   }
 };
 
+using Flags = std::optional<Vector<const bool>>;
+
+std::span<const bool> flags_of(const Flags& flags) {
+  return flags ? span_of(*flags) : std::span<const bool>();
+}
+
 }  // namespace
 
 void bind_skip_gram(nb::module_& module) {
@@ -67,15 +73,18 @@ void bind_skip_gram(nb::module_& module) {
       "train_skip_gram",
       [](const WalkBlock& block, size_t begin, size_t end, std::pair<uint32_t, uint32_t> bucket,
          Rows<float> inputs, Rows<float> outputs, const NegativeSampler& sampler, size_t negatives,
-         float rate, uint64_t key, std::string_view instruction_set) {
+         float rate, uint64_t key, std::string_view instruction_set, const Flags& frozen_inputs,
+         const Flags& frozen_outputs) {
         const auto [pairs, loss_sum, loss_pairs] =
             train_skip_gram({block, begin, end, Bucket{bucket.first, bucket.second},
-                             matrix_of(inputs), matrix_of(outputs), sampler, negatives, rate, key},
+                             matrix_of(inputs), matrix_of(outputs), sampler, negatives, rate, key,
+                             flags_of(frozen_inputs), flags_of(frozen_outputs)},
                             kernels_named(instruction_set));
         return std::tuple(pairs, loss_sum, loss_pairs);
       },
       "block"_a, "begin"_a, "end"_a, "bucket"_a, "inputs"_a.noconvert(), "outputs"_a.noconvert(),
-      "sampler"_a, "negatives"_a, "rate"_a, "key"_a, "instruction_set"_a, WithoutGil());
+      "sampler"_a, "negatives"_a, "rate"_a, "key"_a, "instruction_set"_a,
+      "frozen_inputs"_a = nb::none(), "frozen_outputs"_a = nb::none(), WithoutGil());
 
   // The bare kernel, for the comparison with its reference.
   module.attr("BATCH_PAIRS") = kBatchPairs;

@@ -57,31 +57,49 @@ inline void score(const BatchRows& rows, const BatchRows& next, const SkipGramBa
 
 // A slice of the negatives and of their updates stays in registers while the pairs go by.
 template <size_t kNegatives, bool kPositives>
-inline void update(const BatchRows& rows, size_t pairs, size_t width, const Gradients& gradients) {
+[[gnu::always_inline]] inline void update(const BatchRows& rows, const BatchRows& to, size_t pairs,
+                                          size_t width, const Gradients& gradients) {
   for (size_t at = 0; at < width; at += kLanes) {
     Floats negatives[kNegatives], moves[kNegatives] = {};
     for (size_t k = 0; k < kNegatives; ++k) negatives[k] = load(rows.negatives[k] + at);
     for (size_t pair = 0; pair < pairs; ++pair) {
-      float* const input_at = rows.inputs[pair] + at;
+      const float* const input_at = rows.inputs[pair] + at;
+      float* const input_to = to.inputs[pair] + at;
       const Floats input = load(input_at);
       Floats moved = input;
       if constexpr (kPositives) {
-        float* const output_at = rows.outputs[pair] + at;
-        const Floats output = load(output_at), gradient = splat(gradients[kNegatives][pair]);
+        const Floats output = load(rows.outputs[pair] + at),
+                     gradient = splat(gradients[kNegatives][pair]);
         moved += gradient * output;
-        store(output_at, output + gradient * input);
+        store(to.outputs[pair] + at, output + gradient * input);
       }
       for (size_t k = 0; k < kNegatives; ++k) {
         const Floats gradient = splat(gradients[k][pair]);
         moved += gradient * negatives[k];
         moves[k] += gradient * input;
       }
-      store(input_at, moved);
+      store(input_to, moved);
     }
     for (size_t k = 0; k < kNegatives; ++k) {
-      store(rows.negatives[k] + at, load(rows.negatives[k] + at) + moves[k]);
+      store(to.negatives[k] + at, load(rows.negatives[k] + at) + moves[k]);
     }
   }
+}
+
+inline BatchRows sparing_frozen(const BatchRows& rows, size_t negatives,
+                                const SkipGramBatches& job) {
+  const auto spare = [&](float* row, const float* table, const bool* frozen) {
+    return frozen[static_cast<size_t>(row - table) / job.width] ? job.sink : row;
+  };
+  BatchRows to;
+  for (size_t pair = 0; pair < kBatchPairs; ++pair) {
+    to.inputs[pair] = spare(rows.inputs[pair], job.input_table, job.frozen_inputs);
+    to.outputs[pair] = spare(rows.outputs[pair], job.output_table, job.frozen_outputs);
+  }
+  for (size_t k = 0; k < negatives; ++k) {
+    to.negatives[k] = spare(rows.negatives[k], job.output_table, job.frozen_outputs);
+  }
+  return to;
 }
 
 template <bool kPositives, size_t kNegatives = kNegativeGroup>
@@ -94,7 +112,12 @@ void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, siz
   }
   Gradients gradients;
   score<kNegatives, kPositives>(rows, next, job, gradients);
-  update<kNegatives, kPositives>(rows, pairs, job.width, gradients);
+  if (job.frozen_inputs) [[unlikely]] {
+    const BatchRows to = sparing_frozen(rows, kNegatives, job);
+    update<kNegatives, kPositives>(rows, to, pairs, job.width, gradients);
+  } else {
+    update<kNegatives, kPositives>(rows, rows, pairs, job.width, gradients);
+  }
 }
 
 inline void find_negatives(const SkipGramBatches& job, size_t batch, size_t first,

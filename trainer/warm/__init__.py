@@ -1,0 +1,1 @@
+"""Starting a job from an earlier one's vectors."""
