@@ -141,6 +141,18 @@ class Parameters:
         by_server = self._group(rows, nodes, into.shape[1])
         self._calls.each(gather_from, ((server, p) for server, pieces in by_server for p in pieces))
 
+    def assign(
+        self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, values: Floats
+    ) -> None:
+        for server, pieces in self._group(rows, nodes, values.shape[1]):
+            for places in pieces:
+                wanted = self._wanted(table, lease, rows[places])
+                wanted.narrow = False
+                packed = pack_rows(np.take(values, places, axis=0), wanted.narrow)
+                server.call(
+                    "Assign", pb.AssignRequest(rows=wanted, values=packed, holder=lease.number)
+                )
+
     def push(
         self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, gradients: Floats, move: Move
     ) -> None:

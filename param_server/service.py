@@ -85,6 +85,10 @@ class ParameterService:
     def gather(self, request: pb.GatherRequest) -> pb.Rows:
         return pb.Rows(values=self.tables(request.generation).gather(request))
 
+    def assign(self, request: pb.AssignRequest) -> pb.Empty:
+        self.tables(request.rows.generation).assign(request)
+        return pb.Empty()
+
     def push(self, request: pb.PushRequest) -> pb.Empty:
         self.tables(request.rows.generation).push(request, self._pool)
         return pb.Empty()

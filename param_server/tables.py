@@ -80,6 +80,14 @@ class Tables:
         values = self.values[wanted.table]
         return pack_rows(np.take(values, self._places(wanted), axis=0), wanted.narrow)
 
+    def assign(self, request: pb.AssignRequest) -> None:
+        table, places = self.values[request.rows.table], self._places(request.rows)
+        values = np.empty((len(places), table.shape[1]), np.float32)
+        unpack_rows(request.values, request.rows.narrow, values)
+        with self._lock:
+            self._refuse_below(request.holder, request.holder)
+            table[places] = values
+
     def push(self, request: pb.PushRequest, pool: Pool) -> None:
         name, places = request.rows.table, self._places(request.rows)
         tables = [self.values[table] for table in (name, *moments_of(name))]

@@ -12,7 +12,7 @@ _WITHOUT_EFFECT = {
     *("dataset_type", "collatefn", "sage_mode", "num_nodes", "num_workers", "lazy_mode"),
     *("batch_node_size", "batch_pair_size", "pair_stream_shuffle_size", "files2saved"),
     *("log_steps", "save_steps", "hidden_size", "sage_act", "res_alpha", "interact_mode"),
-    *("infer_sample_num_list", "sage_layer_type", "slots", "nfeat_info", "warm_start_from"),
+    *("infer_sample_num_list", "sage_layer_type", "slots", "nfeat_info"),
 }
 
 

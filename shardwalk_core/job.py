@@ -73,6 +73,21 @@ class JobSpec(msgspec.Struct, frozen=True):
         return differences(ours, theirs, where)
 
 
+class Turnover(msgspec.Struct, frozen=True):
+    """One type's nodes, against those that a warm start found."""
+
+    kept: int
+    new: int
+    dropped: int
+    table: str
+    """The table that this type's drift is measured in."""
+
+
+class WarmStart(msgspec.Struct, frozen=True):
+    source: str
+    types: dict[str, Turnover]
+
+
 class Position(msgspec.Struct):
     """The work that is left."""
 
@@ -85,6 +100,7 @@ class Position(msgspec.Struct):
     units_done: set[int] = set()
     notes: str = ""
     """What the model's last review wants to remember."""
+    warm_start: WarmStart | None = None
 
 
 class Tally(msgspec.Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from graph_server.client import Graph
 from param_server.client import Parameters
@@ -11,10 +11,13 @@ from shardwalk_core import params_pb2 as pb
 from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.embeddings import Vectors
 from shardwalk_core.errors import JobError
-from shardwalk_core.job import Plan, TableSpec
+from shardwalk_core.job import Plan, TableSpec, WarmStart
 from shardwalk_core.parallel import Pool
 from shardwalk_core.settings import Config
 from trainer.session import Session
+
+if TYPE_CHECKING:
+    from trainer.warm.heir import Heir
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Verdict:
     """The job's new length, or 0 to keep it."""
     notice: str = ""
     """For every worker's log."""
+    warm_start: WarmStart | None = None
 
 
 class Diverged(JobError):
@@ -49,6 +53,9 @@ class Step(Protocol):
 
     @property
     def plan(self) -> Plan: ...
+
+    @property
+    def heir(self) -> "Heir": ...
 
     def set_up(self, lease: pb.Lease) -> Verdict:
         """Writes what new tables need beyond their random values."""

@@ -41,6 +41,11 @@ def cools_at(item: int, total: int) -> bool:
     return item >= math.floor(_SEARCH_SHARE * total)
 
 
+def whole_epochs(scores: list[float]) -> float:
+    """The length of the job whose search gave these scores."""
+    return len(scores) / _SEARCH_SHARE or FIRST_GUESS_EPOCHS
+
+
 def has_levelled_off(scores: list[float]) -> bool:
     patience = max(_LEAST_PATIENCE, len(scores) // 5)
     if len(scores) >= MOST_EPOCHS * _SEARCH_SHARE:

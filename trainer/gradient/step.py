@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from param_server.client import Move
 from shardwalk_core import params_pb2 as pb
@@ -18,6 +19,7 @@ from shardwalk_core.job import Plan, TableSpec, moments_of
 from shardwalk_core.machine import allowed_memory
 from shardwalk_core.parallel import Pool, share, spans
 from trainer.gradient import operations, schedule
+from trainer.gradient.heir import GradientHeir
 from trainer.gradient.normalisation import Normalisation
 from trainer.gradient.positives import GROUP_PAIRS, Batch, Positives
 from trainer.gradient.propagators import (
@@ -34,6 +36,7 @@ from trainer.gradient.tables import BEST, EMBEDDING
 from trainer.gradient.validation import K, Validation
 from trainer.session import Session
 from trainer.step import Bench, Diverged, Verdict
+from trainer.warm.heir import frozen_nodes
 
 Encoder = Callable[[torch.Tensor, list[Hop], Pool], torch.Tensor]
 """From the rows of a neighbourhood to the vectors of its innermost nodes."""
@@ -82,6 +85,7 @@ class GradientStep:
         )
         if recipe.is_full:
             self._propagator = FullPropagator(graph, normalisation)
+        self._frozen: NDArray[np.bool_] | None = None
         self._samples, self._pulls, self._pushes = (ThreadPoolExecutor(1) for _ in range(3))
 
     @property
@@ -101,10 +105,12 @@ class GradientStep:
             reviewed=True,
         )
 
+    @property
+    def heir(self) -> GradientHeir:
+        return GradientHeir(self._config, self._first_notes, self._recipe.epoch_groups)
+
     def set_up(self, lease: pb.Lease) -> Verdict:
-        power = 1.0 if self._config.loss == "bpr" else 0.5
-        temperature = self._config.temperature or FIRST_TEMPERATURE
-        return Verdict(Notes(self._recipe.layers, temperature, power).encode())
+        return Verdict(self._first_notes.encode())
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         notes = Notes.decode(lease.notes)
@@ -117,7 +123,7 @@ class GradientStep:
         pushed: Future[None] | None = None
         for work, rows in self._prepared(lease, notes, pairs, session):
             with session.timing("arithmetic"):
-                loss, gradients = self._gradients(work, rows, notes)
+                loss, gradients = self._gradients(lease, work, rows, notes)
             move = Move(
                 rate * schedule.rate_share(work.item, lease.total),
                 MOMENTUM,
@@ -175,6 +181,11 @@ class GradientStep:
         for stage in (self._samples, self._pulls, self._pushes):
             stage.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def _first_notes(self) -> Notes:
+        power = 1.0 if self._config.loss == "bpr" else 0.5
+        return Notes(self._recipe.layers, self._config.temperature or FIRST_TEMPERATURE, power)
+
     @cached_property
     def _validation(self) -> Validation:
         return Validation(self._bench.graph, self._split, self._bench.pool)
@@ -220,10 +231,22 @@ class GradientStep:
         self._bench.parameters.gather(EMBEDDING, lease, self._nodes, rows, values)
         return values
 
-    def _gradients(self, work: _Work, values: Floats, notes: Notes) -> tuple[float, Floats]:
+    def _encode(self, lease: pb.Lease, rows: torch.Tensor, around: Neighbourhood) -> torch.Tensor:
+        """A frozen node's vector is its row."""
+        if not self._config.freeze:
+            return self._encoder(rows, around.hops, self._bench.pool)
+        if self._frozen is None:
+            self._frozen = frozen_nodes(self._bench, lease)
+        frozen = torch.from_numpy(self._frozen[around.rows, None])
+        vectors = self._encoder(rows, around.hops, self._bench.pool)
+        return torch.where(frozen[: len(vectors)], rows[: len(vectors)], vectors)
+
+    def _gradients(
+        self, lease: pb.Lease, work: _Work, values: Floats, notes: Notes
+    ) -> tuple[float, Floats]:
         pool, places = self._bench.pool, work.around.places
         rows = torch.from_numpy(values).requires_grad_()
-        vectors = self._encoder(rows, work.around.hops, pool)
+        vectors = self._encode(lease, rows, work.around)
         if self._config.loss == "bpr":
             loss = operations.bpr(vectors, rows, places, work.batch, BPR_PENALTY)
         else:
@@ -231,6 +254,8 @@ class GradientStep:
         (gradients,) = torch.autograd.grad(loss, rows)
         if not (loss.isfinite() and gradients.sum().isfinite()):
             raise Diverged
+        if self._frozen is not None:
+            gradients.numpy()[self._frozen[work.around.rows]] = 0
         return loss.item(), gradients.numpy()
 
     def _judge(self, lease: pb.Lease, notes: Notes) -> None:
@@ -245,7 +270,7 @@ class GradientStep:
             )
             around = propagator.around(nodes, notes.layers, self._split, chance)
             rows = torch.from_numpy(self._rows(lease, around.rows))
-            pieces.append(self._encoder(rows, around.hops, self._bench.pool).numpy()[around.places])
+            pieces.append(self._encode(lease, rows, around).numpy()[around.places])
         vectors = np.concatenate(pieces)
         # One neighbouring power is tried each time, on alternate sides.
         other = notes.length_power + _POWER_STEP * (-1) ** len(notes.scores)

@@ -9,8 +9,10 @@ from shardwalk_core.parallel import Pool
 from trainer.gradient.exact import layer_means
 from trainer.gradient.propagators import Hop
 from trainer.gradient.schedule import Notes
+from trainer.gradient.tables import EMBEDDING
 from trainer.gradient.validation import with_length_power
 from trainer.step import Bench, GraphOpener, Model, Step
+from trainer.warm.heir import frozen_in
 
 if TYPE_CHECKING:
     import torch
@@ -32,9 +34,10 @@ def export(checkpoint: Checkpoint, open_graph: GraphOpener, _: Pool) -> Iterator
     notes = Notes.decode(checkpoint.manifest.position.notes)
     with open_graph() as graph:
         for rows, vectors in layer_means(checkpoint, graph, notes.layers):
-            yield Vectors(
-                rows.part.node_type, rows.ids, with_length_power(vectors, notes.length_power)
-            )
+            values = with_length_power(vectors, notes.length_power)
+            frozen = frozen_in(checkpoint.manifest, rows)
+            values[frozen] = rows.tables[EMBEDDING][frozen]
+            yield Vectors(rows.part.node_type, rows.ids, values)
 
 
 MODEL = Model(make_step, export, needs_torch=True)
