@@ -11,7 +11,7 @@ import numpy as np
 from generator import Shop
 from measure import print_header, print_machine, print_row, shardwalk, timed, write_config
 
-from shardwalk.local_cluster import free_ports
+from shardwalk.launch.local import free_ports
 from shardwalk_core.embeddings import read_vectors
 from shardwalk_core.ranking import unit_rows
 from shardwalk_core.units import count_text, parse_count, size_text

@@ -11,7 +11,7 @@ import click
 from generator import Shop
 from measure import print_header, print_machine, print_row, write_config
 
-from shardwalk.local_cluster import free_ports
+from shardwalk.launch.local import free_ports
 from shardwalk_core.units import parse_count, size_text
 
 

@@ -12,14 +12,18 @@ from shardwalk_core import command
 @command.config_flags(default="metapath2vec.yaml")
 @command.cluster_flags()
 @click.option("--shard_num", type=click.IntRange(1), help="Override the config's shard_num.")
-def main(server_id: int, bind: str | None, shard_num: int | None, **shared: Any) -> None:
+def main(
+    server_id: int | None, mode: str | None, bind: str | None, shard_num: int | None, **shared: Any
+) -> None:
     """Load one shard of the graph, and serve walks and neighbours until stopped."""
     from graph_server.serve import serve
+    from shardwalk_core import ranks
+    from shardwalk_core.cluster import Role
 
     if shard_num:
         shared["overrides"] += (f"shard_num={shard_num}",)
     flags = command.Flags(**shared)
-    serve(flags, flags.config(), server_id, bind)
+    serve(flags, flags.config(), ranks.server_id(Role.GRAPH, server_id, mode), bind)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from graph_server.ownership import Ownership
 from graph_server.store import PackedLists, Store
-from shardwalk_core.durable import sync_folder
+from shardwalk_core.durable import sync_file
 from shardwalk_core.events import log
 from shardwalk_core.ids import Ids
 from shardwalk_core.machine import allowed_memory
@@ -68,7 +68,7 @@ def read_shard(path: Path, key: str) -> Store | None:
     def array(extent: _Extent) -> NDArray[Any]:
         return np.frombuffer(data, extent.dtype, extent.count, extent.offset)
 
-    return Store(
+    store = Store(
         index.summary,
         index.ownership,
         index.server_id,
@@ -76,6 +76,12 @@ def read_shard(path: Path, key: str) -> Store | None:
         [PackedLists(*map(array, extents)) for extents in index.lists],
         {name: array(extent) for name, extent in index.strengths.items()},
     )
+    try:
+        _ = store.shard
+    except ValueError:
+        # Its lists' starts are damaged.
+        return None
+    return store
 
 
 @contextlib.contextmanager
@@ -133,7 +139,7 @@ class ShardWriter(contextlib.ExitStack):
         os.fsync(self._file.fileno())
         self._placed.clear()
         self._partial.replace(self._path)
-        sync_folder(self._path.parent)
+        sync_file(self._path.parent)
 
     def _reserve(self, count: int, dtype: DTypeLike, alignment: int = mmap.PAGESIZE) -> _Extent:
         offset = self._end + -self._end % alignment

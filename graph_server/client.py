@@ -26,7 +26,7 @@ from shardwalk_core.ids import Ids
 from shardwalk_core.lists import Lists
 from shardwalk_core.parallel import Pool, spans
 from shardwalk_core.rpc import Direct, Endpoint
-from shardwalk_core.schema import Relation
+from shardwalk_core.schema import NodeType, Relation
 from shardwalk_core.settings import Config, differences
 from shardwalk_core.summary import GraphSummary
 
@@ -194,29 +194,48 @@ class Graph:
 
         `sources` limits them to the first so many sources, which are a random sample.
         """
+        return Lists.join(
+            [piece for _, piece in self.list_pieces(direction, range(sources) if sources else None)]
+        )
+
+    def lists_of(self, direction: Relation, sources: NDArray[np.integer]) -> Lists:
+        """Those sources' lists, and an empty one for NO_ROW. It reads all that lie between them."""
+        wanted, places = np.unique(sources, return_inverse=True)
+        real = wanted[wanted != _native.NO_ROW].astype(np.int64)
+        within = range(real[0], real[-1] + 1) if len(real) else range(0)
+        pieces = [
+            piece.take(real[slice(*np.searchsorted(real, [first, first + len(piece)]))] - first)
+            for first, piece in self.list_pieces(direction, within)
+        ]
+        empty = Lists(np.zeros(2, np.int64), np.empty(0, np.uint32))
+        return Lists.join([*pieces, empty]).take(places)
+
+    def list_pieces(
+        self, direction: Relation, sources: range | None = None
+    ) -> Iterator[tuple[int, Lists]]:
+        """A message at a time, each with its first source."""
         number, of_type = (
             self.summary.direction_number(direction),
             self.summary.type(direction.source),
         )
-        end = of_type.first + (sources or of_type.count)
-        replies = []
+        rows = of_type.rows if sources is None else of_type.rows[sources.start : sources.stop]
         for server_id, server in enumerate(self.servers):
             owned = self.ownership.rows(of_type, server_id)
+            begin, end = max(owned.start, rows.start), min(owned.stop, rows.stop)
             request = pb.ListsRequest(
-                graph=self.fingerprint,
-                direction=number,
-                begin=owned.start,
-                end=min(owned.stop, end),
+                graph=self.fingerprint, direction=number, begin=begin, end=end
             )
             while request.begin < request.end:
-                replies.append(server.call("Lists", request))
-                request.begin += len(replies[-1].degrees) // 4
-        weights = np.concatenate([unpack(reply.weights, np.float32) for reply in replies])
-        return Lists.of_sizes(
-            np.concatenate([unpack(reply.degrees, np.uint32) for reply in replies]),
-            np.concatenate([unpack(reply.neighbours, np.uint32) for reply in replies]),
-            weights if len(weights) else None,
-        )
+                reply = server.call("Lists", request)
+                weights = unpack(reply.weights, np.float32) if reply.weights else None
+                piece = Lists.of_sizes(
+                    unpack(reply.degrees, np.uint32), unpack(reply.neighbours, np.uint32), weights
+                )
+                yield request.begin - of_type.first, piece
+                request.begin += len(piece)
+
+    def ids_of(self, node_type: NodeType) -> Ids:
+        return self.all_ids(self.summary.type(node_type).rows)
 
 
 def check_graph_server(member: Member, found: pb.Description, config: Config) -> None:

@@ -10,6 +10,7 @@ from shardwalk_core.settings import Separator
 SOURCE_NAMES = {"source", "src", "from", "head", "start", "follower"}
 DESTINATION_NAMES = {"destination", "dest", "dst", "target", "tgt", "to", "tail", "followee"}
 WEIGHT_NAMES = {"weight", "weights", "w", "count", "cnt", "rating", "score", "value"}
+TIME_REMEDY = "Write times as numbers, or with the year first, such as 2024-01-31 13:45."
 _TYPE_NAMES = {"type", "ntype", "nodetype"}
 
 _TIME_NAME = re.compile(r"(.*_)?(ts|dt|date|datetime|day|timestamp)|.*_at|time|timestamp.*")
@@ -33,6 +34,8 @@ class Wanted:
     columns: Sequence[str] = ()
     where: tuple[str, str] | None = None
     is_nodes: bool = False
+    time: str | None = None
+    takes_features: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -66,10 +69,19 @@ class Columns:
     weight: int | None = None
     where: tuple[int, str] | None = None
     doubts: tuple[str, ...] = ()
+    time: int | None = None
+    takes_rest: bool = False
+    """The destination is all the other columns, joined by tabs."""
 
     @property
     def used(self) -> list[int]:
-        chosen = [self.source, self.destination, self.weight, self.where and self.where[0]]
+        chosen = [
+            self.source,
+            self.destination,
+            self.weight,
+            self.where and self.where[0],
+            self.time,
+        ]
         return [column for column in chosen if isinstance(column, int)]
 
     def describe(self, head: Head) -> str:
@@ -101,13 +113,14 @@ def choose_columns(head: Head, wanted: Wanted, place: str) -> Columns:
     if wanted.is_nodes:
         return _node_columns(head, wanted)
     where = wanted.where and (_find(head, wanted.where[0], "where", place), wanted.where[1])
+    time = _find(head, wanted.time, "eval.time_column", place) if wanted.time else None
     doubts: list[str] = []
     if wanted.columns:
         chosen = [_find(head, column, wanted.key, place) for column in wanted.columns]
         if len(set(chosen)) < len(chosen):
             raise UserError(place, f"{wanted.key} names one column twice", "Name each once.")
     else:
-        free = [column for column in range(head.width) if not where or column != where[0]]
+        free = [column for column in range(head.width) if column not in (where and where[0], time)]
         chosen, doubts = _guess(head, wanted, free, place)
     for column in chosen[:2]:
         values = head.values(column)
@@ -118,7 +131,9 @@ def choose_columns(head: Head, wanted: Wanted, place: str) -> Columns:
                 "kept as written, and large ones may have lost digits. In pandas, give the column "
                 "the Int64 type, and in a spreadsheet, format it as text"
             )
-    return Columns(chosen[0], chosen[1], chosen[2] if chosen[2:] else None, where, tuple(doubts))
+    return Columns(
+        chosen[0], chosen[1], chosen[2] if chosen[2:] else None, where, tuple(doubts), time
+    )
 
 
 def _node_columns(head: Head, wanted: Wanted) -> Columns:
@@ -128,7 +143,7 @@ def _node_columns(head: Head, wanted: Wanted) -> Columns:
     kind = next(named, int(type_is_second and len(set(head.values(1))) < len(set(head.values(0)))))
     others = [at for at in range(max(2, head.width)) if at != kind]
     node = next((at for at in others if head.names[at:] and is_id_name(head.names[at])), others[0])
-    return Columns(node, node, None, (kind, wanted.types[0]))
+    return Columns(node, node, None, (kind, wanted.types[0]), takes_rest=wanted.takes_features)
 
 
 def _find(head: Head, column: str, key: str, place: str) -> int:
@@ -166,7 +181,7 @@ def _guess(head: Head, wanted: Wanted, free: list[int], place: str) -> tuple[lis
     others = [at for at in free if at not in ends and at != weight]
     missing = ends.count(None)
     # Without a name to say so, large numbers at the front are ids rather than times.
-    times = [at for at in others if _is_time(head, at, by_value=at not in others[:missing])]
+    times = [at for at in others if is_time(head, at, by_value=at not in others[:missing])]
     if len(others) - len(times) < missing:
         times = []
     others = [at for at in others if at not in times]
@@ -204,7 +219,7 @@ def _named_ends(names: dict[int, str], types: tuple[str, str]) -> list[int | Non
     return ends
 
 
-def _is_time(head: Head, column: int, by_value: bool) -> bool:
+def is_time(head: Head, column: int, by_value: bool) -> bool:
     if head.names and _TIME_NAME.fullmatch(folded(head.names[column])):
         return True
     values = head.values(column)

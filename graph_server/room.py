@@ -10,12 +10,12 @@ from shardwalk_core.graph_size import GraphSize
 from shardwalk_core.job_footprint import Deployment, JobFootprint, fewest
 from shardwalk_core.machine import allowed_cores, allowed_memory, is_held_in_memory
 from shardwalk_core.settings import Config
-from shardwalk_core.sizing import WALK_MODELS
+from shardwalk_core.sizing import is_skip_gram
 from shardwalk_core.units import count_text, plural, size_text
 from shardwalk_core.walk_footprint import WalkFootprint
 
 # A projection may be off, so it stops a load only when this share of it would not fit.
-_SURE_SHARE = 0.8
+SURE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Room:
             # What will be left is not known until all has been read.
             return PROCESS_BYTES + job.shard.reading <= self._limit
         return (
-            _SURE_SHARE * self._need(job) <= self._limit
-            and _SURE_SHARE * self._disk(job) <= self._free_disk
+            SURE_SHARE * self._need(job) <= self._limit
+            and SURE_SHARE * self._disk(job) <= self._free_disk
         )
 
     def require(self, size: GraphSize) -> None:
@@ -72,7 +72,7 @@ class Room:
 
     def _job(self, size: GraphSize) -> JobFootprint:
         # A gradient model cuts its own work to fit, so here only its tables count.
-        kind = WalkFootprint if self._config.model in WALK_MODELS else JobFootprint
+        kind = WalkFootprint if is_skip_gram(self._config) else JobFootprint
         return kind(self._config, size, self._on, self._mapped)
 
     def _need(self, job: JobFootprint) -> int:

@@ -10,6 +10,7 @@ from shardwalk_core.cluster import Address, Role
 from shardwalk_core.command import Flags, note_toy_data, start_log
 from shardwalk_core.errors import UserError
 from shardwalk_core.events import log
+from shardwalk_core.monitoring import serving_metrics
 from shardwalk_core.rpc_server import Server
 from shardwalk_core.settings import Config
 
@@ -31,7 +32,7 @@ def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> Non
     peers = [network.connect(other, SERVICE) for other in members]
     service = GraphService(holder, server, network.cluster.lines, peers)
     server.add(SERVICE, service)
-    with server.running():
+    with server.running(), serving_metrics(config, "graph_server", server_id, service.figures):
         log.info(
             "Graph server %d of %d listens on %s", server_id, len(members), bind or member.address
         )

@@ -70,6 +70,15 @@ class GraphService:
             held = f"{store.stored_edges:,} stored edges in {size_text(store.adjacency_bytes)}"
             log.info("Graph server %d is ready with %s (%s)", self._server_id, held, store.summary)
 
+    def figures(self) -> dict[str, float]:
+        store = self._holder.store
+        return self._host.usage().figures | {
+            "ready": store is not None,
+            "stored_edges": store.stored_edges if store else 0,
+            "adjacency_bytes": store.adjacency_bytes if store else 0,
+            "walk_steps_total": self._walk_steps,
+        }
+
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         if request.refresh:
             self._holder.refresh(self.announce)

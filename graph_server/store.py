@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from graph_server.ownership import Ownership
 from shardwalk_core import _native
 from shardwalk_core.arrays import Floats
-from shardwalk_core.graph_size import GraphSize, RelationSize
+from shardwalk_core.graph_size import GraphSize
 from shardwalk_core.ids import Ids
 from shardwalk_core.summary import GraphSummary
 
@@ -77,14 +77,7 @@ class Store:
 
     @property
     def size(self) -> GraphSize:
-        """Of the whole graph, as if it had no skew."""
-        summary = self.summary
-        return GraphSize(
-            {rows.name: rows.count for rows in summary.types},
-            {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
-            sum(one.edges for one in summary.directions) > summary.edges,
-            len(self.ids.text) / len(self.ids),
-        )
+        return GraphSize.of(self.summary, len(self.ids.text) / len(self.ids))
 
     @property
     def stored_edges(self) -> int:

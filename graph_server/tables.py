@@ -63,6 +63,11 @@ class TableEdges:
     def weighted(self) -> bool:
         return self._lead is not None and self._lead.columns.weight is not None
 
+    @property
+    def head(self) -> Head | None:
+        """None for an input with no rows."""
+        return self._lead.head if self._lead else None
+
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         if (lead := self._lead) is None:
             return

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from graph_server.columns import Columns, Head, Wanted
+from graph_server.columns import TIME_REMEDY, Columns, Head, Wanted
 from graph_server.files import InputFile
 from graph_server.layout import Layout, find_layout
 from graph_server.tally import Parsed
@@ -63,6 +63,8 @@ class TextTable:
             columns.weight,
             columns.where,
             list(self.head.names),
+            columns.time,
+            columns.takes_rest,
         )
         for block in chain(self._first, self._blocks):
             yield block.stored_bytes, partial(self._parse, block, form, columns)
@@ -166,6 +168,7 @@ class TextTable:
                 "Write it like 1234.5, with no thousands mark, or leave the weights out with "
                 f"`{self._wanted.key}: [{columns.source + 1}, {columns.destination + 1}]`.",
             ),
+            BadLine.Cause.BAD_TIME: (f"the time in {line} cannot be read", TIME_REMEDY),
         }[bad.cause]
         return UserError(f"{self.file.path}, line {block.first_line + bad.line + 1}", cause, remedy)
 

@@ -32,6 +32,22 @@ struct Adjacency {
   std::span<const AliasSlot> alias;  // One slot an edge, or empty.
   std::span<const float> strengths;  // Each source's total weight.
 
+  // Refuses arrays that do not fit each other. It reads the starts, and not the lists.
+  void check() const {
+    require(starts.size() == strengths.size() + 1 && starts[0].edge == 0 && starts[0].byte == 0,
+            "one start for each source is needed");
+    for (size_t i = 0; i < sources(); ++i) {
+      const uint64_t degree = starts[i + 1].edge - starts[i].edge;
+      require(degree <= (destinations > 0 ? UINT32_MAX : 0) &&
+                  starts[i + 1].byte - starts[i].byte ==
+                      EliasFano(static_cast<uint32_t>(degree), destinations).bytes(),
+              "a list's length does not fit its degree");
+    }
+    require(bytes.size() >= starts.back().byte + kBitPadding &&
+                (alias.empty() || alias.size() == starts.back().edge),
+            "the arrays do not fit the lists");
+  }
+
   size_t sources() const { return starts.size() - 1; }
   bool holds(Row node) const { return node - first_source < sources(); }
 

@@ -15,8 +15,10 @@ struct AliasSlot {
   uint32_t other;  // Where it goes otherwise.
 };
 
-inline uint32_t resolve(const AliasSlot& slot, uint32_t index, uint64_t bits) {
-  return fraction(bits) < slot.keep ? index : slot.other;
+// Slots may come from a damaged cache, so `other` is not trusted.
+inline uint32_t resolve(std::span<const AliasSlot> slots, uint32_t index, uint64_t bits) {
+  const AliasSlot& slot = slots[index];
+  return fraction(bits) < slot.keep || slot.other >= slots.size() ? index : slot.other;
 }
 
 // Weights must not be negative, and at least one must be positive. `scaled` is scratch.
@@ -51,7 +53,7 @@ inline void alias_chances(std::span<const AliasSlot> slots, float* chances) {
   std::vector<double> sums(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     sums[i] += slots[i].keep;
-    sums[slots[i].other] += 1.0 - slots[i].keep;
+    sums[slots[i].other < slots.size() ? slots[i].other : i] += 1.0 - slots[i].keep;
   }
   for (size_t i = 0; i < slots.size(); ++i) chances[i] = static_cast<float>(sums[i]) * per_slot;
 }

@@ -1,12 +1,16 @@
 // A sorted list of `count` values below `universe`, in about 2 + log2(universe / count) bits each,
 // that gives its i-th value in constant time. Values may repeat.
 //
+// Lists may come from a damaged cache. Whatever their bits, a read stays within the list and its
+// padding, and gives a value below `universe`.
+//
 // Layout, from a byte boundary:
 //   marks   the high part of every kMarkEvery-th value, 32 bits each
 //   highs   for each value, its high part's rise in zeros, then a one
 //   lows    for each value, its low bits
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -18,7 +22,7 @@ namespace shardwalk {
 class EliasFano {
  public:
   EliasFano() = default;
-  EliasFano(uint32_t count, uint32_t universe) : count_(count) {
+  EliasFano(uint32_t count, uint32_t universe) : count_(count), last_(universe - 1) {
     if (count == 0) return;
     if (count < universe) {
       low_bits_ = static_cast<unsigned>(std::countl_zero(count) - std::countl_zero(universe));
@@ -62,7 +66,7 @@ class EliasFano {
   uint64_t seek(const uint8_t* list, uint32_t i) const {
     const bool marked = i >= kMarkEvery;
     const uint64_t high = load_word(list + (marked ? mark_offset(i) : 0)) & (marked ? ~0u : 0u);
-    return highs_ + high + (i - i % kMarkEvery);
+    return std::min(highs_ + high + (i - i % kMarkEvery), lows_);
   }
 
   uint32_t read(const uint8_t* list, uint32_t i, uint64_t position) const {
@@ -71,6 +75,8 @@ class EliasFano {
     for (unsigned ones; skip >= (ones = static_cast<unsigned>(std::popcount(word)));) {
       skip -= ones;
       position += kBitsPerLoad;
+      if (position >= lows_) [[unlikely]]
+        return 0;
       word = read_bits(list, position, kBitsPerLoad);
     }
     return join(list, i, position + select_one(word, skip));
@@ -91,7 +97,8 @@ class EliasFano {
         end = middle - kMarkEvery;
       }
     }
-    for (uint64_t position = seek(list, i); i < count_; position += kBitsPerLoad) {
+    for (uint64_t position = seek(list, i); i < count_ && position < lows_;
+         position += kBitsPerLoad) {
       uint64_t word = read_bits(list, position, kBitsPerLoad);
       const auto ones = static_cast<unsigned>(std::popcount(word));
       if (position + kBitsPerLoad - highs_ - i - ones < high) {
@@ -109,12 +116,13 @@ class EliasFano {
 
   void decode(const uint8_t* list, uint32_t* values) const {
     uint32_t i = 0;
-    for (uint64_t position = highs_; i < count_; position += kBitsPerLoad) {
+    for (uint64_t position = highs_; i < count_ && position < lows_; position += kBitsPerLoad) {
       uint64_t word = read_bits(list, position, kBitsPerLoad);
       for (; word != 0 && i < count_; word &= word - 1, ++i) {
         values[i] = join(list, i, position + static_cast<unsigned>(std::countr_zero(word)));
       }
     }
+    std::fill(values + i, values + count_, 0);
   }
 
  private:
@@ -147,10 +155,11 @@ class EliasFano {
 
   uint32_t join(const uint8_t* list, uint32_t i, uint64_t position_of_one) const {
     const uint64_t high = position_of_one - highs_ - i;
-    return static_cast<uint32_t>(high << low_bits_ | read_bits(list, low_position(i), low_bits_));
+    const uint64_t low = read_bits(list, low_position(i), low_bits_);
+    return std::min(static_cast<uint32_t>(high << low_bits_ | low), last_);
   }
 
-  uint32_t count_ = 0;
+  uint32_t count_ = 0, last_ = 0;
   unsigned low_bits_ = 0;
   uint64_t highs_ = 0;
   uint64_t lows_ = 0;

@@ -170,14 +170,26 @@ Numbering IdTable::number(std::span<const bool> keep, uint32_t shard_count) cons
   return result;
 }
 
-std::vector<uint32_t> match_ids(IdListView known, IdListView wanted) {
-  IdTable table;
-  std::vector<uint32_t> positions(known.size());
-  table.intern(parse_all(known), positions.data());
-  require(table.size() == known.size(), "an id is listed twice");
-  positions.resize(wanted.size());
-  table.find(parse_all(wanted), positions.data());
-  return positions;
+std::vector<uint32_t> IdTable::intern(IdListView ids) {
+  std::vector<uint32_t> numbers(ids.size());
+  intern(parse_all(ids), numbers.data());
+  return numbers;
+}
+
+std::vector<uint32_t> IdTable::find(IdListView ids) const {
+  std::vector<uint32_t> numbers(ids.size());
+  find(parse_all(ids), numbers.data());
+  return numbers;
+}
+
+IdList spell(std::span<const Id> ids) {
+  IdList spelt;
+  spelt.offsets.reserve(ids.size() + 1);
+  for (const Id& id : ids) {
+    id.append_to(spelt.text);
+    spelt.offsets.push_back(spelt.text.size());
+  }
+  return spelt;
 }
 
 IdList take_ids(IdListView ids, std::span<const uint32_t> positions) {

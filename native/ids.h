@@ -66,6 +66,9 @@ class IdTable {
   void intern(std::span<const Id> ids, uint32_t* numbers);
   // Writes kNoRow for an id that was never interned.
   void find(std::span<const Id> ids, uint32_t* numbers) const;
+  // The same for ids as text. New ids are numbered in their order.
+  std::vector<uint32_t> intern(IdListView ids);
+  std::vector<uint32_t> find(IdListView ids) const;
   size_t size() const;
   // The length of all the ids as text, and how many are not plain integers.
   uint64_t id_bytes() const { return id_bytes_; }
@@ -92,8 +95,7 @@ class IdTable {
   IdList texts_;  // By arrival number, up to the last text id. A number's entry is empty.
 };
 
-// For each of `wanted`, its position in `known` or kNoRow. `known` must not repeat an id.
-std::vector<uint32_t> match_ids(IdListView known, IdListView wanted);
+IdList spell(std::span<const Id> ids);
 IdList take_ids(IdListView ids, std::span<const uint32_t> positions);
 
 }  // namespace shardwalk

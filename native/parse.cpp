@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <limits>
 
 #include "bits.h"
+#include "times.h"
 
 namespace shardwalk {
 namespace {
@@ -89,11 +91,31 @@ bool take_plain_edge(std::string_view& block, char separator, bool weighted, Edg
 bool is_plain(const TextFormat& format) {
   const size_t fields = format.weight ? 3 : 2;
   return format.source == 0 && format.destination == 1 && format.weight.value_or(2) == 2 &&
-         !format.where && format.least_fields <= fields && fields <= format.most_fields;
+         !format.where && !format.time && format.least_fields <= fields &&
+         fields <= format.most_fields;
 }
 
 bool repeats_header(const Fields& row, const TextFormat& format) {
   return std::ranges::equal(std::span(row.values).first(row.filled), format.header);
+}
+
+Id rest_of(const Fields& row, const TextFormat& format, Unescaped& owner) {
+  std::string& rest = owner.emplace_back();
+  for (size_t field = 0; field < row.filled; ++field) {
+    if (field == format.source || (format.where && field == format.where->first)) continue;
+    rest.append(row.values[field]).push_back('\t');
+  }
+  return {0, rest.data(), static_cast<uint32_t>(rest.size()), Id::kText};
+}
+
+template <typename T>
+void filter(std::vector<T>& values, std::span<const bool> kept) {
+  size_t count = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[count] = values[i];
+    count += kept[i];
+  }
+  values.resize(count);
 }
 
 std::optional<BadLine::Cause> add_edge(const Fields& row, const TextFormat& format,
@@ -114,23 +136,49 @@ std::optional<BadLine::Cause> add_edge(const Fields& row, const TextFormat& form
   const std::string_view destination = row.values[format.destination];
   if (is_missing(source) || is_missing(destination)) return BadLine::kMissingValue;
   if (std::max(source.size(), destination.size()) > kLongestId) return BadLine::kLongId;
+  const double time = format.time ? parse_time(row.values[*format.time]).value_or(NAN) : 0;
+  if (std::isnan(time)) return BadLine::kBadTime;
   if (format.weight) {
     auto weight = parse_weight(row.values[*format.weight]);
     if (!weight) weight = parse_decimal_comma(row.values[*format.weight]);
     if (!weight) return BadLine::kBadWeight;
     batch.weights.push_back(*weight);
   }
+  if (format.time) batch.times.push_back(time);
   batch.sources.push_back(Id::of(source));
-  batch.destinations.push_back(Id::of(destination));
+  batch.destinations.push_back(format.takes_rest ? rest_of(row, format, batch.unescaped)
+                                                 : Id::of(destination));
   return std::nullopt;
 }
 
 }  // namespace
 
+void EdgeBatch::keep_only(std::span<const bool> kept) {
+  const auto fits = [&](const auto& values) {
+    return values.empty() || values.size() == kept.size();
+  };
+  require(sources.size() == kept.size() && fits(destinations) && fits(weights) && fits(times),
+          "one flag for each edge is needed");
+  filter(sources, kept);
+  filter(destinations, kept);
+  filter(weights, kept);
+  filter(times, kept);
+}
+
+std::vector<float> EdgeBatch::lots(uint64_t seed) const {
+  require(sources.size() == destinations.size(), "the batch's columns differ in length");
+  std::vector<float> drawn(sources.size());
+  for (size_t i = 0; i < drawn.size(); ++i) {
+    drawn[i] = fraction(random_at(sources[i].hash() + destinations[i].hash(), seed));
+  }
+  return drawn;
+}
+
 LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& format,
                     EdgeBatch& batch) {
   require(std::max({format.source, format.destination, format.weight.value_or(0),
-                    format.where ? format.where->first : 0}) < format.least_fields,
+                    format.time.value_or(0), format.where ? format.where->first : 0}) <
+              format.least_fields,
           "a column lies past the row's end");
   batch.sources.reserve(block.size() / 8);
   batch.destinations.reserve(block.size() / 8);

@@ -15,7 +15,12 @@ struct EdgeBatch {
   std::vector<Id> sources;
   std::vector<Id> destinations;
   std::vector<float> weights;  // Empty when the input has none.
+  std::vector<double> times;   // Likewise.
   Unescaped unescaped;
+
+  void keep_only(std::span<const bool> kept);
+  // A fraction for each edge that depends on its two ids alone, in either order.
+  std::vector<float> lots(uint64_t seed) const;
 };
 
 struct NodeBatch {
@@ -33,10 +38,13 @@ struct TextFormat {
   std::optional<std::pair<size_t, std::string>> where;
   // A row that repeats these names is passed over.
   std::vector<std::string> header;
+  std::optional<size_t> time;
+  // For node files: the destination is all the other fields, joined by tabs.
+  bool takes_rest = false;
 };
 
 struct BadLine {
-  enum Cause { kFieldCount, kBadQuote, kMissingValue, kLongId, kBadWeight };
+  enum Cause { kFieldCount, kBadQuote, kMissingValue, kLongId, kBadWeight, kBadTime };
 
   size_t line;  // Counted from 0 within the block.
   Cause cause;

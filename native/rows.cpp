@@ -8,17 +8,6 @@
 #include "dispatch.h"
 
 namespace shardwalk {
-namespace {
-
-template <typename From, typename To>
-void convert(Matrix<From> from, Matrix<To> to, auto each) {
-  require(from.rows == to.rows && from.columns == to.columns, "the rows differ in shape");
-  for (size_t row = 0; row < from.rows; ++row) {
-    std::transform(from[row], from[row] + from.columns, to[row], each);
-  }
-}
-
-}  // namespace
 
 void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float scale) {
   for (size_t row = 0; row < rows.rows; ++row) {
@@ -27,18 +16,6 @@ void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float 
       rows[row][column] = (2 * fraction(random_at(row_key, column)) - 1) * scale;
     }
   }
-}
-
-void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to) {
-  convert(from, to, [](float value) {
-    const auto bits = std::bit_cast<uint32_t>(value);
-    // Rounding could carry a NaN over into a zero.
-    return static_cast<uint16_t>((value == value ? bits + 0x7fff + (bits >> 16 & 1) : ~0u) >> 16);
-  });
-}
-
-void widen_rows(Matrix<const uint16_t> from, Matrix<float> to) {
-  convert(from, to, [](uint16_t value) { return std::bit_cast<float>(uint32_t{value} << 16); });
 }
 
 void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const float> gradients,
@@ -75,7 +52,7 @@ void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const fl
   }
 }
 
-std::string format_rows(IdListView ids, Matrix<const float> rows) {
+std::string format_rows(IdListView ids, Matrix<const float> rows, char mark) {
   require(ids.size() == rows.rows && rows.columns > 0, "one id for each row is needed");
   constexpr size_t kLongestFloat = 16;
   std::string text, line(rows.columns * (kLongestFloat + 1), '\0');
@@ -83,7 +60,7 @@ std::string format_rows(IdListView ids, Matrix<const float> rows) {
   for (size_t row = 0; row < rows.rows; ++row) {
     char* end = line.data();
     for (size_t column = 0; column < rows.columns; ++column) {
-      *end++ = column == 0 ? '\t' : ' ';
+      *end++ = column == 0 ? mark : ' ';
       end = std::to_chars(end, end + kLongestFloat, rows[row][column]).ptr;
     }
     text.append(ids[row]).append(line.data(), end).push_back('\n');
@@ -91,11 +68,11 @@ std::string format_rows(IdListView ids, Matrix<const float> rows) {
   return text;
 }
 
-std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns) {
+std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns, char mark) {
   IdList ids;
   std::vector<float> values;
   while (!text.empty()) {
-    const size_t id_end = text.find(columns == 0 ? '\n' : '\t');
+    const size_t id_end = text.find(columns == 0 ? '\n' : mark);
     require(id_end != text.npos, "a line is cut short");
     ids.text.append(text.substr(0, id_end));
     ids.offsets.push_back(ids.text.size());

@@ -1,4 +1,4 @@
-// Work on rows of a table: first values, the 16-bit wire form, the optimiser, and text.
+// Work on rows of a table: first values, the optimiser, and text.
 #pragma once
 
 #include <string>
@@ -10,10 +10,6 @@ namespace shardwalk {
 // Uniform values within ±scale. A row's values depend on the key and its number alone.
 void randomise_rows(Matrix<float> rows, uint64_t first_row, uint64_t key, float scale);
 
-// To and from bfloat16, rounding to the nearest.
-void narrow_rows(Matrix<const float> from, Matrix<uint16_t> to);
-void widen_rows(Matrix<const uint16_t> from, Matrix<float> to);
-
 struct AdamStep {
   float rate;
   float momentum;  // The first moment's decay.
@@ -24,11 +20,12 @@ struct AdamStep {
 void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const float> gradients,
                 Matrix<float> values, Matrix<float> means, Matrix<float> squares);
 
-// Lines of `id<TAB>v1 v2 …`, with the shortest digits that read back as the same floats.
-std::string format_rows(IdListView ids, Matrix<const float> rows);
+// Lines of `id<mark>v1 v2 …`, with the shortest digits that read back as the same floats.
+std::string format_rows(IdListView ids, Matrix<const float> rows, char mark = '\t');
 
 // Reads such lines back. With no columns, each line is an id alone.
-std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns);
+std::pair<IdList, std::vector<float>> parse_rows(std::string_view text, size_t columns,
+                                                 char mark = '\t');
 
 // Lines of space-separated `type:id`. Type t has the rows from type_starts[t] on.
 std::string format_walks(std::span<const Row> nodes, std::span<const uint16_t> lengths,

@@ -64,7 +64,7 @@ void Shard::draw(const Questions& questions, Row* neighbours) const {
     }
     for (Draw& draw : draws.first(weighted ? draws.size() : 0)) {
       if (draw.list.degree == 0 || draw.list.alias == nullptr) continue;
-      draw.index = resolve(draw.list.alias[draw.index], draw.index, draw.bits);
+      draw.index = resolve({draw.list.alias, draw.list.degree}, draw.index, draw.bits);
       draw.list.layout.prefetch(draw.list.bytes, draw.index);
     }
     for (Draw& draw : draws) {

@@ -34,7 +34,9 @@ class Graph {
 // Refuses a question about a node that it does not hold. Safe to share between threads.
 class Shard final : public Graph {
  public:
-  explicit Shard(std::vector<Adjacency> adjacencies) : adjacencies_(std::move(adjacencies)) {}
+  explicit Shard(std::vector<Adjacency> adjacencies) : adjacencies_(std::move(adjacencies)) {
+    for (const Adjacency& adjacency : adjacencies_) adjacency.check();
+  }
 
   void answer(Ask ask, const Questions& questions, uint32_t* answers) const override;
   const Adjacency& adjacency(Direction direction) const {

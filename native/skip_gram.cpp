@@ -144,7 +144,8 @@ void NegativeSampler::draw(size_t type, uint64_t key, std::span<uint32_t> negati
     __builtin_prefetch(&slots_[first + negatives[i]]);
   }
   for (size_t i = 0; i < negatives.size(); ++i) {
-    negatives[i] = first + resolve(slots_[first + negatives[i]], negatives[i], random_at(key, i));
+    negatives[i] =
+        first + resolve(std::span(slots_).subspan(first), negatives[i], random_at(key, i));
   }
 }
 

@@ -31,7 +31,7 @@ void neighbours_at(const Shard& shard, const Questions& questions, Row* neighbou
     if (list.degree == 0) continue;
     const uint64_t place = uint64_t{quantiles[i]} * list.degree;
     auto index = static_cast<uint32_t>(place >> 32);
-    if (list.alias != nullptr) index = resolve(list.alias[index], index, place >> 8);
+    if (list.alias != nullptr) index = resolve({list.alias, list.degree}, index, place >> 8);
     neighbours[i] = adjacency.first_destination + list.layout.at(list.bytes, index);
   }
 }

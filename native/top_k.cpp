@@ -1,7 +1,9 @@
 #include "top_k.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
 namespace shardwalk {
@@ -71,6 +73,40 @@ void top_k(Matrix<const float> queries, Matrix<const float> items,
     }
   }
   for (size_t query = 0; query < queries.rows; ++query) leaders[query].write(best[query]);
+}
+
+void top_k_by_shared_users(std::span<const uint32_t> queries, ListsView items_of,
+                           ListsView users_of, ListsView seen, Matrix<uint32_t> best) {
+  require(best.rows == queries.size() && best.columns > 0 && !items_of.offsets.empty() &&
+              !users_of.offsets.empty(),
+          "the shapes do not fit");
+  const auto inverse_length = [&](Row item) {
+    return 1 / std::sqrt(static_cast<float>(users_of[item].size()));
+  };
+  // Only the entries that a query touches are visited, and then cleared.
+  std::vector<float> likeness(items_of.size()), scores(users_of.size());
+  std::vector<Row> alike, scored;
+  const auto add = [](std::span<const Row> to, float value, std::vector<float>& sums,
+                      std::vector<Row>& touched) {
+    for (Row at : to) {
+      require(at < sums.size(), "no such node");
+      if (sums[at] == 0) touched.push_back(at);
+      sums[at] += value;
+    }
+  };
+  for (size_t query = 0; query < queries.size(); ++query) {
+    for (Row item : items_of[queries[query]])
+      add(users_of[item], inverse_length(item), likeness, alike);
+    for (Row user : alike) add(items_of[user], std::exchange(likeness[user], 0.0f), scores, scored);
+    Leaders leaders(best.columns);
+    for (Row item : scored) {
+      const float score = std::exchange(scores[item], 0.0f) * inverse_length(item);
+      leaders.consider({&score, 1}, item, seen[query]);
+    }
+    leaders.write(best[query]);
+    alike.clear();
+    scored.clear();
+  }
 }
 
 }  // namespace shardwalk

@@ -1,4 +1,4 @@
-// Exact top-k by dot product, a block of items at a time.
+// Exact top-k lists.
 #pragma once
 
 #include <span>
@@ -13,5 +13,24 @@ namespace shardwalk {
 void top_k(Matrix<const float> queries, Matrix<const float> items,
            std::span<const int64_t> seen_offsets, std::span<const uint32_t> seen,
            Matrix<uint32_t> best, const Kernels& kernels);
+
+// List i is members[offsets[i], offsets[i + 1]).
+struct ListsView {
+  std::span<const int64_t> offsets;
+  std::span<const uint32_t> members;
+
+  size_t size() const { return offsets.size() - 1; }
+  std::span<const uint32_t> operator[](size_t i) const {
+    require(i + 1 < offsets.size() && 0 <= offsets[i] && offsets[i] <= offsets[i + 1] &&
+                static_cast<size_t>(offsets[i + 1]) <= members.size(),
+            "no such list");
+    return {members.begin() + offsets[i], members.begin() + offsets[i + 1]};
+  }
+};
+
+// The same lists for the item-to-item baseline. An item scores the sum of its cosines with the
+// query's own items, where an item is the set of its users. Items that score 0 are not listed.
+void top_k_by_shared_users(std::span<const uint32_t> queries, ListsView items_of,
+                           ListsView users_of, ListsView seen, Matrix<uint32_t> best);
 
 }  // namespace shardwalk

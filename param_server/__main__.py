@@ -11,12 +11,14 @@ from shardwalk_core import command
 @command.server_flags()
 @command.config_flags()
 @command.cluster_flags()
-def main(server_id: int, bind: str | None, **shared: Any) -> None:
+def main(server_id: int | None, mode: str | None, bind: str | None, **shared: Any) -> None:
     """Hold a share of the rows, job after job, until stopped. Number 0 also leases out the work."""
     from param_server.serve import serve
+    from shardwalk_core import ranks
+    from shardwalk_core.cluster import Role
 
     flags = command.Flags(**shared)
-    serve(flags, flags.config(), server_id, bind)
+    serve(flags, flags.config(), ranks.server_id(Role.PARAMETERS, server_id, mode), bind)
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ class CoordinatorService:
         warm_start = request.warm_start and msgspec.json.decode(request.warm_start, type=WarmStart)
         with self._changed:
             job = self._job_of(request.worker)
-            job.roster.hear(request.worker, tally, time.monotonic())
+            job.hear(request.worker, tally)
             receipt = hash((request.generation, request.lease))
             if self._completed.get(request.worker) != receipt:
                 board = self._board_of(request.worker, request.generation)
@@ -120,7 +120,7 @@ class CoordinatorService:
         failure = request.failure and msgspec.json.decode(request.failure, type=Failure)
         with self._changed:
             job = self._job_of(request.worker)
-            job.roster.hear(request.worker, tally, time.monotonic())
+            job.hear(request.worker, tally)
             held = job.board and job.board.held.get(request.worker)
             if held and held.number == request.lease and 0 <= request.share_done <= 1:
                 held.share_done = request.share_done
@@ -136,6 +136,12 @@ class CoordinatorService:
         with self._changed:
             job = self._current()
             return pb.JobStatus(status=msgspec.json.encode(job.status()) if job else b"")
+
+    def figures(self) -> dict[str, float]:
+        with self._changed:
+            if (job := self._current()) is None:
+                return {}
+            return {"job_share_done": job.status().share_done, "job_workers": len(job.roster.alive)}
 
     def shut_down(self, save: bool, seconds: float) -> None:
         """Ends the job, and waits that long for it to save what it has."""

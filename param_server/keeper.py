@@ -1,6 +1,7 @@
 """One job on the coordinator: builds its tables, watches the servers, and saves checkpoints."""
 
 import copy
+import math
 import secrets
 import threading
 import time
@@ -12,11 +13,11 @@ from param_server.roster import Roster
 from shardwalk_core.checkpoint import Manifest
 from shardwalk_core.errors import JobError, ShardwalkError, Superseded
 from shardwalk_core.events import log
-from shardwalk_core.job import JobSpec, JobStatus, Position
+from shardwalk_core.job import JobSpec, JobStatus, Position, Tally
 from shardwalk_core.rpc import Unreachable
 
 _WATCH_SECONDS = 0.5
-_MOST_NOTICES = 400
+_MOST_NOTICES = _MOST_LOSSES = 400
 _TRAINING_SHARE = 0.95
 # A short job is also saved at each such share of its length, if that takes little of its time.
 _SAVE_EVERY_SHARE, _SAVES_APART, _LEAST_SECONDS_APART = 0.05, 20, 1.0
@@ -70,6 +71,16 @@ class Keeper:
             heartbeats=self.roster.heartbeats,
             notices=self._notices,
         )
+
+    def hear(self, worker: str, tally: Tally) -> None:
+        roster = self.roster
+        roster.hear(worker, tally, time.monotonic())
+        if self.board and roster.loss is not None and math.isfinite(roster.loss):
+            losses = self.board.position.losses
+            if not losses or roster.pairs - losses[-1][0] > roster.pairs / _MOST_LOSSES:
+                losses.append((roster.pairs, roster.loss))
+            if len(losses) > _MOST_LOSSES:
+                del losses[1::2]
 
     def drop(self, worker: str) -> None:
         self.roster.last_heard.pop(worker, None)

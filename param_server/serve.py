@@ -8,6 +8,7 @@ from param_server.service import ParameterService
 from shardwalk_core.cluster import Address, Role
 from shardwalk_core.command import Flags, start_log
 from shardwalk_core.events import log
+from shardwalk_core.monitoring import serving_metrics
 from shardwalk_core.rpc import Direct
 from shardwalk_core.rpc_server import Server
 from shardwalk_core.settings import Config
@@ -26,7 +27,11 @@ def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> Non
         others = [network.connect(other, SERVICE) for other in members[1:]]
         coordinator = CoordinatorService(config.save_dir, Parameters([Direct(service), *others]))
         server.add(COORDINATOR, coordinator)
-    with server.running():
+
+    def figures() -> dict[str, float]:
+        return service.figures() | (coordinator.figures() if coordinator else {})
+
+    with server.running(), serving_metrics(config, "param_server", server_id, figures):
         server.set_ready(True)
         log.info("Parameter server %d is ready on %s", server_id, bind or member.address)
         log.info("It keeps its part files under %s", config.save_dir)

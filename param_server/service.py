@@ -46,6 +46,10 @@ class ParameterService:
             raise Superseded("its tables have been rebuilt")
         return held[1]
 
+    def figures(self) -> dict[str, float]:
+        held = self._open
+        return self._host.usage().figures | {"table_bytes": held[1].size if held else 0}
+
     def describe(self, _: pb.Empty) -> pb.Description:
         held = self._open
         return pb.Description(

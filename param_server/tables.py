@@ -19,7 +19,7 @@ from shardwalk_core.arrays import (
     unpack,
     unpack_rows,
 )
-from shardwalk_core.durable import sync_folder
+from shardwalk_core.durable import sync_file
 from shardwalk_core.errors import JobError, Superseded
 from shardwalk_core.ids import Ids
 from shardwalk_core.job import Layout, moments_of
@@ -120,8 +120,8 @@ class Tables:
         """Rows may move meanwhile. A part then holds a little more training than is recorded."""
         folder.mkdir(parents=True, exist_ok=True)
         parts = list(self._write_parts(folder))
-        sync_folder(folder)
-        sync_folder(folder.parent)
+        sync_file(folder)
+        sync_file(folder.parent)
         return parts
 
     def _write_parts(self, folder: Path) -> Iterator[checkpoint.Part]:

@@ -8,8 +8,8 @@ import msgspec
 
 from graph_server.client import Graph, check_graph_server
 from shardwalk.control import describe
-from shardwalk.held_out import check_held_out
 from shardwalk.profile import DataProfile, profile_data
+from shardwalk.scoring.held_out import check_held_out
 from shardwalk_core.cluster import DEFAULT_LIST, Member, Role
 from shardwalk_core.command import Flags
 from shardwalk_core.errors import ShardwalkError, UserError
@@ -46,7 +46,7 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     config = flags.config()
     require_trainable(config.model)
     check_held_out(config)
-    if not (flags.ip_config or DEFAULT_LIST.exists()):
+    if not (flags.names_a_cluster or DEFAULT_LIST.exists()):
         return Checked(True, profile_data(config), []), []
 
     network = dataclasses.replace(flags.network(config), patience=0)
@@ -68,7 +68,7 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
 def _try(member: Member, config: Config, network: Network) -> bool | ShardwalkError:
     """Whether the server is ready, or what is wrong with it."""
     try:
-        _connect(member)
+        require_open_port(member)
         found = describe(network, member)
         network.cluster.check_peer(member, found.server_id, list(found.cluster))
         if member.role is Role.GRAPH:
@@ -80,7 +80,7 @@ def _try(member: Member, config: Config, network: Network) -> bool | ShardwalkEr
         return error
 
 
-def _connect(member: Member) -> None:
+def require_open_port(member: Member) -> None:
     """gRPC gives one error for all of these."""
     address, place = member.address, f"{member} ({member.place})"
     if not address.ips:

@@ -6,25 +6,12 @@ from typing import Any, NoReturn
 
 import click
 
+from shardwalk.flags import graph_counts, json_flag, print_result, role_counts
+from shardwalk.launch.cli import launch
 from shardwalk_core.command import CONTEXT, PATH, Flags, cluster_flags, config_flags, run_command
-from shardwalk_core.units import parse_count, parse_size
+from shardwalk_core.units import parse_size
 
-_json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_PROCESSES = click.IntRange(1, 4096)
-
-
-def _role_counts(command: Any) -> Any:
-    command = click.option("--workers", type=_PROCESSES, help="Worker processes.")(command)
-    command = click.option(
-        "--param_servers", type=click.IntRange(0, 4096), help="Parameter servers."
-    )(command)
-    return click.option("--graph_servers", type=_PROCESSES, help="Graph servers.")(command)
-
-
-def _print_json(result: object) -> None:
-    import msgspec
-
-    click.echo(json.dumps(msgspec.to_builtins(result)))
+_LIST_LENGTH = click.IntRange(1, 10_000)
 
 
 @click.group(context_settings=CONTEXT)
@@ -35,9 +22,9 @@ def shardwalk() -> None:
 
 @shardwalk.command()
 @config_flags()
-@_role_counts
+@role_counts()
 @cluster_flags()
-@_json_flag
+@json_flag
 def run(
     graph_servers: int | None,
     param_servers: int | None,
@@ -53,21 +40,20 @@ def run(
     from shardwalk.job import Shape, run_job
 
     result = run_job(Flags(**shared), Shape(graph_servers, param_servers, workers))
-    if as_json:
-        _print_json(result)
+    print_result(result, as_json, quiet=True)
 
 
 @shardwalk.command()
 @config_flags()
 @click.option("--infer_from", type=PATH, help="A checkpoint. By default, the task's newest.")
 @click.option("--output_dir", help="Override the config's output_dir.")
-@click.option("--save_dir", "folder", type=PATH, help="The output folder itself, as in Graph4Rec.")
+@click.option("--save_dir", "folder", help="The output folder itself, as in Graph4Rec.")
 @click.option("--format", "output_format", help="Override the config's output_format.")
 @cluster_flags()
 def infer(
     infer_from: Path | None,
     output_dir: str | None,
-    folder: Path | None,
+    folder: str | None,
     output_format: str | None,
     **shared: Any,
 ) -> None:
@@ -82,26 +68,102 @@ def infer(
 
 @shardwalk.command("eval")
 @config_flags()
-@_json_flag
+@cluster_flags()
+@json_flag
 def evaluate(as_json: bool, **shared: Any) -> None:
-    """Score the embeddings on the config's held-out edges."""
-    from shardwalk.evaluate import evaluate
+    """Score the embeddings on the config's held-out data, beside baselines."""
+    from shardwalk.job import eval_job
 
-    scores = evaluate(Flags(**shared).config())
-    _print_json(scores) if as_json else click.echo(scores)
+    scores = eval_job(Flags(**shared))
+    print_result(scores.as_json() if as_json else scores, as_json)
+
+
+@shardwalk.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("node", metavar="TYPE:ID")
+@click.option("--type", "among", help="The neighbours' type. By default, the node's own.")
+@click.option("-k", default=10, type=_LIST_LENGTH, show_default=True, help="Neighbours to show.")
+@click.option("--names", metavar="FILE", help="Lines of `id<TAB>name`, to show beside them.")
+@json_flag
+def similar(
+    folder: str, node: str, among: str | None, k: int, names: str | None, as_json: bool
+) -> None:
+    """Show a node's nearest neighbours in an embeddings folder."""
+    from shardwalk.similar import similar
+    from shardwalk_core.publishing import named_folder
+
+    print_result(similar(named_folder(folder), node, among, k, names), as_json)
+
+
+@shardwalk.command()
+@config_flags()
+@click.option(
+    "--output", type=PATH, required=True, help="Gets lines of source, item, rank and score."
+)
+@click.option("-k", default=20, type=_LIST_LENGTH, show_default=True, help="Items for each source.")
+@click.option("--etype", help="A relation from the sources' type to the items'.")
+@click.option(
+    "--seen",
+    multiple=True,
+    metavar="RELATION",
+    help="Leave out only this one's edges. By default, all.",
+)
+@click.option(
+    "--approximate/--exact", default=None, help="Through FAISS or not. By default, by the size."
+)
+@json_flag
+def recommend(
+    output: Path,
+    k: int,
+    etype: str | None,
+    seen: tuple[str, ...],
+    approximate: bool | None,
+    as_json: bool,
+    **shared: Any,
+) -> None:
+    """Write each source's best items, without those that it has an edge to."""
+    from shardwalk.recommend import recommend
+
+    print_result(
+        recommend(Flags(**shared).config(), etype, k, seen, approximate, output),
+        as_json,
+        quiet=True,
+    )
+
+
+@shardwalk.command()
+@config_flags()
+def rollback(**shared: Any) -> None:
+    """Bring back the embeddings that were published before the present ones."""
+    from shardwalk.job import roll_back_job
+
+    roll_back_job(Flags(**shared).config())
+
+
+@shardwalk.command()
+@click.argument("paths", nargs=-1, required=True, metavar="DATA...")
+@click.option(
+    "--output", type=PATH, default="job.yaml", show_default=True, help="The config to write."
+)
+@click.option("--encoding", default="utf-8", show_default=True, help="Of the data files.")
+def init(paths: tuple[str, ...], output: Path, encoding: str) -> None:
+    """Look at edge files or event tables, and write a commented config for them."""
+    from shardwalk.init import init
+
+    init(paths, output, encoding)
 
 
 @shardwalk.command()
 @config_flags()
 @cluster_flags()
-@_json_flag
+@json_flag
 def check(as_json: bool, **shared: Any) -> None:
     """Check the config and its data, or with a list the servers, without training."""
     from shardwalk.check import check
     from shardwalk_core.events import log
 
     found, problems = check(Flags(**shared))
-    _print_json(found) if as_json else click.echo(found)
+    print_result(found, as_json)
     for problem in problems[:-1]:
         log.error("%s", problem)
     if problems:
@@ -120,32 +182,31 @@ def walk(**shared: Any) -> None:
 
 @shardwalk.command()
 @config_flags(required=False)
-@click.option("--edges", type=parse_count, metavar="N", help="Input lines, such as 10B or 1e10.")
-@click.option("--nodes", type=parse_count, metavar="N", help="Nodes of all types, such as 20M.")
+@graph_counts()
 @click.option("--dim", type=click.IntRange(1, 4096), help="Values in a vector.")
 @click.option("--model", help="By default, metapath2vec.")
 @click.option("--weighted", is_flag=True, help="The edges have weights.")
-@_role_counts
+@role_counts()
 @click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster to size.")
 @click.option("--memory", type=parse_size, metavar="SIZE", help="One machine's, such as 64GiB.")
-@_json_flag
+@json_flag
 def estimate(as_json: bool, **given: Any) -> None:
     """Say how much memory each process of a job needs, from a config or from counts."""
     from shardwalk.estimate import estimate
 
     result = estimate(**given)
-    _print_json(result) if as_json else click.echo(result)
+    print_result(result, as_json)
 
 
 @shardwalk.command()
 @cluster_flags()
-@_json_flag
+@json_flag
 def status(as_json: bool, **shared: Any) -> None:
     """Show each server of a cluster, and its job. Exits 1 if any does not answer."""
     from shardwalk.control import survey
 
     found = survey(Flags(**shared).network(None))
-    _print_json(found) if as_json else click.echo(found)
+    print_result(found, as_json)
     found.require_all()
 
 
@@ -156,6 +217,9 @@ def stop(**shared: Any) -> None:
     from shardwalk.control import stop_servers
 
     stop_servers(Flags(**shared).network(None))
+
+
+shardwalk.add_command(launch)
 
 
 def main() -> NoReturn:

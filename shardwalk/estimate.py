@@ -21,7 +21,7 @@ from shardwalk_core.machine import allowed_cores, allowed_memory
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import Schema
 from shardwalk_core.settings import Config, Model
-from shardwalk_core.sizing import WALK_MODELS
+from shardwalk_core.sizing import is_skip_gram
 from shardwalk_core.units import count_text
 from shardwalk_core.walk_footprint import WalkFootprint
 from trainer.gradient.footprint import GradientFootprint
@@ -50,10 +50,7 @@ def estimate(
     cluster = Cluster.read(ip_config) if ip_config else None
     on = _deployment(config, cluster, graph_servers, param_servers, workers, memory)
     _check_counts(conf, edges, nodes)
-    graph, basis = _sampled(config) if conf else _assumed(config)
-    if edges or nodes:
-        graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
-        basis += " The totals are those given." * bool(conf)
+    graph, basis = graph_size(config, bool(conf), edges, nodes)
     if weighted:
         relations = {name: replace(one, weighted=True) for name, one in graph.relations.items()}
         graph = replace(graph, relations=relations)
@@ -68,8 +65,26 @@ def estimate(
     return _result(layout, basis, memory, smallest)
 
 
-def footprint_of(config: Config, graph: GraphSize, on: Deployment) -> JobFootprint:
-    return (WalkFootprint if config.model in WALK_MODELS else GradientFootprint)(config, graph, on)
+def graph_size(
+    config: Config,
+    from_files: bool,
+    edges: int | None = None,
+    nodes: int | None = None,
+    most_edges: int | None = None,
+) -> tuple[GraphSize, str]:
+    """Also says what the size rests on."""
+    graph, basis = _sampled(config, most_edges) if from_files else _assumed(config)
+    if edges or nodes:
+        graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
+        basis += " The totals are those given." * from_files
+    return graph, basis
+
+
+def footprint_of(
+    config: Config, graph: GraphSize, on: Deployment, mapped: bool = False
+) -> JobFootprint:
+    kind = WalkFootprint if is_skip_gram(config) else GradientFootprint
+    return kind(config, graph, on, mapped)
 
 
 def _config(
@@ -135,9 +150,9 @@ def _deployment(
     return on
 
 
-def _sampled(config: Config) -> tuple[GraphSize, str]:
+def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
     with Pool(config.threads or allowed_cores()) as pool:
-        found = survey(inputs_of(config), config.symmetry, pool)
+        found = survey(inputs_of(config, whole=True), config.symmetry, pool, most_edges)
     if found.edges_read == found.size.edges:
         return found.size, "Counted in the files."
     return found.size, (
@@ -179,7 +194,7 @@ def _result(layout: Layout, basis: str, memory: int | None, smallest: Layout | N
             spill_bytes=job.shard.spill,
             cache_bytes=job.shard.at_rest if job.config.cache_dir else 0,
             checkpoint_bytes=job.checkpoints_at_once,
-            output_bytes=job.output,
+            output_bytes=job.output * (2 + job.config.keep_outputs),
         ),
         projection=Projection(
             on.cores, round(job.load_seconds), round(job.train_seconds), job.wire_bytes

@@ -95,7 +95,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
             "spills of each loading graph server, in cache_dir or TMPDIR": self.disk.spill_bytes,
             "cache on each graph server": self.disk.cache_bytes,
             "checkpoints at most, divided among the parameter servers": self.disk.checkpoint_bytes,
-            "embeddings": self.disk.output_bytes,
+            "embeddings, with the draft and the earlier ones that are kept": self.disk.output_bytes,
         }
         return ["Disk", *(_row(size, what) for what, size in rows.items() if size)]
 

@@ -4,14 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardwalk_core.cluster import Cluster, Role
+from shardwalk_core.cluster import GRAPH_PORT, PARAMETER_PORT, Cluster, Role
 from shardwalk_core.job_footprint import HEADROOM, JobFootprint, fewest
 
 Roles = Counter[str]
 """Counts of processes, under the names of their peaks in a JobFootprint."""
 
 _NAMES = {Role.GRAPH: "graph_server", Role.PARAMETERS: "param_server", Role.WORKER: "worker"}
-_LINES = {"graph_server": "{}:8813", "param_server": "{}:8900 ps", "worker": "{} worker"}
+_LINES = {
+    "graph_server": f"{{}}:{GRAPH_PORT}",
+    "param_server": f"{{}}:{PARAMETER_PORT} ps",
+    "worker": "{} worker",
+}
 _HERE = "this machine"
 
 

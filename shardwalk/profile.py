@@ -11,16 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graph_server.client import Graph
-from graph_server.sources import Inputs, held_out_source, inputs_of
-from shardwalk_core import graph_pb2 as pb
+from graph_server.sources import inputs_of
+from shardwalk.scoring.held_out import load_held_out, scored_relation
 from shardwalk_core._native import NO_ROW
-from shardwalk_core.arrays import unpack
 from shardwalk_core.config import config_text
 from shardwalk_core.errors import excerpt
 from shardwalk_core.events import log
 from shardwalk_core.ids import Ids
-from shardwalk_core.lists import Lists
-from shardwalk_core.schema import NodeType, Relation, Schema
+from shardwalk_core.schema import NodeType, Relation
 from shardwalk_core.settings import Config
 from shardwalk_core.units import plural
 from trainer.infer import check_output
@@ -120,7 +118,7 @@ def profile_data(config: Config) -> DataProfile:
     for node_type, of_type in ids.items():
         mistakes += _odd_ids(node_type, of_type)
     mistakes += _unshared_nodes(ends)
-    held_out = _held_out(one_way, Schema.of(config), graph, ids, mistakes)
+    held_out = _held_out(config, graph, ids, mistakes)
     return DataProfile(
         {rows.name: TypeProfile(rows.count, rows.without_edges) for rows in graph.summary.types},
         relations,
@@ -151,28 +149,12 @@ def _warnings() -> Iterator[list[str]]:
     log.removeFilter(keep)
 
 
-def _pieces(graph: Graph, relation: Relation) -> Iterator[tuple[int, Lists]]:
-    """The lists of a graph in this process, a message's worth at a time, and where each starts."""
-    rows = graph.summary.type(relation.source).rows
-    number = graph.summary.direction_number(relation)
-    request = pb.ListsRequest(
-        graph=graph.fingerprint, direction=number, begin=rows.start, end=rows.stop
-    )
-    while request.begin < request.end:
-        reply = graph.servers[0].call("Lists", request)
-        lists = Lists.of_sizes(
-            unpack(reply.degrees, np.uint32), unpack(reply.neighbours, np.uint32)
-        )
-        yield request.begin - rows.start, lists
-        request.begin += len(lists)
-
-
 def _count(graph: Graph, relation: Relation) -> tuple[Counts, Counts, int, int]:
     """The sources' degrees, the destinations', and the numbers of duplicates and self-loops."""
     out = np.zeros(graph.summary.type(relation.source).count, np.int64)
     into = np.zeros(graph.summary.type(relation.destination).count, np.int64)
     duplicates = loops = 0
-    for first, lists in _pieces(graph, relation):
+    for first, lists in graph.list_pieces(relation):
         owners, members = lists.owners + first, lists.members
         out[first : first + len(lists)] = lists.sizes
         np.add.at(into, members, 1)
@@ -188,11 +170,7 @@ def _degrees(counts: Counts, ids: Ids) -> Degrees:
     if not len(linked):
         return Degrees(0, 0, 0, 0, "")
     median, largest = float(np.median(linked)), int(counts.argmax())
-    return Degrees(len(linked), median, float(linked.mean()), int(linked.max()), _id(ids, largest))
-
-
-def _id(ids: Ids, position: int) -> str:
-    return next(iter(ids.slice(position, position + 1)))
+    return Degrees(len(linked), median, float(linked.mean()), int(linked.max()), ids.at(largest))
 
 
 def _odd_degrees(relation: Relation, found: RelationProfile) -> Iterator[str]:
@@ -248,14 +226,13 @@ def _unshared_nodes(ends: dict[tuple[Relation, NodeType, str], Counts]) -> Itera
 
 
 def _held_out(
-    config: Config, schema: Schema, graph: Graph, ids: dict[NodeType, Ids], mistakes: list[str]
+    config: Config, graph: Graph, ids: dict[NodeType, Ids], mistakes: list[str]
 ) -> int | None:
-    if config.eval is None:
+    if not (config.eval and config.eval.has_edges):
         return None
-    relation = schema.relation(config.eval.etype, "eval.etype")
+    relation = scored_relation(config)
     with _warnings() as doubts:
-        inputs = Inputs({relation: held_out_source(config, relation)})
-        test = Graph.load(msgspec.structs.replace(config, min_count=1), inputs)
+        test = load_held_out(config)
     mistakes += doubts
     lists = test.lists(relation)
     places = []
@@ -268,14 +245,14 @@ def _held_out(
                 f"{unknown:.0%} of the held-out edges have a {node_type} that is in no training "
                 "edge. Columns may be swapped, or ids spelt in two ways."
             )
-    if relation in schema.relations:
+    if str(relation) in config.etype2files:
         held = np.unique(places[0].astype(np.uint64) << np.uint64(32) | places[1])
         seen = np.zeros(len(held), bool)
-        for first, piece in _pieces(graph, relation):
+        for first, piece in graph.list_pieces(relation):
             keys = (piece.owners + first).astype(np.uint64) << np.uint64(32) | piece.members
             at = np.minimum(np.searchsorted(held, keys), len(held) - 1)
             seen[at[held[at] == keys]] = True
-        if seen.any():
+        if seen.any() and config.eval.test:
             mistakes.append(
                 f"the training edges hold {plural(int(seen.sum()), 'held-out edge')}. Training "
                 "edges are never ranked, so these count as misses."

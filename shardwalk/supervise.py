@@ -8,23 +8,61 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from param_server.coordinator import LAST_SAVE_SECONDS
 from shardwalk_core.command import LIFELINE_VARIABLE, Terminated
 from shardwalk_core.errors import JobError, ShardwalkError, UserError
-from shardwalk_core.events import Event, log
+from shardwalk_core.events import Event, keep_in_file, log
 
 Result = TypeVar("Result")
 
 MOST_RESTARTS = 3
+# ssh's own exit code.
+CONNECTION_FAILED = 255
 _POLL_SECONDS = 0.02
 _TAIL_LINES = 5
 _GRACE_SECONDS = 2.0
+
+
+class Running(Protocol):
+    """A process, here or on another machine. Exit codes are as Popen gives them."""
+
+    def lines(self) -> Iterable[bytes]:
+        """Its standard error, to the end."""
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class LocalProcess(subprocess.Popen[bytes]):
+    def __init__(
+        self, argv: list[str], environment: dict[str, str], folder: str | None = None
+    ) -> None:
+        super().__init__(
+            argv,
+            # The child exits when this pipe closes, which it does even if we are killed.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=os.environ | environment | {LIFELINE_VARIABLE: "1"},
+            # Ctrl-C reaches us alone, and we end the children in order.
+            start_new_session=True,
+        )
+
+    def lines(self) -> Iterable[bytes]:
+        assert self.stderr is not None
+        return self.stderr
 
 
 @dataclass(frozen=True)
@@ -32,14 +70,15 @@ class Process:
     """What to start."""
 
     name: str
-    argv: list[str]
+    start: Callable[[], Running]
     log: Path
     is_worker: bool = False
     speaks: bool = False
     """Its messages are shown as they come."""
     stops_first: bool = False
     """It may need the others while it stops."""
-    environment: dict[str, str] = field(default_factory=dict)
+    is_remote: bool = False
+    """Its log is written here, from what it says."""
 
 
 class _Child:
@@ -47,28 +86,25 @@ class _Child:
         self.process, self.restarts = process, restarts
         self.muted = not process.speaks
         self._tail: deque[Event] = deque(maxlen=_TAIL_LINES)
-        self.popen = subprocess.Popen(
-            process.argv,
-            # The child exits when this pipe closes, which it does even if we are killed.
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env=os.environ | process.environment | {LIFELINE_VARIABLE: "1"},
-            # Ctrl-C reaches us alone, and we end the children in order.
-            start_new_session=True,
-        )
+        self.running = process.start()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self) -> None:
-        assert self.popen.stderr is not None
-        for data in self.popen.stderr:
+        gathered = logging.Logger(self.process.name)
+        gathered.addHandler(logging.NullHandler())
+        if self.process.is_remote:
+            keep_in_file(self.process.log, gathered)
+        for data in self.running.lines():
             event = Event.decode(data)
-            if event.progress is None:
+            event.emit(gathered)
+            if not (event.progress or event.measures):
                 self._tail.append(event)
             # An error is shown once, by whoever catches failure().
-            if not self.muted and event.level < logging.ERROR:
+            if event.measures or (not self.muted and event.level < logging.ERROR):
                 event.emit()
+        for handler in gathered.handlers:
+            handler.close()
 
     def drain(self) -> None:
         self._reader.join(timeout=1)
@@ -80,9 +116,11 @@ class _Child:
 
     @property
     def death(self) -> str:
-        code = self.popen.returncode
+        code = self.running.poll() or 0
         if code == -signal.SIGKILL:
             return "it was killed by SIGKILL, and too little memory is a likely cause"
+        if code == CONNECTION_FAILED:
+            return f"it exited with {code}, so the connection to its machine has likely failed"
         return (
             f"it was ended by {signal.Signals(-code).name}"
             if code < 0
@@ -92,7 +130,7 @@ class _Child:
     def failure(self) -> ShardwalkError:
         name, see_log = self.process.name, f"Its log is {self.process.log}"
         if self.errors:
-            kind = UserError if self.popen.returncode == UserError.exit_code else JobError
+            kind = UserError if self.running.poll() == UserError.exit_code else JobError
             return kind(name, self.errors[0].rstrip("."), see_log)
         last_words = "".join(f"\n  {event.text}" for event in self._tail)
         cause = (
@@ -118,7 +156,7 @@ class Supervisor:
         workers_done: float | None = None
         while True:
             self._mend()
-            codes = [child.popen.returncode for child in self._children if child.process.is_worker]
+            codes = [child.running.poll() for child in self._children if child.process.is_worker]
             # A worker exits with 0 only once the job's last checkpoint is whole.
             if workers_done is None and 0 in codes:
                 workers_done = time.monotonic()
@@ -128,7 +166,7 @@ class Supervisor:
                 break
             time.sleep(_POLL_SECONDS)
         for child in self._children:
-            if child.popen.returncode == 0:
+            if child.running.poll() == 0:
                 child.drain()
 
     def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
@@ -149,8 +187,8 @@ class Supervisor:
         ended = [
             child
             for child in self._children
-            if child.popen.poll() is not None
-            and not (child.process.is_worker and (servers_only or child.popen.returncode == 0))
+            if child.running.poll() is not None
+            and not (child.process.is_worker and (servers_only or child.running.poll() == 0))
         ]
         if hopeless := [
             child for child in ended if child.errors or child.restarts == MOST_RESTARTS
@@ -172,11 +210,13 @@ class Supervisor:
             for group in (first, self._children):
                 for child in group:
                     child.muted = True
-                    child.popen.terminate()
+                    child.running.terminate()
                 for child in group:
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.popen.wait(max(0, deadline - time.monotonic()))
+                        child.running.wait(max(0, deadline - time.monotonic()))
         finally:
             for child in self._children:
-                child.popen.kill()
-                child.popen.wait()
+                child.running.kill()
+            for child in self._children:
+                child.running.wait()
+                child.drain()

@@ -25,7 +25,7 @@ def _is_training(network: Network) -> bool:
 
 def print_walks(flags: Flags) -> None:
     config = flags.config()
-    if flags.ip_config:
+    if flags.names_a_cluster:
         network = flags.network(config)
         graph = Graph.connect(config, network, refresh=not _is_training(network))
     else:

@@ -12,7 +12,7 @@ import safetensors.numpy
 from msgspec import Meta
 
 from shardwalk_core.arrays import Floats
-from shardwalk_core.durable import checksum, sync_folder, write_synced
+from shardwalk_core.durable import checksum, sync_file, write_synced
 from shardwalk_core.errors import JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.ids import Ids
@@ -111,8 +111,8 @@ def is_intact(folder: Path, part: Part) -> bool:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Commits the checkpoint. Every part must be synced already."""
     write_synced(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
-    sync_folder(folder)
-    sync_folder(folder.parent)
+    sync_file(folder)
+    sync_file(folder.parent)
 
 
 def decode_manifest(data: bytes, place: object) -> Manifest:

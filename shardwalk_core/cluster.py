@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 import socket
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from shardwalk_core.small_files import read_typed_file
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 DEFAULT_LIST = Path("ip_list.txt")
+GRAPH_PORT, PARAMETER_PORT = 8813, 8900
 
 
 class Role(Enum):
@@ -71,8 +73,8 @@ class Member:
 @dataclass(frozen=True)
 class Cluster:
     members: tuple[Member, ...]
-    path: Path | None = None
-    """None for the bundled list."""
+    path: Path | str | None = None
+    """A file, or words for where else the list came from. None for the bundled list."""
 
     @staticmethod
     def read(path: Path) -> "Cluster":
@@ -80,13 +82,21 @@ class Cluster:
 
     @staticmethod
     def find(path: Path | None) -> "Cluster":
-        """The list that was named, else the working folder's, else the bundled one."""
+        """The list that was named, else the working folder's, Paddle's, or the bundled one."""
+        from shardwalk_core import paddle
+
         if path or DEFAULT_LIST.exists():
-            return Cluster.read(path or DEFAULT_LIST)
-        return Cluster.parse("127.0.0.1:8813", None)
+            cluster = Cluster.read(path or DEFAULT_LIST)
+            if cluster.of(Role.PARAMETERS) or not (added := paddle.parameter_lines(True)):
+                return cluster
+            text = "\n".join([read_typed_file(path or DEFAULT_LIST), *added])
+            return Cluster.parse(text, cluster.path)
+        if lines := paddle.graph_lines():
+            return Cluster.parse("\n".join(lines + paddle.parameter_lines(False)), paddle.PLACE)
+        return Cluster.parse(f"127.0.0.1:{GRAPH_PORT}", None)
 
     @staticmethod
-    def parse(text: str, path: Path | None) -> "Cluster":
+    def parse(text: str, path: Path | str | None) -> "Cluster":
         name = path or "the bundled ip_list.txt"
         members: list[Member] = []
         counts = dict.fromkeys(Role, 0)
@@ -136,7 +146,11 @@ class Cluster:
 
     def check_peer(self, member: Member, server_id: int, lines: list[str]) -> None:
         """Refuses a server that was started from another list, or as another line of this one."""
-        if lines != self.lines:
+        # Graph4Rec's list has graph servers alone, and Paddle tells only some roles of the others.
+        from_paddle = "PADDLE_PSERVERS_IP_PORT_LIST" in os.environ
+        if lines != self.lines and not (
+            from_paddle and lines == list(map(str, self.of(Role.GRAPH)))
+        ):
             theirs = "; ".join(line for line in lines if line not in self.lines) or "nothing"
             ours = "; ".join(line for line in self.lines if line not in lines) or "nothing"
             raise UserError(

@@ -23,6 +23,7 @@ Decorator = Callable[[Function], Function]
 
 # A supervisor sets this for its children, and holds their standard input open.
 LIFELINE_VARIABLE = "SHARDWALK_LIFELINE"
+_SUPERVISED = bool(os.environ.pop(LIFELINE_VARIABLE, None))
 CONTEXT = {
     "token_normalize_func": lambda name: name.replace("-", "_"),
     "help_option_names": ["-h", "--help"],
@@ -35,7 +36,7 @@ class Terminated(BaseException):
     """SIGTERM, raised in the main thread as Ctrl-C is."""
 
 
-def _stacked(*options: Decorator) -> Decorator:
+def stacked(*options: Decorator) -> Decorator:
     def decorate(function: Function) -> Function:
         for option in reversed(options):
             function = option(function)
@@ -44,18 +45,34 @@ def _stacked(*options: Decorator) -> Decorator:
     return decorate
 
 
+def _log_as_json(_: object, __: object, wanted: bool) -> None:
+    from shardwalk_core import events
+
+    if wanted:
+        os.environ[events.JSON_VARIABLE] = "1"
+        events.show_on_console(_SUPERVISED)
+
+
 def config_flags(default: str | None = None, required: bool = True) -> Decorator:
     choice: dict[str, Any] = {"default": default} if default else {"required": required}
-    return _stacked(
+    return stacked(
         click.option("--conf", "--config", "conf", metavar="FILE", help="The config.", **choice),
         click.option(
             "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
+        ),
+        click.option(
+            "--json_logs",
+            is_flag=True,
+            expose_value=False,
+            is_eager=True,
+            callback=_log_as_json,
+            help="Log lines of JSON.",
         ),
     )
 
 
 def cluster_flags() -> Decorator:
-    return _stacked(
+    return stacked(
         click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster's list."),
         click.option("--token_file", type=PATH, help="Holds the token. Or set SHARDWALK_TOKEN."),
         click.option("--tls_dir", type=PATH, help="Holds ca.pem, cert.pem and key.pem, for TLS."),
@@ -63,14 +80,20 @@ def cluster_flags() -> Decorator:
     )
 
 
+def mode_flag() -> Decorator:
+    return click.option(
+        "--mode", type=click.Choice(["mpi"]), help="Insist on a rank from mpirun, as in Graph4Rec."
+    )
+
+
 def server_flags() -> Decorator:
-    return _stacked(
+    return stacked(
         click.option(
             "--server_id",
             type=click.IntRange(0),
-            default=0,
-            help="Which of this role's lines in the list to serve, from 0.",
+            help="Which of this role's lines in the list to serve. By default, its rank, or 0.",
         ),
+        mode_flag(),
         click.option("--bind", metavar="HOST:PORT", help="Listen here, behind a port mapping."),
     )
 
@@ -87,15 +110,25 @@ class Flags:
     insecure: bool = False
 
     def config(self, *overrides: str) -> "Config":
+        from msgspec.structs import replace
+
         from shardwalk_core.config import find_config, load_config
+        from shardwalk_core.ranks import share_of_cores
 
         assert self.conf is not None
-        return load_config(find_config(self.conf), [*self.overrides, *overrides])
+        config = load_config(find_config(self.conf), [*self.overrides, *overrides])
+        return replace(config, threads=config.threads or share_of_cores())
 
     def security(self) -> "Security":
         from shardwalk_core.security import Security
 
         return Security.load(self.token_file, self.insecure, self.tls_dir)
+
+    @property
+    def names_a_cluster(self) -> bool:
+        from shardwalk_core import paddle
+
+        return bool(self.ip_config or paddle.graph_lines())
 
     def network(self, config: "Config | None", cluster: "Cluster | None" = None) -> "Network":
         """Without a config, calls are tried once."""
@@ -141,6 +174,11 @@ def start_log(config: "Config", process: str) -> None:
     from shardwalk_core.events import keep_in_file
 
     keep_in_file(log_path(config, process))
+    # A supervisor is handed its children's figures, and writes them itself.
+    if config.tensorboard and not _SUPERVISED and "server" not in process:
+        from shardwalk_core.monitoring import chart_in_tensorboard
+
+        chart_in_tensorboard(log_path(config, process).with_name("tensorboard"))
 
 
 def log_path(config: "Config", process: str) -> Path:
@@ -164,9 +202,9 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     signal.signal(signal.SIGTERM, _raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if supervised := bool(os.environ.pop(LIFELINE_VARIABLE, None)):
+    if _SUPERVISED:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    code = _exit_code(command, name, supervised)
+    code = _exit_code(command, name)
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -176,11 +214,11 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     os._exit(code)
 
 
-def _exit_code(command: click.Command, name: str, supervised: bool) -> int:
+def _exit_code(command: click.Command, name: str) -> int:
     from shardwalk_core import events
     from shardwalk_core.errors import ShardwalkError, Superseded
 
-    events.show_on_console(supervised)
+    events.show_on_console(_SUPERVISED)
     try:
         with command.make_context(name, sys.argv[1:]) as context:
             command.invoke(context)

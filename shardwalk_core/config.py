@@ -73,9 +73,13 @@ def make_config(
         _tell_once(place_of(""), notices)
     _check_freeze(config, Schema.of(config, place_of), place_of)
     _check_reading(config, place_of)
+    _check_scoring(config, place_of)
 
     def located(files: dict[str, str]) -> dict[str, str]:
         return {name: locate_input(path, folders) for name, path in files.items()}
+
+    def if_set(path: str | None) -> str | None:
+        return path and locate_input(path, folders)
 
     for key in ("save_dir", "log_dir", "cache_dir"):
         if is_url(getattr(config, key) or ""):
@@ -89,7 +93,9 @@ def make_config(
         config,
         etype2files=located(config.etype2files),
         ntype2files=located(config.ntype2files),
-        eval=config.eval and replace(config.eval, test=locate_input(config.eval.test, folders)),
+        names=located(config.names),
+        eval=config.eval
+        and replace(config.eval, test=if_set(config.eval.test), labels=if_set(config.eval.labels)),
         save_dir=_absolute(config.save_dir),
         output_dir=_absolute(config.output_dir),
         log_dir=_absolute(config.log_dir),
@@ -107,13 +113,7 @@ def locate_input(path: str, folders: Sequence[Path]) -> str:
 
 def config_text(config: Config) -> str:
     """The keys that differ from their defaults, as a config of our own style."""
-    changed = {
-        field.name: msgspec.to_builtins(value)
-        for field in msgspec.structs.fields(Config)
-        if (value := getattr(config, field.name)) != field.default
-        and value not in ([], {})
-        and field.name != "model_type"
-    }
+    changed = msgspec.to_builtins(replace(config, model_type=None))
     return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -177,6 +177,27 @@ def _check_freeze(config: Config, schema: Schema, place_of: Callable[[str], str]
     if config.freeze and not config.warm_start_from:
         remedy = "Set warm_start_from, or leave freeze out."
         raise UserError(place_of("freeze"), "there are no earlier vectors to freeze", remedy)
+
+
+def _check_scoring(config: Config, place_of: Callable[[str], str]) -> None:
+    scoring = config.eval
+    if config.gate and config.gate.needs_score and not (scoring and scoring.has_edges):
+        remedy = "Add `eval: {hold_out: 0.05}`, or a test file."
+        raise UserError(place_of("gate"), "a floor on recall needs held-out edges", remedy)
+    if scoring is None:
+        return
+    if not (scoring.has_edges or scoring.labels):
+        raise UserError(place_of("eval"), "eval.test is not set", "Set it, or hold_out, or labels.")
+    if scoring.test and scoring.hold_out:
+        raise UserError(place_of("eval"), "eval has both test and hold_out", "Keep one of the two.")
+    if scoring.time_column and not scoring.hold_out:
+        remedy = "Set it to the share of the latest edges, such as 0.05."
+        raise UserError(place_of("eval.time_column"), "eval.hold_out is not set", remedy)
+    if scoring.hold_out and scoring.etype and scoring.etype not in config.etype2files:
+        cause = f"{scoring.etype} has no file of its own to hold edges out of"
+        raise UserError(
+            place_of("eval.etype"), cause, nearest_hint(scoring.etype, config.etype2files)
+        )
 
 
 def _check_reading(config: Config, place_of: Callable[[str], str]) -> None:

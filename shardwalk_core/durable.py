@@ -15,7 +15,7 @@ def checksum(data: bytes) -> str:
 
 
 def write_synced(path: Path, data: bytes) -> None:
-    """The file takes its name only once it is whole. Its folder still needs sync_folder()."""
+    """The file takes its name only once it is whole. Its folder still needs sync_file()."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         file.write(data)
@@ -24,8 +24,9 @@ def write_synced(path: Path, data: bytes) -> None:
     partial.replace(path)
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_file(path: Path) -> None:
+    """Or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

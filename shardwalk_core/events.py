@@ -11,13 +11,17 @@ import os
 import sys
 import time
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from shardwalk_core.units import duration_text
 
 log = logging.getLogger("shardwalk")
+# A full disk loses log lines, and must not add a traceback for each.
+logging.raiseExceptions = False
 
+JSON_VARIABLE = "SHARDWALK_JSON_LOGS"
 _LOG_FILE_BYTES = 5 << 20
 
 
@@ -42,6 +46,8 @@ class Event:
     level: int
     text: str
     progress: Stage | None = None
+    measures: dict[str, float] | None = None
+    """Figures for a chart, with its x as `step`. They are not shown as text."""
 
     @staticmethod
     def decode(line: bytes) -> "Event":
@@ -53,8 +59,17 @@ class Event:
         except (msgspec.DecodeError, UnicodeError):
             return Event(logging.INFO, line.decode(errors="replace").rstrip())
 
-    def emit(self) -> None:
-        log.log(self.level, "%s", self.text, extra={"progress": self.progress})
+    def emit(self, stream: logging.Logger = log) -> None:
+        stream.log(
+            self.level,
+            "%s",
+            self.text,
+            extra={"progress": self.progress, "measures": self.measures},
+        )
+
+
+def measure(step: int, **figures: float) -> None:
+    Event(logging.INFO, "measures", measures={"step": step, **figures}).emit()
 
 
 class Progress:
@@ -109,8 +124,24 @@ class _Lines(logging.Formatter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        event = Event(record.levelno, super().format(record), getattr(record, "progress", None))
-        return json.dumps(asdict(event))
+        progress, measures = (getattr(record, name, None) for name in ("progress", "measures"))
+        event = asdict(Event(record.levelno, super().format(record), progress, measures))
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        known = {name: value for name, value in event.items() if value is not None}
+        return json.dumps({"time": when, "severity": record.levelname.lower(), **known})
+
+
+def _is_words(record: logging.LogRecord) -> bool:
+    return getattr(record, "measures", None) is None
+
+
+def _formatted(handler: logging.Handler, prefix: str) -> logging.Handler:
+    if os.environ.get(JSON_VARIABLE):
+        handler.setFormatter(_Json())
+    else:
+        handler.setFormatter(_Lines(prefix))
+        handler.addFilter(_is_words)
+    return handler
 
 
 class _Terminal(logging.Handler):
@@ -144,16 +175,23 @@ class _Terminal(logging.Handler):
         tqdm.write(self.format(record), file=sys.stderr)
 
 
-def show_on_console(supervised: bool) -> None:
-    handler = _Terminal() if sys.stderr.isatty() and not supervised else logging.StreamHandler()
-    handler.setFormatter(_Json() if supervised else _Lines("%(message).0s"))
-    if not (supervised or sys.stderr.isatty()):
-        handler.addFilter(_Thinned())
+def show_on_console(supervised: bool) -> logging.Handler:
+    """Replaces what an earlier call set up."""
+    handler: logging.Handler = logging.StreamHandler()
+    if supervised:
+        handler.setFormatter(_Json())
+    elif sys.stderr.isatty() and not os.environ.get(JSON_VARIABLE):
+        handler = _formatted(_Terminal(), "%(message).0s")
+    else:
+        _formatted(handler, "%(message).0s").addFilter(_Thinned())
+    log.handlers = [other for other in log.handlers if other.name != "console"]
+    handler.name = "console"
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    return handler
 
 
-def keep_in_file(path: Path) -> None:
+def keep_in_file(path: Path, stream: logging.Logger = log) -> None:
     """Also writes the stream to a file, which rolls over so that it stays small."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -164,5 +202,4 @@ def keep_in_file(path: Path) -> None:
         log.warning("no log file at %s: %s. Set log_dir to keep one.", path, error.strerror)
         return
     handler.addFilter(_Thinned())
-    handler.setFormatter(_Lines("%(asctime)s "))
-    log.addHandler(handler)
+    stream.addHandler(_formatted(handler, "%(asctime)s "))

@@ -58,6 +58,16 @@ class GraphSize:
     text_ids: float = 0.0
     """The share of the ids that are not plain integers."""
 
+    @staticmethod
+    def of(summary: GraphSummary, id_length: float) -> "GraphSize":
+        """As if the graph had no skew."""
+        return GraphSize(
+            {rows.name: rows.count for rows in summary.types},
+            {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
+            sum(one.edges for one in summary.directions) > summary.edges,
+            id_length,
+        )
+
     @property
     def nodes(self) -> int:
         return sum(self.types.values())

@@ -55,7 +55,37 @@ class Ids:
 
     def positions_of(self, wanted: "Ids") -> RowArray:
         """Where each wanted id stands in this list, or NO_ROW."""
-        return _native.match_ids(self.text, self.offsets, wanted.text, wanted.offsets)
+        return IdIndex(self).positions_of(wanted)
+
+    def distinct(self) -> tuple["Ids", RowArray]:
+        """Each id once, in the order of their first coming, and where each of these stands."""
+        places = _native.IdTable().add_ids(self.text, self.offsets)
+        return self.take(np.unique(places, return_index=True)[1]), places
+
+    def beside(self, others: "Ids") -> "Ids":
+        """Each id, a tab, and the other list's id."""
+        count = len(self)
+        order = np.stack(
+            [np.arange(count), np.full(count, count), count + 1 + np.arange(count)], axis=1
+        )
+        mixed = Ids.join([self, Ids.of("\t"), others]).take(order.ravel())
+        return Ids(mixed.text, mixed.offsets[::3].copy())
+
+    def at(self, position: int) -> str:
+        return self.text[self.offsets[position] : self.offsets[position + 1]].tobytes().decode()
 
     def lines(self) -> bytes:
         return np.insert(self.text, self.offsets[1:].astype(np.intp), ord("\n")).tobytes()
+
+
+class IdIndex:
+    """For looking in one list many times."""
+
+    def __init__(self, ids: Ids) -> None:
+        self._table = _native.IdTable()
+        self._table.add_ids(ids.text, ids.offsets)
+        if len(self._table) != len(ids):
+            raise ValueError("an id is listed twice")
+
+    def positions_of(self, wanted: Ids) -> RowArray:
+        return self._table.find(wanted.text, wanted.offsets)

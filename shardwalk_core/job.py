@@ -101,6 +101,8 @@ class Position(msgspec.Struct):
     notes: str = ""
     """What the model's last review wants to remember."""
     warm_start: WarmStart | None = None
+    losses: list[tuple[int, float]] = []
+    """Pairs trained and the loss then, at up to a few hundred points."""
 
 
 class Tally(msgspec.Struct):

@@ -99,7 +99,7 @@ class JobFootprint:
 
     def tables(self, servers: int) -> float:
         """One server's rows, and their ids."""
-        row = 4 * sizing.row_floats(self.config.model, self.config.embed_size, padded=True)
+        row = 4 * sizing.row_floats(self.config, padded=True)
         return math.ceil(self.graph.nodes / servers) * (row + self.graph.id_length + 8)
 
     @property
@@ -130,7 +130,7 @@ class JobFootprint:
 
     @property
     def checkpoint(self) -> int:
-        row = 4 * sizing.row_floats(self.config.model, self.config.embed_size, padded=False)
+        row = 4 * sizing.row_floats(self.config, padded=False)
         return round(self.graph.nodes * (row + self.graph.id_length + 8))
 
     @property

@@ -1,10 +1,12 @@
 """Neighbour lists in plain arrays: a sparse matrix in CSR form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwalk_core._native import NO_ROW
 from shardwalk_core.arrays import Floats, RowArray
 
 
@@ -25,11 +27,39 @@ class Lists:
     @staticmethod
     def of_pairs(owners: NDArray[np.integer], members: NDArray[np.integer], count: int) -> "Lists":
         """Sorted lists, without repeats."""
-        keys = owners.astype(np.uint64) << np.uint64(32) | members.astype(np.uint64)
+        keys = _keys(owners, members)
         keys.sort()
         keys = keys[np.diff(keys, prepend=~keys[:1]) != 0]
         sizes = np.bincount((keys >> np.uint64(32)).astype(np.intp), minlength=count)
         return Lists.of_sizes(sizes, keys.astype(np.uint32))
+
+    @staticmethod
+    def join(pieces: Sequence["Lists"]) -> "Lists":
+        weights = [piece.weights for piece in pieces if piece.weights is not None]
+        return Lists.of_sizes(
+            np.concatenate([np.empty(0, np.int64), *(piece.sizes for piece in pieces)]),
+            np.concatenate([np.empty(0, np.uint32), *(piece.members for piece in pieces)]),
+            np.concatenate(weights) if weights else None,
+        )
+
+    def with_pairs(self, owners: NDArray[np.integer], members: RowArray) -> "Lists":
+        """Sorted, and with these too, but for any member that is NO_ROW."""
+        real = members != NO_ROW
+        return Lists.of_pairs(
+            np.append(self.owners, owners[real]), np.append(self.members, members[real]), len(self)
+        )
+
+    def renumbered(self, numbers: RowArray) -> "Lists":
+        """Sorted, with numbers[m] for each member m, and without those whose number is NO_ROW."""
+        members = numbers[self.members]
+        return Lists.of_pairs(self.owners[members != NO_ROW], members[members != NO_ROW], len(self))
+
+    def holds(self, owners: NDArray[np.integer], members: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """For sorted lists. The arguments are broadcast against each other."""
+        keys, asked = _keys(self.owners, self.members), _keys(owners, members)
+        if not len(keys):
+            return np.zeros(asked.shape, bool)
+        return keys[np.searchsorted(keys, asked).clip(max=len(keys) - 1)] == asked
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -49,3 +79,7 @@ class Lists:
         places = np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         weights = None if self.weights is None else self.weights[places]
         return Lists.of_sizes(sizes, self.members[places], weights)
+
+
+def _keys(owners: NDArray[np.integer], members: NDArray[np.integer]) -> NDArray[np.uint64]:
+    return owners.astype(np.uint64) << np.uint64(32) | members.astype(np.uint64)

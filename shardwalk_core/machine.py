@@ -29,6 +29,14 @@ class Usage(msgspec.Struct, frozen=True):
     sent_bytes: int = 0
     received_bytes: int = 0
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return {
+            "peak_memory_bytes": self.peak_bytes,
+            "sent_bytes_total": self.sent_bytes,
+            "received_bytes_total": self.received_bytes,
+        }
+
     def since(self, earlier: "Usage") -> "Usage":
         if self.cpu_seconds < earlier.cpu_seconds:
             # The process has restarted.
@@ -64,11 +72,12 @@ def allowed_cores() -> int:
     return min([len(os.sched_getaffinity(0)), *limits])
 
 
-def allowed_memory() -> int:
+def allowed_memory(shared: bool = False) -> int:
+    """With `shared`, what this process and its children may use together."""
     values = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     # Batch schedulers and `ulimit` state a job's memory in these.
-    kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_RSS)
+    kinds = () if shared else (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_RSS)
     limits = {resource.getrlimit(kind)[0] for kind in kinds} - {resource.RLIM_INFINITY}
     return min([physical, *limits, *(int(limit) for (limit,) in values if limit.isdigit())])
 

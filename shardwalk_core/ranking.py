@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwalk_core import _native
 from shardwalk_core.arrays import Floats, RowArray
@@ -41,12 +42,25 @@ def top_k(queries: Floats, items: Floats, seen: Lists, k: int, pool: Pool) -> Ro
     return best
 
 
+def places_of(chosen: NDArray[np.integer], count: int) -> RowArray:
+    """For each number below `count`, its place among the chosen, or NO_ROW."""
+    places = np.full(count, _native.NO_ROW, np.uint32)
+    places[chosen] = np.arange(len(chosen))
+    return places
+
+
+def looked_up(table: RowArray, places: RowArray) -> RowArray:
+    """table[places], where NO_ROW stays NO_ROW."""
+    return np.append(table, np.uint32(_native.NO_ROW))[np.minimum(places, len(table))]
+
+
+def hits_in(best: RowArray, held_out: Lists) -> NDArray[np.bool_]:
+    return held_out.holds(np.arange(len(best))[:, None], best)
+
+
 def score_lists(best: RowArray, held_out: Lists) -> RankingScores:
     """Averages over the queries, each of which must have a held-out item."""
-    queries, k = best.shape
-    shift = np.uint64(32)
-    truth = held_out.owners.astype(np.uint64) << shift | held_out.members
-    hits = np.isin(np.arange(queries, dtype=np.uint64)[:, None] << shift | best, truth)
+    k, hits = best.shape[1], hits_in(best, held_out)
     gains = 1 / np.log2(np.arange(k) + 2)
     ideal = np.cumsum(gains)[np.minimum(held_out.sizes, k) - 1]
     return RankingScores(

@@ -130,7 +130,7 @@ class Server(Host, grpc.GenericRpcHandler):
                 f"{address} is open to other machines, and there is no token",
                 f"Set {TOKEN_VARIABLE} or --token_file alike on every process, or pass --insecure.",
             )
-        _try_binding(address, place)
+        try_binding(address, place)
         try:
             if security.tls_dir:
                 pair = (security.tls_file("key.pem"), security.tls_file("cert.pem"))
@@ -142,7 +142,7 @@ class Server(Host, grpc.GenericRpcHandler):
             raise UserError(place, f"cannot listen on {address}", remedy) from None
 
 
-def _try_binding(address: Address, place: str) -> None:
+def try_binding(address: Address, place: str) -> None:
     """gRPC does not say why a bind failed, and is content if only some of a name's IPs bind."""
     failures = []
     for ip in address.ips:

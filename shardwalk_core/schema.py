@@ -68,13 +68,26 @@ class Schema:
         for name in config.ntype2files.keys() - set(schema.types):
             cause = f"no relation has the node type {excerpt(name)}"
             raise UserError(place_of("ntype2files"), cause, nearest_hint(name, schema.types))
-        if config.eval:
+        for name in config.names:
+            schema.node_type(name, place_of("names"))
+        if config.eval and config.eval.has_edges:
             schema.relation(config.eval.etype, place_of("eval.etype"))
+        if config.eval and config.eval.labels:
+            schema.node_type(config.label_type, place_of("label_type"))
         return schema
 
     @property
     def types(self) -> list[NodeType]:
         return sorted({end for r in self.relations for end in (r.source, r.destination)})
+
+    def node_type(self, name: str | None, place: str) -> NodeType:
+        """With no name, the only type."""
+        if not name and len(self.types) == 1:
+            return self.types[0]
+        if name not in self.types:
+            cause = f"there is no node type {excerpt(name)}" if name else "label_type is not set"
+            raise UserError(place, cause, nearest_hint(name or "", self.types))
+        return NodeType(name)
 
     def relation(self, name: str, place: str) -> Relation:
         """The direction of that name. With no name, the only relation."""

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 Model = Literal["deepwalk", "node2vec", "metapath2vec", "lightgcn"]
-OutputFormat = Literal["tsv", "npy", "graph4rec"]
+OutputFormat = Literal["tsv", "npy", "parquet", "word2vec", "graph4rec"]
 Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive"]
 # In the order of trial. The later ones are more likely to stand inside an id or a number.
 SEPARATORS: dict[Separator, str] = {
@@ -23,14 +23,34 @@ _OPERATIONAL = {"operational": True}
 # A folder name that cannot leave its parent or hide in it.
 FOLDER_NAME = r"^[^./\x00-\x1f][^/\x00-\x1f]{0,199}\Z"
 LATEST = "latest"
+PATH_KEYS = (
+    *("etype2files", "ntype2files", "names", "eval", "warm_start_from"),
+    *("cache_dir", "save_dir", "output_dir", "log_dir"),
+)
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Settings(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
     pass
 
 
 class Evaluation(Settings, frozen=True):
-    test: Annotated[str, Meta(description="Held-out edges, in the form of an edge file.")]
+    test: Annotated[
+        str | None, Meta(description="Held-out edges, in the form of an edge file.")
+    ] = None
+    hold_out: Annotated[
+        Annotated[float, Meta(gt=0, le=0.9)] | None,
+        Meta(
+            description=(
+                "Or the share of the relation's edges to keep out of training, and score on."
+            )
+        ),
+    ] = None
+    time_column: Annotated[
+        str | None,
+        Meta(description="With this column, hold_out takes the latest edges, and not random ones."),
+    ] = None
     etype: Annotated[
         str, Meta(description="The relation that they belong to. Needed if there are several.")
     ] = ""
@@ -39,6 +59,32 @@ class Evaluation(Settings, frozen=True):
         list[str],
         Meta(description="By default, the file is read with its relation's `columns` and `where`."),
     ] = []
+    max_queries: Annotated[
+        int, Meta(ge=1, le=10**10, description="With more held-out sources, a sample is scored.")
+    ] = 100_000
+    labels: Annotated[
+        str | None, Meta(description="A file of `id<TAB>label` lines, to score a classifier on.")
+    ] = None
+
+    @property
+    def has_edges(self) -> bool:
+        return bool(self.test or self.hold_out)
+
+
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Gate(Settings, frozen=True):
+    min_recall: Annotated[Ratio, Meta(description="A floor on `eval`'s recall.")] = 0.0
+    min_recall_ratio: Annotated[
+        Ratio, Meta(description="A floor on the recall, as a share of the last published run's.")
+    ] = 0.0
+    min_node_ratio: Annotated[Ratio, Meta(description="Likewise for each type's nodes.")] = 0.0
+    min_edge_ratio: Annotated[Ratio, Meta(description="Likewise for each relation's edges.")] = 0.0
+
+    @property
+    def needs_score(self) -> bool:
+        return bool(self.min_recall or self.min_recall_ratio)
 
 
 class Config(Settings, frozen=True):
@@ -260,6 +306,48 @@ class Config(Settings, frozen=True):
     eval: Annotated[
         Evaluation | None,
         Meta(description="Held-out data to score the result on.", extra=_OPERATIONAL),
+    ] = None
+    label_type: Annotated[
+        str | None,
+        Meta(
+            description="The node type that labels are for. Needed if there are several.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
+    names: Annotated[
+        dict[str, str],
+        Meta(
+            description="For each node type, a file of `id<TAB>name` lines, for the report.",
+            extra=_OPERATIONAL,
+        ),
+    ] = {}
+    gate: Annotated[
+        Gate | None,
+        Meta(description="Floors that a result must reach to be published.", extra=_OPERATIONAL),
+    ] = None
+    keep_outputs: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=1000,
+            description="Earlier outputs to keep, for `shardwalk rollback`.",
+            extra=_OPERATIONAL,
+        ),
+    ] = 2
+    tensorboard: Annotated[
+        bool,
+        Meta(
+            description="Write event files to `<log_dir>/<task_name>/tensorboard/`.",
+            extra=_OPERATIONAL,
+        ),
+    ] = False
+    metrics: Annotated[
+        str | None,
+        Meta(
+            description="`PORT` on loopback, or `HOST:PORT`. Each process serves Prometheus "
+            "metrics on the first free port from there.",
+            extra=_OPERATIONAL,
+        ),
     ] = None
 
 

@@ -4,8 +4,11 @@ import math
 
 from shardwalk_core.arrays import padded_width
 from shardwalk_core.job import MAX_UNITS, Plan
+from shardwalk_core.settings import Config
 
 WALK_MODELS = ("deepwalk", "node2vec", "metapath2vec")
+# Over all the nodes of a type, a few columns drift as much as any others.
+ORIGIN_COLUMNS = 4
 WALK_CACHE_BYTES = 128 << 20
 # A prepared node takes 6 bytes and a little more, and the next episode's raw one takes 4.
 EPISODE_BYTES_PER_NODE = 10.5
@@ -53,13 +56,20 @@ def default_window(model: str) -> int:
     return 5 if model in ("deepwalk", "node2vec") else 3
 
 
-def row_floats(model: str, columns: int, padded: bool) -> int:
+def row_floats(config: Config, padded: bool) -> int:
     """A node's values in all of a model's tables."""
-    if model in WALK_MODELS:
+    columns = config.embed_size
+    # Whether a warm start kept it, and where it began.
+    warm = (1 + min(ORIGIN_COLUMNS, columns)) * bool(config.warm_start_from)
+    if is_skip_gram(config):
         # Its input and output vectors, and its visit rate.
-        return 2 * (padded_width(columns) if padded else columns) + 1
+        return 2 * (padded_width(columns) if padded else columns) + 1 + warm
     # Its vector, Adam's two moments, and the best vector so far.
-    return 4 * columns
+    return 4 * columns + warm
+
+
+def is_skip_gram(config: Config) -> bool:
+    return config.model in WALK_MODELS
 
 
 def held_partition_bytes(nodes: int, columns: int, units: int) -> int:

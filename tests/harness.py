@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from shardwalk.local_cluster import free_ports
+from shardwalk.launch.local import free_ports
 from shardwalk_core.config import load_config
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "toy_data"
 TOY_EDGES = {"user2click2item": str(TOY / "clicks.tsv"), "user2buy2item": str(TOY / "buys.tsv")}
+# It must stay text in any command, script or manifest.
+ODD_NAME = "a b'c\"$(touch hit)`id` %j *"
 CLUSTER_2_2_2 = ["--graph_servers", "2", "--param_servers", "2", "--workers", "2"]
 
 
@@ -96,11 +98,11 @@ def wait_until(condition, what, seconds=60):
 
 
 class Process(subprocess.Popen):
-    def __init__(self, output, module, words, env=None, **options):
+    def __init__(self, output, argv, env=None, **options):
         self.output = Path(output).absolute()
         with self.output.open("w") as file:
             super().__init__(
-                [sys.executable, "-m", module, *map(str, words)],
+                list(map(str, argv)),
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 env=os.environ | (env or {}),
@@ -129,7 +131,9 @@ class Processes(contextlib.ExitStack):
 
     def start(self, module, *words, **options):
         self.count += 1
-        process = Process(f"output-{self.count}.txt", module, words, **options)
+        process = Process(
+            f"output-{self.count}.txt", [sys.executable, "-m", module, *words], **options
+        )
         self.callback(process.wait)
         self.callback(process.kill)
         return process

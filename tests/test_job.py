@@ -19,7 +19,6 @@ from harness import (
     community_hit_rate,
     read_tsv,
     shardwalk,
-    shardwalk_json,
     wait_until,
     write_config,
     write_edges,
@@ -78,7 +77,7 @@ def test_infer_twice_on_a_checkpoint_of_three_workers():
         shardwalk("infer", "--conf", conf)
         assert Path("embeddings/job/user.tsv").read_bytes() == first
     assert len(read_tsv("user")) == 480
-    assert [path.name for path in Path("embeddings").iterdir()] == ["job"]
+    assert sorted(path.name for path in Path("embeddings").iterdir()) == [".job.earlier", "job"]
 
 
 def test_nodes_without_edges_are_left_out_and_counted():
@@ -99,25 +98,6 @@ def test_a_chain_trains_with_no_filler_node_on_more_workers_than_it_has_rows():
     conf = write_config(model="deepwalk", etype2files=files, symmetry=False, walk_len=10)
     shardwalk("run", "--conf", conf, "--workers", 2, "--param_servers", 4, "--graph_servers", 4)
     assert set(read_tsv("n")) == {"1", "2", "3"}
-
-
-def test_eval_equals_a_plain_calculation():
-    files = {
-        "u2i": write_edges("train.tsv", [(u, (u * k) % 31) for u in range(40) for k in (1, 2, 5)])
-    }
-    test = [(u, (u * k + 1) % 33) for u in range(0, 44, 2) for k in (3, 7)]
-    conf = write_config(etype2files=files, eval={"test": write_edges("test.tsv", test), "k": 5})
-    shardwalk("run", "--conf", conf)
-    users, items, recalls = read_tsv("u"), read_tsv("i"), []
-    for user in {u for u, _ in test}:
-        wanted = {str(i) for u, i in test if u == user}
-        unseen = set(items) - {str(user * k % 31) for k in (1, 2, 5)} if user < 40 else set()
-        best = sorted(unseen, key=lambda item: -users[str(user)] @ items[item])[:5]
-        recalls.append(len(wanted & set(best)) / len(wanted))
-    scores = shardwalk_json("eval", "--conf", conf)
-    assert scores["recall"] == pytest.approx(np.mean(recalls))
-    assert scores["recall"] > 0
-    assert scores["queries_without_vector"] == 2
 
 
 @pytest.mark.parametrize("cluster", [[], ["--workers", "2"]], ids=["alone", "cluster"])

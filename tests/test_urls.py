@@ -16,8 +16,9 @@ from harness import ROOT, TOY, config_of, shardwalk, shardwalk_json, wait_until,
 
 from graph_server.client import Graph
 from graph_server.files import list_files, version_digest
-from shardwalk.local_cluster import free_ports
+from shardwalk.launch.local import free_ports
 from shardwalk_core.embeddings import (
+    MANIFEST,
     EmbeddingsManifest,
     Vectors,
     check_replaceable,
@@ -28,7 +29,7 @@ from shardwalk_core.embeddings import (
 from shardwalk_core.errors import UserError
 from shardwalk_core.ids import Ids
 from shardwalk_core.parallel import Pool
-from shardwalk_core.publishing import folder_at
+from shardwalk_core.publishing import drafting, folder_at, publish, roll_back
 
 KEYS = {"accessKey": "dummy", "secretKey": "dummy-secret"}
 
@@ -83,7 +84,7 @@ def s3(tmp_path_factory):
             server.wait()
 
 
-def write(folder, output_format="tsv"):
+def write(folder, output_format="tsv", keep=0):
     described = {
         "model": "deepwalk",
         "dim": 2,
@@ -92,10 +93,9 @@ def write(folder, output_format="tsv"):
         "job_id": "",
     }
     manifest = EmbeddingsManifest(format=output_format, edges={}, **described)
-    with Pool(1) as pool:
-        write_embeddings(
-            folder, manifest, [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))], pool
-        )
+    with Pool(1) as pool, drafting(folder) as draft:
+        write_embeddings(draft, manifest, [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))], pool)
+        publish(draft, folder, MANIFEST, keep)
 
 
 def test_a_job_reads_from_s3_and_writes_to_it(s3):
@@ -134,6 +134,17 @@ def test_an_object_that_is_replaced_is_seen(s3):
     assert len(versions) == 2
     graph = Graph.load(config_of(etype2files={"a2b": "s3://shop/replaced"}))
     assert edges_of(graph) == {("1", "3"): 1}
+
+
+def test_an_output_in_s3_can_be_rolled_back(s3):
+    folder = folder_at("s3://shop/kept", "job")
+    for form in ("word2vec", "npy", "tsv"):
+        write(folder, form, keep=1)
+    assert read_manifest(roll_back(folder, MANIFEST)).format == "tsv"
+    assert read_manifest(folder).format == "npy"
+    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(UserError, match="no earlier output"):
+        roll_back(folder, MANIFEST)
 
 
 def test_an_upload_that_breaks_off_leaves_no_embeddings_and_can_be_repeated(s3, monkeypatch):

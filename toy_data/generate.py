@@ -29,6 +29,14 @@ def main() -> None:
     files["communities"] += [f"item\t{1000 + n}\t{n % COMMUNITIES}\n" for n in range(ITEMS)]
     for name, lines in files.items():
         Path(__file__).with_name(f"{name}.tsv").write_text("".join(lines))
+    events = sorted(
+        f"2024-03-{1 + int(chance.random() * 30):02},{','.join(line.split())},{event}\n"
+        for name, event in (("clicks", "click"), ("buys", "buy"))
+        for line in files[name]
+    )
+    Path(__file__).with_name("events.csv").write_text(
+        "date,user_id,item_id,event\n" + "".join(events)
+    )
 
 
 if __name__ == "__main__":

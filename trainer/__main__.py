@@ -10,16 +10,23 @@ from shardwalk_core import command
 @click.command(context_settings=command.CONTEXT)
 @command.config_flags()
 @command.cluster_flags()
-@click.option("--worker_id", type=click.IntRange(0, 1 << 20), help="By default, one is given.")
+@click.option(
+    "--worker_id", type=click.IntRange(0, 1 << 20), help="By default, its rank, or one is given."
+)
+@command.mode_flag()
 @click.option(
     "--workers", type=click.IntRange(1, 4096), default=1, help="How many workers to expect in all."
 )
 @click.option("--run_id", default="", hidden=True)
-def main(worker_id: int | None, workers: int, run_id: str, **shared: Any) -> None:
+def main(worker_id: int | None, mode: str | None, workers: int, run_id: str, **shared: Any) -> None:
     """Train as one worker, and leave a checkpoint of part files."""
+    from shardwalk_core.cluster import Role
+    from shardwalk_core.ranks import find_rank
     from trainer.session import Seat
     from trainer.standalone import train
 
+    if worker_id is None and (rank := find_rank(Role.WORKER, needs_mpi=mode == "mpi")):
+        worker_id, workers = rank.number, max(workers, rank.of)
     train(command.Flags(**shared), Seat(worker_id, workers, run_id))
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -15,12 +15,14 @@ from param_server.roster import HEARTBEAT_SECONDS
 from shardwalk_core import machine
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.errors import ShardwalkError, Superseded
-from shardwalk_core.events import Progress, log
+from shardwalk_core.events import Progress, log, measure
 from shardwalk_core.job import JobSpec, JobStatus, Tally, WarmStart
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.units import count_text
 
 Activity = Literal["sampling", "transfer", "idle", "arithmetic"]
+
+_MEASURE_EVERY_SHARE = 0.002
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Session:
         self._showing = threading.Lock()
         self._leaving = threading.Event()
         self._failure = b""
+        self._next_measure = 0.0
+        self._job_figures: dict[str, float] = {}
 
     def join(self) -> bool:
         """False if this very job has already finished."""
@@ -131,6 +135,13 @@ class Session:
         finally:
             setattr(self.tally, field, getattr(self.tally, field) + time.monotonic() - started)
 
+    def figures(self) -> dict[str, float]:
+        times = {
+            f"{name}_seconds_total": getattr(self.tally, f"{name}_seconds")
+            for name in get_args(Activity)
+        }
+        return times | {"pairs_total": self.tally.pairs, **self._job_figures}
+
     def start_progress(self) -> JobStatus:
         status = self._beat()
         self._pairs_before, self._progress = status.pairs, Progress("Training", status.share_done)
@@ -181,3 +192,8 @@ class Session:
             speed = max(0, status.pairs - self._pairs_before) / self._progress.seconds
             detail = f"loss {status.loss:.4f}, {count_text(speed)} pairs/s"
             self._progress.update(status.share_done, detail)
+            self._job_figures = {"loss": status.loss, "share_done": status.share_done}
+            is_first = self.worker_id == min((one.worker_id for one in status.workers), default=0)
+            if is_first and status.share_done >= self._next_measure:
+                self._next_measure = min(1.0, status.share_done + _MEASURE_EVERY_SHARE)
+                measure(status.pairs, loss=status.loss, pairs_per_second=speed)

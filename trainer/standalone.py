@@ -10,7 +10,7 @@ from graph_server.client import Graph
 from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.cluster import DEFAULT_LIST, Role
 from shardwalk_core.command import Flags, note_toy_data, start_log
-from shardwalk_core.errors import ShardwalkError
+from shardwalk_core.errors import ShardwalkError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.rpc import Unreachable
 from shardwalk_core.rpc_client import Network
@@ -30,6 +30,11 @@ def train(flags: Flags, seat: Seat) -> None:
         if seat.worker_id is None
         else f"worker-{seat.worker_id}",
     )
+    if alone_because and seat.expected_workers > 1:
+        cause = f"{seat.expected_workers} workers were started, but {alone_because}"
+        raise UserError(
+            "--ip_config", cause, "Pass the list of the cluster that they are to share."
+        )
     if alone_because:
         log.info("Training in one process, because %s.", alone_because)
         note_toy_data(config)
@@ -62,7 +67,7 @@ def train(flags: Flags, seat: Seat) -> None:
     note_toy_data(config)
     log.info("Next, turn the part files into embeddings:")
     # A list that was found, not named, must be named to infer, or it would look on this disk only.
-    listed = flags.ip_config or (DEFAULT_LIST if network.cluster.path else None)
+    listed = flags.ip_config or (DEFAULT_LIST if DEFAULT_LIST.exists() else None)
     click.echo(dataclasses.replace(flags, ip_config=listed).command_line("shardwalk infer"))
 
 

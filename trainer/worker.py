@@ -20,6 +20,7 @@ from shardwalk_core.events import log
 from shardwalk_core.host import Host
 from shardwalk_core.job import JobSpec, Layout
 from shardwalk_core.machine import allowed_cores
+from shardwalk_core.monitoring import serving_metrics
 from shardwalk_core.parallel import Pool
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.settings import Config, training_settings
@@ -127,7 +128,9 @@ def _train(
                 save_seconds=config.save_seconds,
                 max_seconds=config.max_time,
             )
-            result = loop.work(bench, step, Session(coordinator, spec, seat, pool.threads))
+            session = Session(coordinator, spec, seat, pool.threads)
+            with serving_metrics(config, "worker", seat.worker_id or 0, session.figures):
+                result = loop.work(bench, step, session)
     if result:
         if report := warm_report(parameters.checkpoint(config.save_dir, result.manifest)):
             log.info("%s", report)

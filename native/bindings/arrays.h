@@ -73,5 +73,6 @@ void bind_graph(nb::module_& module);
 void bind_skip_gram(nb::module_& module);
 void bind_gradients(nb::module_& module);
 void bind_rows(nb::module_& module);
+void bind_codecs(nb::module_& module);
 
 }  // namespace shardwalk::bindings

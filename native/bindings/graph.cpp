@@ -41,7 +41,6 @@ void bind_shards(nb::module_& module) {
           [](Adjacency* adjacency, Row first_source, Row first_destination, Row destinations,
              Vector<const uint64_t> starts, Vector<const uint8_t> bytes,
              Vector<const uint64_t> alias, Vector<const float> strengths) {
-            require(starts.size() == 2 * (strengths.size() + 1), "one start for each source");
             new (adjacency) Adjacency{first_source,      first_destination,
                                       destinations,      structs_of<const ListStart>(starts),
                                       span_of(bytes),    structs_of<const AliasSlot>(alias),

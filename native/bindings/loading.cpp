@@ -24,6 +24,16 @@ void bind_ids(nb::module_& module) {
             return to_numpy<uint32_t>(std::move(numbers));
           },
           "batch"_a, "end"_a)
+      .def("add_ids",
+           [](IdTable& table, Vector<const uint8_t> text, Vector<const uint64_t> offsets) {
+             return to_numpy<uint32_t>(
+                 without_gil([&] { return table.intern(ids_of(text, offsets)); }));
+           })
+      .def("find",
+           [](const IdTable& table, Vector<const uint8_t> text, Vector<const uint64_t> offsets) {
+             return to_numpy<uint32_t>(
+                 without_gil([&] { return table.find(ids_of(text, offsets)); }));
+           })
       .def(
           "add_nodes",
           [](IdTable& table, const NodeBatch& batch, std::string_view type) -> size_t {
@@ -44,13 +54,6 @@ void bind_ids(nb::module_& module) {
           },
           "keep"_a, "shard_count"_a);
 
-  module.def(
-      "match_ids", [](Vector<const uint8_t> known_text, Vector<const uint64_t> known_offsets,
-                      Vector<const uint8_t> wanted_text, Vector<const uint64_t> wanted_offsets) {
-        return to_numpy<uint32_t>(without_gil([&] {
-          return match_ids(ids_of(known_text, known_offsets), ids_of(wanted_text, wanted_offsets));
-        }));
-      });
   module.def("take_ids", [](Vector<const uint8_t> text, Vector<const uint64_t> offsets,
                             Vector<const uint32_t> positions) {
     return to_numpy(

@@ -32,4 +32,5 @@ NB_MODULE(_native, module) {
   bind_skip_gram(module);
   bind_gradients(module);
   bind_rows(module);
+  bind_codecs(module);
 }

@@ -1,4 +1,6 @@
+#include "../node_features.h"
 #include "../parse.h"
+#include "../times.h"
 #include "arrays.h"
 
 namespace shardwalk::bindings {
@@ -24,7 +26,8 @@ void bind_text(nb::module_& module) {
       .value("BAD_QUOTE", BadLine::kBadQuote)
       .value("MISSING_VALUE", BadLine::kMissingValue)
       .value("LONG_ID", BadLine::kLongId)
-      .value("BAD_WEIGHT", BadLine::kBadWeight);
+      .value("BAD_WEIGHT", BadLine::kBadWeight)
+      .value("BAD_TIME", BadLine::kBadTime);
   bad_line.def_ro("line", &BadLine::line).def_ro("cause", &BadLine::cause);
 
   nb::class_<LeftOut>(module, "LeftOut")
@@ -34,9 +37,13 @@ void bind_text(nb::module_& module) {
 
   nb::class_<TextFormat>(module, "TextFormat")
       .def(nb::init<char, size_t, size_t, size_t, size_t, std::optional<size_t>,
-                    std::optional<std::pair<size_t, std::string>>, std::vector<std::string>>(),
+                    std::optional<std::pair<size_t, std::string>>, std::vector<std::string>,
+                    std::optional<size_t>, bool>(),
            "separator"_a, "least_fields"_a, "most_fields"_a, "source"_a, "destination"_a,
-           "weight"_a.none(), "where"_a.none(), "header"_a);
+           "weight"_a.none(), "where"_a.none(), "header"_a, "time"_a = nb::none(),
+           "takes_rest"_a = false);
+
+  module.def("parse_time", &parse_time);
 
   module.def("count_lines", &count_lines, WithoutGil());
   module.def(
@@ -91,6 +98,33 @@ void bind_batches(nb::module_& module) {
             for (size_t i = 0; i < texts.size(); ++i) ids.push_back(Id::of(texts[i]));
           },
           "end"_a, "text"_a.noconvert(), "offsets"_a, nb::keep_alive<1, 3>(), WithoutGil())
+      .def("add_times",
+           [](EdgeBatch& batch, Vector<const double> times) {
+             batch.times.insert(batch.times.end(), times.data(), times.data() + times.size());
+           })
+      .def("times", [](const EdgeBatch& batch) { return to_numpy<double>(batch.times); })
+      .def("lots",
+           [](const EdgeBatch& batch, uint64_t seed) {
+             return to_numpy<float>(without_gil([&] { return batch.lots(seed); }));
+           })
+      .def(
+          "keep_only",
+          [](EdgeBatch& batch, Vector<const bool> kept) { batch.keep_only(span_of(kept)); },
+          WithoutGil())
+      .def("ids",
+           [](EdgeBatch& batch, size_t end) {
+             return to_numpy(without_gil([&] { return spell(ids_at(batch, end)); }));
+           })
+      .def("features",
+           [](const EdgeBatch& batch, std::vector<std::string> slots, bool dense,
+              IdTable& vocabulary) {
+             FeatureRows rows = without_gil(
+                 [&] { return read_features(batch.destinations, slots, dense, vocabulary); });
+             return std::tuple(to_numpy<uint32_t>(std::move(rows.counts)),
+                               to_numpy<uint32_t>(std::move(rows.values)),
+                               to_numpy<uint32_t>(std::move(rows.widths)),
+                               to_numpy<float>(std::move(rows.dense)), rows.by_slot, rows.bad);
+           })
       .def("add_weights", [](EdgeBatch& batch, Vector<const float> weights) {
         batch.weights.insert(batch.weights.end(), weights.data(), weights.data() + weights.size());
       });

@@ -6,6 +6,14 @@
 
 namespace shardwalk::bindings {
 
+namespace {
+
+using Lists = std::pair<Vector<const int64_t>, Vector<const uint32_t>>;
+
+ListsView view_of(const Lists& lists) { return {span_of(lists.first), span_of(lists.second)}; }
+
+}  // namespace
+
 void bind_rows(nb::module_& module) {
   module.def(
       "randomise_rows",
@@ -13,24 +21,14 @@ void bind_rows(nb::module_& module) {
         randomise_rows(matrix_of(rows), first_row, key, scale);
       },
       "rows"_a.noconvert(), "first_row"_a, "key"_a, "scale"_a, WithoutGil());
-  module.def(
-      "narrow_rows",
-      [](Rows<const float> from, Rows<uint16_t> to) {
-        narrow_rows(matrix_of(from), matrix_of(to));
-      },
-      "wide"_a, "narrow"_a.noconvert(), WithoutGil());
-  module.def(
-      "widen_rows",
-      [](Rows<const uint16_t> from, Rows<float> to) { widen_rows(matrix_of(from), matrix_of(to)); },
-      "narrow"_a, "wide"_a.noconvert(), WithoutGil());
   module.def("format_rows", [](Vector<const uint8_t> text, Vector<const uint64_t> offsets,
-                               Rows<const float> rows) {
+                               Rows<const float> rows, char mark) {
     return to_numpy<uint8_t>(
-        without_gil([&] { return format_rows(ids_of(text, offsets), matrix_of(rows)); }));
+        without_gil([&] { return format_rows(ids_of(text, offsets), matrix_of(rows), mark); }));
   });
-  module.def("parse_rows", [](nb::bytes text, size_t columns) {
+  module.def("parse_rows", [](nb::bytes text, size_t columns, char mark) {
     const std::string_view lines(text.c_str(), text.size());
-    auto [ids, values] = without_gil([&] { return parse_rows(lines, columns); });
+    auto [ids, values] = without_gil([&] { return parse_rows(lines, columns, mark); });
     auto [id_text, id_offsets] = to_numpy(std::move(ids));
     return std::tuple(id_text, id_offsets, to_numpy<float>(std::move(values)));
   });
@@ -43,6 +41,15 @@ void bind_rows(nb::module_& module) {
       },
       "queries"_a, "items"_a, "seen_offsets"_a, "seen"_a, "best"_a.noconvert(), "instruction_set"_a,
       WithoutGil());
+  module.def(
+      "top_k_by_shared_users",
+      [](Vector<const uint32_t> queries, Lists items_of, Lists users_of, Lists seen,
+         Rows<uint32_t> best) {
+        const nb::gil_scoped_release release;
+        top_k_by_shared_users(span_of(queries), view_of(items_of), view_of(users_of), view_of(seen),
+                              matrix_of(best));
+      },
+      "queries"_a, "items_of"_a, "users_of"_a, "seen"_a, "best"_a.noconvert());
   module.def("format_walks", [](Vector<const Row> nodes, Vector<const uint16_t> lengths,
                                 Vector<const uint8_t> text, Vector<const uint64_t> offsets,
                                 std::vector<std::string> names, std::vector<Row> starts) {

@@ -1,6 +1,7 @@
 // Any bytes, in any format. The fast path must agree with the general one.
 #include <cmath>
 
+#include "../node_features.h"
 #include "../parse.h"
 #include "checks.h"
 
@@ -35,6 +36,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     format.source = input.up_to<size_t>(4);
     format.where = {input.up_to<size_t>(4), "a"};
     format.header = {"a", "b"};
+    if (input.ConsumeBool()) format.time = input.up_to<size_t>(4);
+    format.takes_rest = input.ConsumeBool();
   }
   const size_t skip = input.up_to<size_t>(2);
   // On the heap and with no terminator, so that a read past the end is caught.
@@ -51,6 +54,17 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   CHECK(batch.weights.size() == (format.weight ? batch.sources.size() : 0));
   for (float weight : batch.weights) CHECK(std::isfinite(weight) && weight >= 0);
   for (const BadLine& bad : left_out.examples) CHECK(skip <= bad.line && bad.line < lines);
+
+  CHECK(batch.times.size() == (format.time ? batch.sources.size() : 0));
+  if (format.takes_rest) {
+    IdTable vocabulary;
+    const std::string slots[] = {"1", "a"};
+    const FeatureRows rows = read_features(batch.destinations, slots, true, vocabulary);
+    CHECK(rows.bad || rows.counts.size() == batch.sources.size());
+    for (uint32_t value : rows.values) CHECK(value < vocabulary.size());
+    for (float value : rows.dense) CHECK(std::isfinite(value));
+    return 0;
+  }
 
   // With its ends swapped, no line takes the fast path.
   std::swap(format.source, format.destination);

@@ -34,7 +34,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const IdList taken = take_ids(ids, positions);
     const IdListView view{taken.text, taken.offsets};
     for (size_t i = 0; i < positions.size(); ++i) CHECK(view[i] == ids[positions[i]]);
-    const auto found = match_ids(ids, view);
+    IdTable table;
+    table.intern(ids);
+    const auto found = table.find(view);
     for (size_t i = 0; i < positions.size(); ++i) CHECK(found[i] < ids.size());
   });
   tests::is_accepted([&] {

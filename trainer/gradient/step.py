@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from param_server.client import Move
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import Floats, RowArray
-from shardwalk_core.events import log
+from shardwalk_core.events import log, measure
 from shardwalk_core.job import Plan, TableSpec, moments_of
 from shardwalk_core.machine import allowed_memory
 from shardwalk_core.parallel import Pool, share, spans
@@ -161,6 +161,7 @@ class GradientStep:
             return Verdict(lease.notes)
         with session.timing("arithmetic"):
             self._judge(lease, notes)
+        measure(len(notes.scores), validation_recall=notes.scores[-1])
         notice = f"Epoch {len(notes.scores)}: validation Recall@{K} {notes.scores[-1]:.4f}"
         if self._config.loss == "softmax":
             notice += f", temperature {notes.temperature:.3f}"

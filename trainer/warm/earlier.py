@@ -102,8 +102,8 @@ def _of_embeddings(folder: Path, types: Collection[str] | None = None) -> Earlie
     def pieces() -> Iterator[Piece]:
         for node_type in manifest.nodes:
             if types is None or node_type in types:
-                vectors = embeddings.read_vectors(folder, node_type)
-                yield Piece(node_type, vectors.ids, {PUBLISHED: vectors.values})
+                for vectors in embeddings.vector_pieces(folder, node_type):
+                    yield Piece(node_type, vectors.ids, {PUBLISHED: vectors.values})
 
     return Earlier(folder, {PUBLISHED: manifest.dim}, pieces)
 

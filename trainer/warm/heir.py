@@ -12,13 +12,12 @@ from shardwalk_core.checkpoint import Manifest, PartRows
 from shardwalk_core.job import TableSpec
 from shardwalk_core.schema import NodeType
 from shardwalk_core.settings import Config
+from shardwalk_core.sizing import ORIGIN_COLUMNS
 from trainer.step import Bench, Verdict
 
 PUBLISHED = "published"
 """Stands for a table's name where the earlier values are embeddings."""
 KEPT, ORIGIN = "kept", "origin"
-# Over all the nodes of a type, a few columns drift as much as any others.
-_ORIGIN_COLUMNS = 4
 
 
 class Heir(Protocol):
@@ -44,7 +43,7 @@ class Heir(Protocol):
 
 def warm_tables(config: Config) -> list[TableSpec]:
     """Whether each node was kept, and the first values of its row at the start."""
-    origin = TableSpec(ORIGIN, min(_ORIGIN_COLUMNS, config.embed_size))
+    origin = TableSpec(ORIGIN, min(ORIGIN_COLUMNS, config.embed_size))
     return [TableSpec(KEPT, 1), origin] if config.warm_start_from else []
 
 

@@ -70,7 +70,7 @@ def _parsed(file: Path, first_line: int, block: str, columns: int) -> tuple[Ids,
 
 def _rows(block: str, columns: int) -> tuple[Ids, Floats]:
     lines = "".join(f"{line}\n" for line in map(str.strip, block.split("\n")) if line)
-    text, offsets, values = _native.parse_rows(lines.encode(), columns)
+    text, offsets, values = _native.parse_rows(lines.encode(), columns, "\t")
     ids = Ids(text, offsets)
     if len(ids) != lines.count("\n") or not np.isfinite(values).all():
         raise ValueError("a line has no tab, or a value is not finite")

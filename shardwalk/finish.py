@@ -1,0 +1,163 @@
+"""From a checkpoint to a published folder: write it aside, score it, report, and pass the gate."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from graph_server.client import Graph
+from shardwalk.gate import shortfalls
+from shardwalk.report.page import write_report
+from shardwalk.report.sample import Sampler
+from shardwalk.result import RunResult
+from shardwalk.scoring.evaluate import evaluate
+from shardwalk.scoring.scores import Scores
+from shardwalk_core.checkpoint import Checkpoint
+from shardwalk_core.cluster import Role
+from shardwalk_core.embeddings import (
+    MANIFEST,
+    EmbeddingsManifest,
+    check_replaceable,
+    read_manifest,
+    seal,
+    write_embeddings,
+)
+from shardwalk_core.errors import HeldBack, ShardwalkError, UserError
+from shardwalk_core.events import log, measure
+from shardwalk_core.machine import Usage, allowed_cores, usage
+from shardwalk_core.parallel import Pool
+from shardwalk_core.publishing import drafting, publish, set_aside
+from shardwalk_core.settings import Config, Gate
+from trainer.infer import describe, infer, output_folder
+from trainer.locate import locate_checkpoint
+from trainer.step import GraphOpener
+from trainer.warm.drift import warm_report
+
+if TYPE_CHECKING:
+    from shardwalk_core.rpc_client import Network
+
+Usages = dict[Role, list[Usage]]
+
+
+@dataclass(frozen=True)
+class Finish:
+    config: Config
+    folder: Path
+    open_graph: GraphOpener
+    usages: Callable[[], Usages] = dict
+    """The servers'."""
+    always_scores: bool = True
+    """Otherwise only if the gate needs it."""
+
+    def __call__(self, checkpoint: Checkpoint) -> RunResult:
+        config = self.config
+        check_replaceable(self.folder)
+        with drafting(self.folder) as draft, Pool(config.threads or allowed_cores()) as pool:
+            sampler = Sampler()
+            pieces = map(sampler.watch, infer(config, checkpoint, self.open_graph, pool))
+            manifest = write_embeddings(draft, describe(checkpoint, config), pieces, pool)
+            scores, failure = self._score(draft, pool)
+            manifest = replace(manifest, scores=scores.headline)
+            measure(
+                checkpoint.manifest.pairs,
+                **{name.replace("@", "_at_"): score for name, score in manifest.scores.items()},
+            )
+            result = self._result(checkpoint, manifest, scores)
+            write_report(draft, config, checkpoint.manifest, manifest, result, scores, sampler)
+            self._publish(draft, seal(draft, manifest))
+        if failure:
+            raise failure
+        return result
+
+    @property
+    def _gate(self) -> Gate:
+        return self.config.gate or Gate()
+
+    def _score(self, draft: Path, pool: Pool) -> tuple[Scores, ShardwalkError | None]:
+        """Unless the gate needs a score, a fault in the held-out data does not cost the vectors."""
+        if not (self.config.eval and (self.always_scores or self._gate.needs_score)):
+            return Scores(), None
+        try:
+            scores = evaluate(self.config, draft, self.open_graph, pool)
+        except UserError as error:
+            if self._gate.needs_score:
+                raise
+            return Scores(), error
+        log.info("%s", scores)
+        return scores, None
+
+    def _publish(self, draft: Path, manifest: EmbeddingsManifest) -> None:
+        last = None
+        with contextlib.suppress(UserError):
+            last = read_manifest(self.folder)
+        if causes := "; ".join(shortfalls(self._gate, manifest, last)):
+            aside = set_aside(draft, self.folder, MANIFEST)
+            remedy = (
+                f"{self.folder} is unchanged, and this result is in {aside}. To publish it all the "
+                "same, run `shardwalk infer` with --set gate=null."
+            )
+            raise HeldBack("gate", causes, remedy)
+        publish(draft, self.folder, MANIFEST, self.config.keep_outputs)
+        counts = ", ".join(f"{count:,} {name}" for name, count in manifest.nodes.items())
+        log.info("Wrote vectors for %s to %s", counts, self.folder)
+        if left_out := [f"{count:,} {name}" for name, count in manifest.left_out.items() if count]:
+            log.info("Left out, because no walk or edge reached them: %s", ", ".join(left_out))
+
+    def _result(
+        self, checkpoint: Checkpoint, manifest: EmbeddingsManifest, scores: Scores
+    ) -> RunResult:
+        used = self.usages()
+        servers = [one for of_role in used.values() for one in of_role]
+        return RunResult(
+            job_id=checkpoint.manifest.job_id,
+            checkpoint=str(checkpoint.folder),
+            embeddings=str(self.folder),
+            nodes={str(name): count for name, count in manifest.nodes.items()},
+            pairs=checkpoint.manifest.pairs,
+            # Every message has a server at one end, and only that end counts it.
+            wire_bytes=sum(one.sent_bytes + one.received_bytes for one in servers),
+            workers=list(checkpoint.manifest.workers.values()),
+            graph_servers=used.get(Role.GRAPH, []),
+            param_servers=used.get(Role.PARAMETERS, []),
+            run=usage(),
+            warm_start=warm_report(checkpoint),
+            eval=scores.as_json() or None,
+        )
+
+
+def graph_opener(config: Config, network: "Network | None") -> GraphOpener:
+    """Files are read once at most, and only if the graph is needed."""
+    if network:
+        return lambda: Graph.connect(config, network, refresh=False)
+    loaded: list[Graph] = []
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[Graph]:
+        if not loaded:
+            loaded.append(Graph.load(config))
+        yield loaded[0]
+
+    return opened
+
+
+def finish_on_cluster(
+    config: Config, network: "Network", before: Usages | None = None
+) -> RunResult:
+    """`before` is what standing servers had used when the job began."""
+    from shardwalk.control import usages
+
+    def used() -> Usages:
+        now = usages(network)
+        return (
+            {role: list(map(Usage.since, now[role], before[role])) for role in now}
+            if before
+            else now
+        )
+
+    with locate_checkpoint(config, network, None) as checkpoint:
+        return Finish(config, output_folder(config), graph_opener(config, network), used)(
+            checkpoint
+        )

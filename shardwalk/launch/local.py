@@ -1,0 +1,65 @@
+"""A job's roles as processes on this machine."""
+
+import contextlib
+import dataclasses
+import secrets
+import socket
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shardwalk.launch.description import Description, Task, list_text
+from shardwalk.launch.needs import require_room_here
+from shardwalk.launch.supervised import run_supervised, start_tasks
+from shardwalk.result import RunResult
+from shardwalk.supervise import LocalProcess, Supervisor
+from shardwalk_core.cluster import Cluster, Role
+from shardwalk_core.command import Flags
+from shardwalk_core.config import find_config
+from shardwalk_core.machine import allowed_cores
+from shardwalk_core.rpc_client import Network
+from shardwalk_core.security import TOKEN_VARIABLE, Security
+
+
+def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
+        return [one.getsockname()[1] for one in sockets]
+
+
+def run_here(flags: Flags, job: Description) -> RunResult:
+    require_room_here(job)
+    servers = [task for task in job.tasks if task.role is not Role.WORKER]
+    addresses = (f"127.0.0.1:{port}" for port in free_ports(len(servers)))
+    # Loopback is open to this machine's other users.
+    security = Security(secrets.token_hex(16))
+    with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
+        ip_config = Path(scratch, "ip_list.txt")
+        ip_config.write_text(list_text(dict(zip(servers, addresses, strict=True))))
+        network = Network(Cluster.read(ip_config), security, job.config.wait_seconds)
+        flags = Flags(flags.conf, flags.overrides, ip_config)
+        start = partial(start_here, flags, job, {TOKEN_VARIABLE: security.token})
+        if threads := job.config.threads:
+            # Once the workers have ended, infer can have all their threads.
+            threads = min(threads * job.counts[Role.WORKER], allowed_cores())
+        whole = dataclasses.replace(job, config=replace(job.config, threads=threads))
+        return run_supervised(whole, network, start)
+
+
+def run_workers_here(flags: Flags, job: Description, network: Network) -> None:
+    workers = [task for task in job.tasks if task.role is Role.WORKER]
+    with Supervisor() as supervisor:
+        start_tasks(supervisor, job, workers, network, partial(start_here, flags, job, {}))
+        supervisor.wait_for_workers()
+
+
+def start_here(
+    flags: Flags, job: Description, environment: dict[str, str], task: Task
+) -> LocalProcess:
+    flags = dataclasses.replace(flags, conf=str(find_config(flags.conf or "")))
+    threads = job.config.threads or max(1, allowed_cores() // job.counts[task.role])
+    words = [*job.words(task.role, task.number), *flags.config_words(), *flags.cluster_words()]
+    return LocalProcess([sys.executable, *words, "--set", f"threads={threads}"], environment)

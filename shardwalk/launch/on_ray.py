@@ -1,0 +1,155 @@
+"""`shardwalk launch ray`: every role in one placement group."""
+
+import contextlib
+import math
+import os
+import secrets
+import shlex
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from shardwalk.launch.agent import Order
+from shardwalk.launch.description import Description, Task, list_text
+from shardwalk.launch.needs import Counts, needs_of
+from shardwalk.launch.supervised import run_supervised
+from shardwalk.result import RunResult
+from shardwalk.supervise import MOST_RESTARTS
+from shardwalk_core.cluster import Cluster, Role
+from shardwalk_core.errors import JobError
+from shardwalk_core.events import log
+from shardwalk_core.footprint import MIB
+from shardwalk_core.machine import allowed_cores, allowed_memory
+from shardwalk_core.paths import missing_extra
+from shardwalk_core.rpc_client import Network
+from shardwalk_core.security import TOKEN_VARIABLE, Security
+from shardwalk_core.units import duration_text, size_text
+
+Bundles = dict[Task, dict[str, float]]
+_SERVERS_SHARE = 0.25
+
+
+def describe(job: Description, counts: Counts) -> str:
+    """Asks Ray nothing, and so takes this machine for the cluster."""
+    bundles = _bundles(job, counts, [{"CPU": allowed_cores(), "memory": allowed_memory()}])
+    lines = ["One placement group. The CPUs are for a cluster of just this machine."]
+    for task, bundle in bundles.items():
+        command = shlex.join(job.words(task.role, task.number))
+        lines.append(f"  {task}: {_bundle_text(bundle)}: python {command}")
+    return "\n".join([*lines, "", "# The config that each is sent", job.config_text().rstrip()])
+
+
+def run(job: Description, counts: Counts, address: str | None) -> RunResult:
+    with _connected(address) as ray:
+        from shardwalk.launch.ray_actor import Moved, Seat
+
+        nodes = [
+            one["Resources"] for one in ray.nodes() if one["Alive"] and "CPU" in one["Resources"]
+        ]
+        bundles = _bundles(job, counts, nodes or [{"CPU": 1, "memory": allowed_memory()}])
+        group = ray.util.placement_group(list(bundles.values()), strategy="SPREAD")
+        if not group.wait(job.config.wait_seconds):
+            asked = "; ".join(f"{task}: {_bundle_text(one)}" for task, one in bundles.items())
+            free = _bundle_text({"CPU": 0, "memory": 0} | ray.available_resources())
+            cause = (
+                f"in {duration_text(job.config.wait_seconds)} it found no room for {asked}. It "
+                f"has {free} free"
+            )
+            raise JobError("Ray", cause, "Add a node, or use more servers so that each is smaller.")
+        strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        seats = {
+            task: ray.remote(Seat)
+            .options(
+                num_cpus=bundle["CPU"],
+                memory=bundle["memory"],
+                max_restarts=MOST_RESTARTS,
+                max_task_retries=-1,
+                max_concurrency=2,
+                scheduling_strategy=strategy(group, index),
+            )
+            .remote()
+            for index, (task, bundle) in enumerate(bundles.items())
+        }
+        try:
+            for _ in range(MOST_RESTARTS + 1):
+                with contextlib.suppress(Moved):
+                    return _run_in(ray, seats, job, bundles)
+                log.warning("a server has moved to another node. Starting every role again.")
+        except ray.exceptions.RayError as error:
+            raise JobError("Ray", str(error).strip().rstrip("."), "See Ray's logs.") from None
+        raise JobError("Ray", "servers keep moving between nodes", "Use nodes that stay up.")
+
+
+@contextlib.contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise missing_extra("launch ray", "ray", "ray") from None
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    except ConnectionError as error:
+        raise JobError("Ray", str(error).rstrip("."), "Check --address.") from None
+    # Ray's own handler would leave no time for a checkpoint.
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _run_in(ray: Any, seats: dict[Task, Any], job: Description, bundles: Bundles) -> RunResult:
+    from shardwalk.launch.ray_actor import Seated
+
+    places = {task: ray.get(seat.address.remote()) for task, seat in seats.items()}
+    servers = {
+        task: f"{host}:{port}"
+        for task, (host, port) in places.items()
+        if task.role is not Role.WORKER
+    }
+    security = Security(secrets.token_hex(16))
+    network = Network(Cluster.parse(list_text(servers), "Ray"), security, job.config.wait_seconds)
+    order = Order(
+        config=job.config_text(),
+        ip_list=list_text(servers),
+        environment={TOKEN_VARIABLE: security.token},
+    )
+
+    def start(task: Task) -> Seated:
+        threads = job.config.threads or math.ceil(bundles[task]["CPU"])
+        words = [*job.words(task.role, task.number), "--set", f"threads={threads}"]
+        return Seated(
+            seats[task], order.changed(words=words), places[task][0] if task in servers else None
+        )
+
+    return run_supervised(job, network, start, {task: host for task, (host, _) in places.items()})
+
+
+def _bundles(job: Description, counts: Counts, nodes: list[dict[str, float]]) -> Bundles:
+    """Divides the smallest node's cores among the tasks that each node will have."""
+    cores, memory = (min(node[key] for node in nodes) for key in ("CPU", "memory"))
+    workers = math.ceil(job.counts[Role.WORKER] / len(nodes))
+    servers = math.ceil((len(job.tasks) - job.counts[Role.WORKER]) / len(nodes))
+    for_server = _reservable(_SERVERS_SHARE * cores / servers)
+    for_worker = _reservable(
+        min((cores - servers * for_server) / workers, job.config.threads or cores)
+    )
+    needs = needs_of(job, counts, math.ceil(for_worker), int(memory))
+    return {
+        task: {
+            "CPU": for_worker if task.role is Role.WORKER else for_server,
+            "memory": needs.by_role[task.role] * MIB,
+        }
+        for task in job.tasks
+    }
+
+
+def _reservable(cores: float) -> float:
+    """Ray takes fractions only below 1."""
+    return math.floor(cores) if cores >= 1 else max(0.001, math.floor(1000 * cores) / 1000)
+
+
+def _bundle_text(bundle: dict[str, float]) -> str:
+    return f"{bundle['CPU']:g} CPU and {size_text(bundle['memory'])}"

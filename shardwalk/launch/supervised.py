@@ -1,0 +1,50 @@
+"""Sees a job through under the supervisor, wherever its processes run."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from shardwalk.finish import finish_on_cluster
+from shardwalk.launch.description import Description, Task
+from shardwalk.result import RunResult
+from shardwalk.supervise import Process, Running, Supervisor
+from shardwalk_core.cluster import Role
+from shardwalk_core.command import log_path
+from shardwalk_core.events import log
+from shardwalk_core.rpc_client import Network
+
+Starter = Callable[[Task], Running]
+
+
+def run_supervised(
+    job: Description, network: Network, start: Starter, hosts: dict[Task, str] | None = None
+) -> RunResult:
+    """`hosts` is for tasks that run on other machines. Infer runs in this process."""
+    log.info("Each process keeps a log in %s", log_path(job.config, "run").parent)
+    with Supervisor() as supervisor:
+        start_tasks(supervisor, job, job.tasks, network, start, hosts)
+        supervisor.wait_for_workers()
+        return supervisor.keeping_servers_up(partial(finish_on_cluster, job.config, network))
+
+
+def start_tasks(
+    supervisor: Supervisor,
+    job: Description,
+    tasks: Iterable[Task],
+    network: Network,
+    start: Starter,
+    hosts: dict[Task, str] | None = None,
+) -> None:
+    for task in tasks:
+        is_worker = task.role is Role.WORKER
+        name = f"{task} on {hosts[task]}" if hosts else str(task)
+        supervisor.start(
+            Process(
+                name if is_worker else str(network.cluster.server(task.role, task.number)),
+                partial(start, task),
+                log_path(job.config, task.log_name),
+                is_worker=is_worker,
+                speaks=task == Task(Role.WORKER, 0),
+                stops_first=is_worker or task == Task(Role.PARAMETERS, 0),
+                is_remote=bool(hosts),
+            )
+        )

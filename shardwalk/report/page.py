@@ -1,0 +1,108 @@
+"""Gathers a run's facts, and fills the template with them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+from msgspec.structs import replace
+
+from shardwalk.estimate import footprint_of
+from shardwalk.report import charts
+from shardwalk.report.names import read_names
+from shardwalk.report.sample import Sampler
+from shardwalk.result import RunResult
+from shardwalk.scoring.scores import BASELINES, Scores
+from shardwalk_core import units
+from shardwalk_core.checkpoint import Manifest
+from shardwalk_core.embeddings import EmbeddingsManifest
+from shardwalk_core.graph_size import GraphSize
+from shardwalk_core.job_footprint import Deployment
+from shardwalk_core.machine import allowed_cores, allowed_memory
+from shardwalk_core.settings import Config
+from trainer.account import advice
+from trainer.gradient.schedule import Notes
+
+REPORT = "report.html"
+
+
+def write_report(
+    draft: Path,
+    config: Config,
+    job: Manifest,
+    written: EmbeddingsManifest,
+    result: RunResult,
+    scores: Scores,
+    sampler: Sampler,
+) -> None:
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
+    samples = list(sampler.mapped.values())
+    validation = Notes.decode(job.position.notes).scores if job.position.notes else []
+    text = template.render(
+        task=config.task_name,
+        written=written,
+        result=result,
+        scores=scores,
+        baseline_names=BASELINES,
+        loss=charts.curve(job.position.losses),
+        validation=charts.curve(list(enumerate(validation, 1))),
+        advice=advice(job) if result.graph_servers else "",
+        memory=list(_memory(config, job, result, sampler)),
+        mapped=list(zip(samples, charts.map_places(samples), strict=True)) if samples else [],
+        probes=sampler.probes,
+        names=_names(config, sampler),
+        settings={key: json.loads(value) for key, value in job.job.settings.items()},
+        charts=charts,
+        units=units,
+        zip=zip,
+    )
+    (draft / REPORT).write_text(text, encoding="utf-8")
+
+
+def _names(config: Config, sampler: Sampler) -> dict[str, dict[str, str]]:
+    names: dict[str, dict[str, str]] = {}
+    for node_type, search in sampler.probes.items():
+        shown = [*sampler.mapped[node_type].ids, *(one.id for best in search.lists for one in best)]
+        path = config.names.get(node_type)
+        names[node_type] = read_names(path, config.encoding, shown) if path else {}
+    return names
+
+
+def _memory(
+    config: Config, job: Manifest, result: RunResult, sampler: Sampler
+) -> Iterator[tuple[str, int, int]]:
+    """Each role's highest peak, and the calculator's figure for it."""
+    if any(
+        json.loads(job.job.settings[key]) != getattr(config, key) for key in ("model", "embed_size")
+    ):
+        return
+    ids = [sample.ids for sample in sampler.mapped.values()]
+    size = GraphSize.of(
+        job.job.graph, sum(len(one.text) for one in ids) / max(1, sum(map(len, ids)))
+    )
+    workers = {worker.worker_id: worker for worker in result.workers}.values()
+    hosts = {worker.host for worker in workers}
+    counts = (len(result.graph_servers) or 1, len(result.param_servers), len(workers) or 1)
+    on = Deployment(*counts, allowed_cores(), allowed_memory(), one_machine=len(hosts) == 1)
+    estimate = footprint_of(
+        replace(config, threads=max((worker.threads for worker in workers), default=None)), size, on
+    )
+    peaks = [worker.tally.usage.peak_bytes for worker in result.workers]
+    if not result.graph_servers:
+        yield (
+            "training",
+            max(peaks, default=0),
+            estimate.one_process if len(workers) == 1 else estimate.worker,
+        )
+        return
+    yield "graph server", max(one.peak_bytes for one in result.graph_servers), estimate.graph_server
+    if result.param_servers:
+        yield (
+            "parameter server",
+            max(one.peak_bytes for one in result.param_servers),
+            estimate.param_server,
+        )
+    yield "worker", max(peaks, default=0), estimate.worker

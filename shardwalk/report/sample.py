@@ -1,0 +1,29 @@
+"""Keeps what the report shows of the vectors, as they go by on their way to the files."""
+
+from shardwalk.nearest import Nearest
+from shardwalk_core.embeddings import Vectors
+from shardwalk_core.schema import NodeType
+
+_MAPPED_NODES = 800
+_PROBES = 3
+_NEIGHBOURS = 5
+
+
+class Sampler:
+    """Nodes come in the order of their ids' hashes, so a type's first are a random sample."""
+
+    def __init__(self) -> None:
+        self.mapped: dict[NodeType, Vectors] = {}
+        self.probes: dict[NodeType, Nearest] = {}
+
+    def watch(self, piece: Vectors) -> Vectors:
+        if len(piece.ids) and not piece.relation:
+            if piece.node_type not in self.mapped:
+                self.mapped[piece.node_type] = _first(piece, _MAPPED_NODES)
+                self.probes[piece.node_type] = Nearest(_first(piece, _PROBES), _NEIGHBOURS)
+            self.probes[piece.node_type].look_at(piece)
+        return piece
+
+
+def _first(piece: Vectors, count: int) -> Vectors:
+    return Vectors(piece.node_type, piece.ids.slice(0, count), piece.values[:count].copy())

@@ -1,0 +1,23 @@
+"""What a finished job gives back, and what `--json` prints."""
+
+import msgspec
+
+from shardwalk_core.job import WorkerRecord
+from shardwalk_core.machine import Usage
+from trainer.warm.drift import WarmReport
+
+
+class RunResult(msgspec.Struct, kw_only=True):
+    job_id: str
+    checkpoint: str
+    embeddings: str
+    nodes: dict[str, int]
+    pairs: int
+    wire_bytes: int
+    workers: list[WorkerRecord]
+    graph_servers: list[Usage]
+    param_servers: list[Usage]
+    run: Usage
+    warm_start: WarmReport | None
+    eval: dict[str, object] | None
+    seconds: float = 0.0

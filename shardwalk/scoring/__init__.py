@@ -1,0 +1,1 @@
+"""Scores embeddings on held-out data, beside baselines that need no training."""

@@ -1,0 +1,114 @@
+"""What `shardwalk eval` finds, as JSON and as text."""
+
+import msgspec
+
+BASELINES = {"popularity": "most popular", "item_to_item": "item to item"}
+
+
+class Ranking(msgspec.Struct, frozen=True, kw_only=True):
+    recall: float
+    ndcg: float
+    hit_rate: float
+    coverage: float
+    """The share of the items that are in any list."""
+    queries: int
+
+
+class Baseline(Ranking, frozen=True, kw_only=True):
+    vectors_recall: float
+    """On the same queries, which for a slow baseline are a sample."""
+
+
+class DegreeGroup(msgspec.Struct, frozen=True):
+    """The queries that have about so many training edges."""
+
+    least: int
+    most: int
+    queries: int
+    recall: float
+    baselines: dict[str, float]
+
+    @property
+    def label(self) -> str:
+        return f"{self.least:,}" + f" to {self.most:,}" * (self.most > self.least)
+
+
+class EdgeScores(Ranking, frozen=True, kw_only=True):
+    etype: str
+    k: int
+    link_auc: float | None
+    queries_without_vector: int
+    items_without_vector: int
+    pairs_in_training: int
+    baselines: dict[str, Baseline]
+    by_degree: list[DegreeGroup]
+
+    def __str__(self) -> str:
+        lines = [
+            f"Recall@{self.k} {self.recall:.4f}, NDCG@{self.k} {self.ndcg:.4f}, "
+            f"hit rate@{self.k} {self.hit_rate:.4f}, on {self.etype} for {self.queries:,} nodes",
+            f"{'':16}  recall    NDCG  hit rate  coverage",
+        ]
+        rows = {"vectors": self} | {BASELINES[name]: one for name, one in self.baselines.items()}
+        for name, one in rows.items():
+            figures = f"{one.recall:8.4f}{one.ndcg:8.4f}{one.hit_rate:10.4f}{one.coverage:10.1%}"
+            if isinstance(one, Baseline) and one.queries < self.queries:
+                figures += (
+                    f"  on {one.queries:,} nodes, where vectors recall {one.vectors_recall:.4f}"
+                )
+            lines.append(f"  {name:14}{figures}")
+        lines.append(f"{'Recall by degree':20}  nodes  vectors  {'  '.join(BASELINES.values())}")
+        for group in self.by_degree:
+            others = (
+                f"{group.baselines[n]:14.4f}" if n in group.baselines else f"{'-':>14}"
+                for n in BASELINES
+            )
+            lines.append(
+                f"  {group.label:16}{group.queries:9,}{group.recall:9.4f}{''.join(others)}"
+            )
+        if self.link_auc is not None:
+            lines.append(f"Link AUC {self.link_auc:.4f}")
+        if self.queries_without_vector or self.items_without_vector:
+            lines.append(
+                f"With no vector, and so counted as misses: {self.queries_without_vector:,} of "
+                f"the held-out sources and {self.items_without_vector:,} of their destinations"
+            )
+        return "\n".join(lines)
+
+
+class LabelScores(msgspec.Struct, frozen=True):
+    micro_f1: float
+    macro_f1: float
+    nodes: int
+    nodes_without_vector: int
+
+    def __str__(self) -> str:
+        return (
+            f"Labels: micro-F1 {self.micro_f1:.4f}, macro-F1 {self.macro_f1:.4f}, for "
+            f"{self.nodes:,} nodes, and {self.nodes_without_vector:,} more have no vector"
+        )
+
+
+class Scores(msgspec.Struct, frozen=True):
+    edges: EdgeScores | None = None
+    labels: LabelScores | None = None
+
+    def as_json(self) -> dict[str, object]:
+        """The scores on edges stand at the top."""
+        labels = {"labels": self.labels} if self.labels else {}
+        return msgspec.to_builtins(
+            (msgspec.structs.asdict(self.edges) if self.edges else {}) | labels
+        )
+
+    @property
+    def headline(self) -> dict[str, float]:
+        """What a manifest keeps, for the next run's gate."""
+        figures = {"micro_f1": self.labels.micro_f1} if self.labels else {}
+        if edges := self.edges:
+            figures |= {
+                f"{name}@{edges.k}": getattr(edges, name) for name in ("recall", "ndcg", "hit_rate")
+            }
+        return figures
+
+    def __str__(self) -> str:
+        return "\n".join(str(part) for part in (self.edges, self.labels) if part)

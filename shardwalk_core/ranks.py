@@ -1,0 +1,59 @@
+"""What mpirun, torchrun, srun, an Indexed Job or Paddle has told this process about its place."""
+
+import os
+from dataclasses import dataclass
+
+from shardwalk_core import paddle
+from shardwalk_core.cluster import Role
+from shardwalk_core.errors import UserError
+from shardwalk_core.events import log
+from shardwalk_core.machine import allowed_cores
+
+_MPI = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
+# The innermost launcher comes first, since torchrun and mpirun are often started by srun.
+_RANKS = [
+    ("RANK", "WORLD_SIZE"),
+    *_MPI,
+    # A batch script has SLURM_PROCID too, but only srun's tasks have a step.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+]
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    of: int = 1
+
+
+def find_rank(role: Role, needs_mpi: bool = False) -> Rank | None:
+    if not needs_mpi and paddle.is_present():
+        return Rank(*paddle.place_of(role))
+    for number, count in _MPI if needs_mpi else _RANKS:
+        if number in os.environ and count in os.environ:
+            return Rank(paddle.whole_number(number), paddle.whole_number(count))
+    if needs_mpi:
+        remedy = "Start it as `mpirun --bind-to none -np N python -m …`, or leave --mode out."
+        raise UserError("--mode mpi", "mpirun has given this process no rank", remedy)
+    if "JOB_COMPLETION_INDEX" in os.environ:
+        return Rank(paddle.whole_number("JOB_COMPLETION_INDEX"))
+    return None
+
+
+def server_id(role: Role, given: int | None, mode: str | None) -> int:
+    if given is not None:
+        return given
+    rank = find_rank(role, needs_mpi=mode == "mpi")
+    return rank.number if rank else 0
+
+
+def share_of_cores() -> int | None:
+    """For a process that a launcher has started beside others of its kind."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return max(1, allowed_cores() // max(1, paddle.whole_number("LOCAL_WORLD_SIZE")))
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
+        peers = max(1, paddle.whole_number("OMPI_COMM_WORLD_LOCAL_SIZE"))
+        share = max(1, (os.cpu_count() or 1) // peers)
+        if len(os.sched_getaffinity(0)) == 1 < share:
+            log.warning("mpirun has bound this process to one core. Pass it `--bind-to none`.")
+        return min(share, allowed_cores())
+    return None
