@@ -23,6 +23,7 @@ _LOCAL_CHUNKS_PER_THREAD = 4
 # With fewer, partitions see too much between exchanges, and quality falls.
 _LEAST_EPISODES = 4
 _MOST_EPISODES = 24
+_EPISODE_NODES_PER_THREAD = 1 << 23
 _ROW_BYTES_PER_PAIR = 1.5
 # The shares of a worker's memory that its partitions and its walks may take.
 _PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
@@ -103,7 +104,9 @@ def shared_walk_plan(
     units = max(workers, least_units, 2)
     row_bytes = episode_row_bytes(nodes, columns, units)
     pairs = walks * walk_len * (win_size + 1)
-    affordable = min(_MOST_EPISODES, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
+    # A very long job gets more, so that it does not hold minutes of walks at once.
+    most = max(_MOST_EPISODES, walks * walk_len // (_EPISODE_NODES_PER_THREAD * workers * threads))
+    affordable = min(most, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
     episodes = max(_LEAST_EPISODES, affordable, needed)
     # Halved partitions cost a tenth more arithmetic once the table is out of cache. A worker with

@@ -15,7 +15,12 @@ def environment():
     need("ray", "pip install ray")
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        yield {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+        yield {
+            "RAY_TMPDIR": folder,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "dummy",
+        }
 
 
 def test_a_job_on_two_nodes_outlives_a_killed_actor(environment, lan):

@@ -36,6 +36,8 @@ def slurm(lan, tmp_path):
         NodeName={FIRST},{SECOND} CPUs=2 RealMemory=4000
         PartitionName=all Nodes=ALL Default=YES
     """)
+    # This plugin touches no cgroup unless it is asked to.
+    (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     environment = {"SLURM_CONF": str(state / "slurm.conf")}
     lan.start(DESK, daemons[1], "-D", env=environment)
     for host in (FIRST, SECOND):
@@ -60,7 +62,7 @@ def test_a_submitted_job_runs_on_its_allocation_and_gives_its_exit_code(lan, slu
     ]
     lan.run(DESK, *launch, "--", "--time=5", env=slurm)
     assert community_hit_rate(ODD_NAME) > 0.9
-    assert f"parameter server 1 ({SECOND}:8900)" in Path("logs", ODD_NAME, "slurm.log").read_text()
+    assert f"parameter server 1 at {SECOND}:8900" in Path("logs", ODD_NAME, "slurm.log").read_text()
     assert not list(Path().rglob("hit"))
     gate = ["--set", "eval={hold_out: 0.1, etype: user2buy2item}", "--set", "gate.min_recall=1"]
     assert "gate.min_recall" in lan.run(DESK, *launch, *gate, env=slurm, code=3)
