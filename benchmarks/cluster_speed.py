@@ -16,6 +16,7 @@ from typing import Any
 
 import click
 from generator import Shop
+from hosts import CORES, HOSTS, running, two_hosts
 from measure import (
     Timed,
     cluster,
@@ -30,34 +31,7 @@ from measure import (
 )
 
 SETTINGS = {"model": "metapath2vec", "walk_times": 10, "walk_len": 24, "win_size": 5, "threads": 1}
-HOSTS = ["10.77.0.1", "10.77.0.2"]
-CORES = sorted(os.sched_getaffinity(0))[:2]
 LINK_BYTES_PER_SECOND, MACHINE_CORES = 10e9 / 8, 32
-
-
-@contextlib.contextmanager
-def two_hosts(rate: str | None) -> Iterator[list[list[object]]]:
-    """Gives the words that run a command on each host, on a core of its own."""
-
-    def ip(words: str) -> None:
-        subprocess.run(["ip", *words.split()], check=True)
-
-    names = [f"shardwalk-{os.getpid()}-{i}" for i in range(2)]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-        for name, host in zip(names, HOSTS, strict=True):
-            for words in (f"addr add {host}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(f"-n {name} {words}")
-            if rate:
-                limit = f"tbf rate {rate} burst 1mb latency 50ms"
-                ip(f"netns exec {name} tc qdisc add dev wire root {limit}")
-        yield [
-            ["ip", "netns", "exec", n, "taskset", "-c", c]
-            for n, c in zip(names, CORES, strict=True)
-        ]
 
 
 def run_on_two_hosts(folder: Path, rate: str | None, settings: dict[str, Any]) -> Timed:
@@ -75,10 +49,7 @@ def run_on_two_hosts(folder: Path, rate: str | None, settings: dict[str, Any]) -
         ]
         for i, words in [*roles, (1, ["trainer"])]:
             argv = [*hosts[i], sys.executable, "-m", *words, *flags, "--set", f"save_dir=disk-{i}"]
-            quiet = subprocess.DEVNULL
-            process = subprocess.Popen(list(map(str, argv)), cwd=folder, stdout=quiet, stderr=quiet)
-            stack.callback(process.wait)
-            stack.callback(process.kill)
+            stack.enter_context(running(argv, folder))
         run = timed(
             [*hosts[0], *shardwalk("run", *flags, "--set", "save_dir=disk-0", "--json")], folder
         )

@@ -1,9 +1,9 @@
 """Each data set's published protocol, applied alike to every system's vectors."""
 
-import gzip
 from pathlib import Path
 
 import numpy as np
+from datasets import read_table
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -18,10 +18,6 @@ Vectors = dict[str, NDArray[np.float32]]
 def read_vectors(path: Path) -> Vectors:
     rows = (line.split("\t") for line in path.read_text().splitlines())
     return {name: np.array(values.split(" "), np.float32) for name, values in rows}
-
-
-def read_table(path: Path) -> list[list[str]]:
-    return [line.split("\t") for line in gzip.decompress(path.read_bytes()).decode().splitlines()]
 
 
 def blogcatalog_micro_f1(data: Path, vectors: Vectors, shuffles: int = 5) -> float:
@@ -41,29 +37,34 @@ def blogcatalog_micro_f1(data: Path, vectors: Vectors, shuffles: int = 5) -> flo
     return float(np.mean(scores))
 
 
-def cora_accuracy(data: Path, vectors: Vectors) -> float:
-    classes = dict(read_table(data / "cora/labels.tsv.gz"))
-    split = read_table(data / "cora/split.tsv.gz")
-    train, test = ([name for name, part in split if part == which] for which in ("train", "test"))
+def cora_accuracy(data: Path, output: Path, part: str) -> float:
+    """Of the model's own predictions if it makes any, and otherwise of a linear classifier."""
+    classes, split = (
+        dict(read_table(data / "cora/labels.tsv.gz")),
+        read_table(data / "cora/split.tsv.gz"),
+    )
+    train, test = ([name for name, of in split if of == which] for which in ("train", part))
+    if (path := output / "paper.labels").exists():
+        guesses = dict(line.split("\t") for line in path.read_text().splitlines())
+        return float(np.mean([guesses[name] == classes[name] for name in test]))
+    vectors = read_vectors(output / "paper.tsv")
     model = LogisticRegression(max_iter=500).fit(
         [vectors[n] for n in train], [classes[n] for n in train]
     )
     return float(model.score([vectors[n] for n in test], [classes[n] for n in test]))
 
 
-def amazon_auc(data: Path, vectors: Vectors) -> float:
-    pairs = [
-        (
-            relation,
-            int(label),
-            vectors[a] / np.linalg.norm(vectors[a]),
-            vectors[b] / np.linalg.norm(vectors[b]),
-        )
-        for relation, a, b, label in read_table(data / "gatne-amazon/test.tsv.gz")
-        if a in vectors and b in vectors
-    ]
-    by_relation = [
-        [(label, a @ b) for relation, label, a, b in pairs if relation == name]
-        for name in {pair[0] for pair in pairs}
-    ]
-    return float(np.mean([roc_auc_score(*zip(*scored, strict=True)) for scored in by_relation]))
+def amazon_auc(data: Path, output: Path, part: str) -> float:
+    """By cosine, averaged over the relations. Each uses its own vectors, if the model has such."""
+    pairs, scores = read_table(data / f"gatne-amazon/{part}.tsv.gz"), []
+    for relation in sorted({pair[0] for pair in pairs}):
+        own = output / f"item.{relation}.tsv"
+        vectors = read_vectors(own if own.exists() else output / "item.tsv")
+        units = {name: vector / np.linalg.norm(vector) for name, vector in vectors.items()}
+        scored = [
+            (int(label), units[a] @ units[b])
+            for of, a, b, label in pairs
+            if of == relation and a in units and b in units
+        ]
+        scores.append(roc_auc_score(*zip(*scored, strict=True)))
+    return float(np.mean(scores))

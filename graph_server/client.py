@@ -17,8 +17,9 @@ from graph_server.service import GraphService, shared_settings
 from graph_server.sources import Inputs
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, unpack, unpack_rows
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, unpack
 from shardwalk_core.cluster import Member, Role
+from shardwalk_core.codecs import decode_numbers
 from shardwalk_core.errors import Failure, JobError, UserError
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
@@ -46,9 +47,8 @@ class Graph:
             list(descriptions[0].run_starts), list(descriptions[0].run_owners)
         )
         self._calls = Pool(2 * len(servers))
-        self._router = make_router(
-            self.fingerprint, self.ownership, servers, self._calls, pb.AskRequest.AT_QUANTILE
-        )
+        self.inputs = dict(descriptions[0].inputs)
+        self.packs_nodes = False
         self.is_local = isinstance(servers[0], Direct)
         for server, description in zip(servers, descriptions, strict=True):
             theirs = msgspec.json.decode(description.summary, type=GraphSummary)
@@ -112,15 +112,67 @@ class Graph:
 
     def ids(self, rows: range) -> Iterator[Ids]:
         """In pieces that fit a message."""
-        begin = rows.start
-        while begin < rows.stop:
-            end = min(rows.stop, begin + MESSAGE_BYTES // 8)
-            reply = self.servers[0].call(
-                "Nodes", pb.NodesRequest(graph=self.fingerprint, begin=begin, end=end)
+        return self._ids(self.servers[0], rows, pb.NodesRequest())
+
+    def slot_values(self) -> Ids:
+        count = self.summary.features.slot_values if self.summary.features else 0
+        return Ids.join(
+            list(self._ids(self.servers[0], range(count), pb.NodesRequest(slot_values=True)))
+        )
+
+    def loose_ids(self, node_type: str) -> Ids:
+        """Of the nodes with features and no edge, which are numbered after the type's others."""
+        assert self.summary.features is not None
+        rows = range(self.summary.features.types[node_type].loose)
+        return Ids.join(
+            list(self._ids(self.servers[-1], rows, pb.NodesRequest(loose_type=node_type)))
+        )
+
+    def features(self, node_type: NodeType, nodes: RowArray) -> tuple[Lists, Floats]:
+        """For nodes numbered within their type: their slot values, and their dense features."""
+        assert self.summary.features is not None
+        of_type, width = (
+            self.summary.type(node_type),
+            len(self.summary.features.types[node_type].means),
+        )
+        firsts = [
+            self.ownership.rows(of_type, server).start - of_type.first
+            for server in range(len(self.servers))
+        ]
+        owners = np.searchsorted(firsts, nodes, "right") - 1
+        order, step = np.argsort(owners, kind="stable"), MESSAGE_BYTES // (2 * width + 64)
+        ends = np.searchsorted(owners[order], range(len(self.servers) + 1))
+
+        def ask(piece: tuple[int, range]) -> pb.FeaturesReply:
+            wanted = pack(nodes[order[piece[1].start : piece[1].stop]])
+            return self.servers[piece[0]].call(
+                "Features",
+                pb.FeaturesRequest(graph=self.fingerprint, node_type=node_type, nodes=wanted),
             )
+
+        pieces = (
+            (server, span)
+            for server in range(len(self.servers))
+            for span in spans(ends[server], ends[server + 1], step)
+        )
+        replies, back = list(self._calls.stream(ask, pieces)), np.argsort(order)
+        counts, values, dense = (
+            b"".join(getattr(one, name) for one in replies)
+            for name in ("counts", "values", "dense")
+        )
+        slots = Lists.of_sizes(unpack(counts, np.uint32), unpack(values, np.uint32))
+        return slots.take(back), unpack(dense, np.float16).reshape(len(nodes), width)[back].astype(
+            np.float32
+        )
+
+    def _ids(self, server: Endpoint, rows: range, request: pb.NodesRequest) -> Iterator[Ids]:
+        request.graph, request.begin = self.fingerprint, rows.start
+        while request.begin < rows.stop:
+            request.end = min(rows.stop, request.begin + MESSAGE_BYTES // 8)
+            reply = server.call("Nodes", request)
             ids = Ids.unpack(reply.id_text, reply.id_offsets)
             yield ids
-            begin += len(ids)
+            request.begin += len(ids)
 
     def all_ids(self, rows: range) -> Ids:
         return Ids.join(list(self.ids(rows)))
@@ -149,11 +201,12 @@ class Graph:
             first=numbers.start,
             count=len(numbers),
             readers=readers,
+            packed=self.packs_nodes,
         )
         # Every worker picks the same server for the same walks.
         server = self.servers[numbers.start // len(numbers) % len(self.servers)]
         reply = server.call("Walks", request)
-        return unpack(reply.nodes, np.uint32), unpack(reply.lengths, np.uint16)
+        return decode_numbers(reply.nodes, request.packed), unpack(reply.lengths, np.uint16)
 
     def neighbours_at(
         self, direction: Relation, nodes: RowArray, quantiles: NDArray[np.float64]
@@ -161,10 +214,18 @@ class Graph:
         """Each node's neighbour at a quantile of its weight, or NO_ROW."""
         tickets = np.clip(quantiles * 2**32, 0, 2**32 - 1).astype(np.uint32)
         number = self.summary.direction_number(direction)
+        router = make_router(
+            self.fingerprint,
+            self.ownership,
+            self.servers,
+            self._calls,
+            self.packs_nodes,
+            pb.AskRequest.AT_QUANTILE,
+        )
         drawn = np.empty(len(nodes), np.uint32)
         for span in spans(0, len(nodes), MESSAGE_BYTES // 8):
             at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
-            drawn[at] = self._router.answer(_native.Ask.DRAW, nodes[at], directions, tickets[at])
+            drawn[at] = router.answer(_native.Ask.DRAW, nodes[at], directions, tickets[at])
         return drawn
 
     def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:
@@ -183,7 +244,9 @@ class Graph:
                 owned = self.ownership.rows(of_type, server_id)
                 for span in spans(owned.start, owned.stop, step):
                     request.begin, request.end = span.start, span.stop
-                    unpack_rows(call("Sums", request).sums, False, sums[span.start : span.stop])
+                    sums[span.start : span.stop] = unpack(
+                        call("Sums", request).sums, np.float32
+                    ).reshape(len(span), -1)
             call("PutColumns", put())
 
         self._calls.each(sum_on, range(len(self.servers)))

@@ -9,16 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from graph_server import cache
+from graph_server.feature_reading import with_features
 from graph_server.files import InputFile, content_digest, list_files, version_digest
 from graph_server.load import Allocator, Placement, load
 from graph_server.room import Room, SpillFolder
-from graph_server.sources import Inputs, inputs_of, reading_settings
+from graph_server.sources import EdgeSource, Inputs, feature_sources, inputs_of, reading_settings
 from graph_server.store import Store
 from shardwalk_core.durable import writing_to
 from shardwalk_core.errors import JobError, ShardwalkError, UserError
 from shardwalk_core.events import Progress, log
 from shardwalk_core.machine import allowed_cores
 from shardwalk_core.parallel import Pool
+from shardwalk_core.schema import NodeType
 from shardwalk_core.settings import Config
 from shardwalk_core.summary import digest
 
@@ -30,6 +32,8 @@ def graph_settings(config: Config) -> dict[str, str]:
         "symmetry": str(config.symmetry).lower(),
         "shard_num": str(config.shard_num),
         "min_count": str(config.min_count),
+        "slots": ", ".join(config.slots) or "empty",
+        "dense_features": str(config.dense_features).lower(),
     }
 
 
@@ -69,14 +73,16 @@ class Holder:
         """Loads the config's files, or else the given inputs, which are never cached."""
         self.progress = Progress("Loading")
         if inputs is not None:
-            self.store = self._pack(inputs, self._room(trains=False, mapped=False))
+            store = self._pack(inputs, self._room(trains=False, mapped=False))
+            self.store = self._with_features(store, inputs.features)
             return self.store
         for name, path in (self.config.etype2files | self.config.ntype2files).items():
             log.info("Reading %s from %s", name, path)
         self._version = self._current_version()
         self.inputs = visible_inputs(self.config)
         room = self._room(self._trains, mapped=bool(self.config.cache_dir))
-        self.store = self._through_cache(room) if self.config.cache_dir else self._read_files(room)
+        store = self._through_cache(room) if self.config.cache_dir else self._read_files(room)
+        self.store = self._with_features(store, feature_sources(self.config))
         return self.store
 
     def refresh(self, on_change: Callable[[], None]) -> None:
@@ -120,6 +126,12 @@ class Holder:
             store = load(inputs, self.placement, room, pool, self.progress, zeros)
         self.progress.end()
         return store
+
+    def _with_features(self, store: Store, sources: dict[NodeType, EdgeSource]) -> Store:
+        if not sources:
+            return store
+        with Pool(self.config.threads or allowed_cores()) as pool:
+            return with_features(store, sources, self.config, self.placement.servers, pool)
 
     def _read_files(self, room: Room, zeros: Allocator = np.zeros) -> Store:
         store = self._pack(inputs_of(self.config), room, zeros)

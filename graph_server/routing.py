@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from graph_server.ownership import Ownership
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
-from shardwalk_core.arrays import RowArray, pack, unpack
-from shardwalk_core.rpc import Endpoint
+from shardwalk_core.arrays import RowArray, pack
+from shardwalk_core.codecs import decode_numbers, encode_numbers
+from shardwalk_core.rpc import Direct, Endpoint
 
 Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 
@@ -21,6 +21,7 @@ def make_router(
     ownership: Ownership,
     servers: Sequence[Endpoint],
     calls: Executor,
+    packed: bool,
     draw: pb.AskRequest.Kind = pb.AskRequest.DRAW,
 ) -> _native.Router:
     def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
@@ -28,14 +29,16 @@ def make_router(
             nodes, directions, arguments = parcel
             if not len(nodes):
                 return nodes
+            packs = packed and not isinstance(server, Direct)
             request = pb.AskRequest(
                 graph=fingerprint,
                 kind=pb.AskRequest.HAS_EDGE if ask is _native.Ask.HAS_EDGE else draw,
-                nodes=pack(nodes),
-                directions=pack(directions),
+                packed=packs,
+                nodes=encode_numbers(nodes, packs),
+                directions=encode_numbers(directions, packs),
                 arguments=pack(arguments),
             )
-            return unpack(server.call("Ask", request).answers, np.uint32)
+            return decode_numbers(server.call("Ask", request).answers, packs)
 
         return list(calls.map(put, servers, parcels))
 

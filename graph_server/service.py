@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import numpy as np
 
+from graph_server.feature_store import FeatureStore
 from graph_server.holder import Holder, graph_settings
 from graph_server.routing import make_router
 from graph_server.sources import reading_settings
@@ -17,6 +18,7 @@ from graph_server.walk_cache import WalkCache
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
 from shardwalk_core.arrays import MESSAGE_BYTES, pack, unpack
+from shardwalk_core.codecs import decode_numbers, encode_numbers
 from shardwalk_core.errors import Superseded
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
@@ -106,11 +108,24 @@ class GraphService:
         return description
 
     def nodes(self, request: pb.NodesRequest) -> pb.NodesReply:
-        ids = self._store(request.graph).ids
+        store = self._store(request.graph)
+        ids = store.ids
+        if request.WhichOneof("others"):
+            held = _features_in(store)
+            ids = held.slot_values if request.slot_values else held.of(request.loose_type).loose_ids
         require(request.begin < request.end <= len(ids), "no such rows")
         fits = np.searchsorted(ids.offsets, ids.offsets[request.begin] + np.uint64(MESSAGE_BYTES))
         wanted = ids.slice(request.begin, min(request.end, int(fits)))
         return pb.NodesReply(id_text=pack(wanted.text), id_offsets=pack(wanted.offsets))
+
+    def features(self, request: pb.FeaturesRequest) -> pb.FeaturesReply:
+        held = _features_in(self._store(request.graph)).of(request.node_type)
+        slots, dense = held.take(unpack(request.nodes, np.uint32))
+        return pb.FeaturesReply(
+            counts=pack(slots.sizes.astype(np.uint32)),
+            values=pack(slots.members),
+            dense=pack(dense),
+        )
 
     def strengths(self, request: pb.StrengthsRequest) -> pb.StrengthsReply:
         values = self._store(request.graph).strengths_of(request.direction, request.incoming)
@@ -136,14 +151,21 @@ class GraphService:
 
     def ask(self, request: pb.AskRequest) -> pb.AskReply:
         shard = self._store(request.graph).shard
-        nodes, arguments = unpack(request.nodes, np.uint32), unpack(request.arguments, np.uint32)
-        directions = unpack(request.directions, np.uint16)
+        nodes, arguments = (
+            decode_numbers(request.nodes, request.packed),
+            unpack(request.arguments, np.uint32),
+        )
+        directions = (
+            decode_numbers(request.directions, True).astype(np.uint16)
+            if request.packed
+            else unpack(request.directions, np.uint16)
+        )
         if request.kind == request.AT_QUANTILE:
             answers = shard.neighbours_at(nodes, directions, arguments)
         else:
             ask = _native.Ask.HAS_EDGE if request.kind == request.HAS_EDGE else _native.Ask.DRAW
             answers = shard.answer(ask, nodes, directions, arguments)
-        return pb.AskReply(answers=pack(answers))
+        return pb.AskReply(answers=encode_numbers(answers, request.packed))
 
     def lists(self, request: pb.ListsRequest) -> pb.ListsReply:
         end = min(request.end, request.begin + MESSAGE_BYTES // 4)
@@ -190,10 +212,18 @@ class GraphService:
         graph: _native.Graph = store.shard
         group = _LOCAL_GROUP_NODES // max(1, asked.length)
         if len(self._peers) > 1:
-            graph = make_router(store.fingerprint, store.ownership, self._peers, self._peer_calls)
+            graph = make_router(
+                store.fingerprint, store.ownership, self._peers, self._peer_calls, request.packed
+            )
             group = request.count
         with self._walking:
             nodes, lengths = _native.walk(graph, plan, request.first, request.count, max(group, 64))
         with self._lock:
             self._walk_steps += len(nodes) - len(lengths)
-        return pb.WalksReply(nodes=pack(nodes), lengths=pack(lengths))
+        return pb.WalksReply(nodes=encode_numbers(nodes, request.packed), lengths=pack(lengths))
+
+
+def _features_in(store: Store) -> FeatureStore:
+    if store.features is None:
+        raise ValueError("the graph has no features")
+    return store.features

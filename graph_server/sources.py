@@ -44,6 +44,8 @@ class EdgeSource(Source[EdgeBatch], Protocol):
 class Inputs:
     edges: dict[Relation, EdgeSource]
     nodes: dict[NodeType, Source[NodeBatch]] = field(default_factory=dict)
+    features: dict[NodeType, EdgeSource] = field(default_factory=dict)
+    """Each as edges from a node to the rest of its line."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,21 @@ def inputs_of(config: Config, whole: bool = False) -> Inputs:
                 edges[relation], _hold_out_rule(config), keeps_held=False
             )
     nodes = config.ntype2files.items()
-    return Inputs(edges, {NodeType(name): TableNodes(path, name, config) for name, path in nodes})
+    return Inputs(
+        edges,
+        {NodeType(name): TableNodes(path, name, config) for name, path in nodes},
+        feature_sources(config),
+    )
+
+
+def feature_sources(config: Config) -> dict[NodeType, EdgeSource]:
+    files = config.ntype2files if config.has_features else {}
+    return {NodeType(name): feature_source(path, name, config) for name, path in files.items()}
+
+
+def feature_source(path: str, node_type: str, config: Config) -> EdgeSource:
+    wanted = Wanted("ntype2files", (node_type, node_type), is_nodes=True, takes_features=True)
+    return TableEdges(path, wanted, config)
 
 
 def pairs_in(source: EdgeSource) -> tuple[Ids, Ids]:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from graph_server.feature_store import FeatureStore
 from graph_server.ownership import Ownership
 from shardwalk_core import _native
 from shardwalk_core.arrays import Floats
@@ -42,6 +43,7 @@ class Store:
     strengths: dict[str, Floats]
     """Each source's total weight, by direction. Destinations' are those of the reverse direction
     with symmetry, and otherwise stand under `<direction>.in`."""
+    features: FeatureStore | None = None
 
     @cached_property
     def fingerprint(self) -> str:

@@ -14,11 +14,14 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
+from param_server.detour import Detour, detour_for
 from param_server.service import ParameterService
+from param_server.tables import Move
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, pack_rows, unpack_rows
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack
 from shardwalk_core.checkpoint import Checkpoint, Manifest, Part, decode_manifest
 from shardwalk_core.cluster import Role
+from shardwalk_core.codecs import Wire, decode_rows, encode_numbers, encode_rows
 from shardwalk_core.errors import Superseded
 from shardwalk_core.ids import Ids
 from shardwalk_core.job import Layout
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Parameters"]
 COORDINATOR = pb.DESCRIPTOR.services_by_name["Coordinator"]
+# An aggregator sums one message from each worker, so each should hold a whole step.
+_AGGREGATED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -41,16 +46,17 @@ class Partition:
     holder: int
     first_row: int = 0
     partitions: int = 1
-    narrow: bool = False
+    form: pb.Form = pb.FLOAT32
 
 
 @dataclass(frozen=True)
-class Move:
-    """One step of Adam."""
+class Route:
+    form: pb.Form = pb.FLOAT32
+    is_shared: bool = False
+    """It may go through an aggregator."""
 
-    rate: float
-    momentum: float
-    step: int
+
+EXACT = Route()
 
 
 class Parameters:
@@ -59,6 +65,8 @@ class Parameters:
         # Two calls for each server, so that one is packed while the other travels.
         self._calls = Pool(2 * len(servers))
         self._pushes = itertools.count(1)
+        self.wire = Wire()
+        self._detour: Detour | None = None
 
     @staticmethod
     def connect(network: "Network") -> "Parameters":
@@ -71,11 +79,15 @@ class Parameters:
             on_failure.pop_all()
         return parameters
 
+    def use_aggregator(self, network: "Network") -> None:
+        """For gathers and pushes, if the list has one near this machine."""
+        self._detour = detour_for(network)
+
     def __enter__(self) -> "Parameters":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for server in self.servers:
+        for server in filter(None, [*self.servers, self._detour]):
             server.close()
         self._calls.shutdown(wait=False, cancel_futures=True)
 
@@ -89,7 +101,7 @@ class Parameters:
         return None
 
     def describe(self) -> list[pb.Description]:
-        return self._call_all("Describe", pb.Empty())
+        return self._call_all("Describe", pb.DescribeRequest())
 
     def open_tables(self, generation: str, layout: Layout) -> None:
         request = pb.OpenRequest(generation=generation, layout=msgspec.json.encode(layout))
@@ -118,63 +130,90 @@ class Parameters:
     def pull(self, partition: Partition, nodes: int, into: Floats) -> None:
         def pull_slice(piece: tuple[Endpoint, pb.Slice, Floats]) -> None:
             server, wanted, rows = piece
-            unpack_rows(server.call("Pull", wanted).values, wanted.narrow, rows)
+            decode_rows(server.call("Pull", wanted).values, wanted.form, rows)
 
         self._calls.each(pull_slice, self._slices(partition, nodes, into))
 
     def overwrite(self, partition: Partition, nodes: int, values: Floats) -> None:
         def write_slice(piece: tuple[Endpoint, pb.Slice, Floats]) -> None:
             server, wanted, rows = piece
-            packed = pack_rows(rows, wanted.narrow)
+            packed = encode_rows(rows, wanted.form)
             server.call("Overwrite", pb.OverwriteRequest(slice=wanted, values=packed))
 
         self._calls.each(write_slice, self._slices(partition, nodes, values))
 
-    def gather(self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, into: Floats) -> None:
-        def gather_from(piece: tuple[Endpoint, NDArray[np.intp]]) -> None:
-            server, places = piece
-            wanted = self._wanted(table, lease, rows[places])
-            values = np.empty((len(places), into.shape[1]), np.float32)
-            unpack_rows(server.call("Gather", wanted).values, wanted.narrow, values)
-            into[places] = values
+    def gather(
+        self,
+        table: str,
+        lease: pb.Lease,
+        nodes: int,
+        rows: RowArray,
+        into: Floats,
+        route: Route = EXACT,
+    ) -> dict[int, int]:
+        """Returns each server's version from before the rows were read."""
 
-        by_server = self._group(rows, nodes, into.shape[1])
-        self._calls.each(gather_from, ((server, p) for server, pieces in by_server for p in pieces))
+        def gather_from(piece: tuple[int, NDArray[np.intp]]) -> tuple[int, int]:
+            server_id, places = piece
+            wanted = self._wanted(table, lease, server_id, rows[places], route.form)
+            reply = self._call(server_id, "Gather", wanted, route)
+            values = np.empty((len(places), into.shape[1]), np.float32)
+            decode_rows(reply.values, wanted.form, values)
+            into[places] = values
+            return server_id, reply.version
+
+        by_server = self._group(rows, nodes, into.shape[1], route)
+        pieces = ((server_id, places) for server_id, pieces in by_server for places in pieces)
+        return dict(sorted(self._calls.stream(gather_from, pieces), reverse=True))
 
     def assign(
         self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, values: Floats
     ) -> None:
-        for server, pieces in self._group(rows, nodes, values.shape[1]):
+        for server_id, pieces in self._group(rows, nodes, values.shape[1], EXACT):
             for places in pieces:
-                wanted = self._wanted(table, lease, rows[places])
-                wanted.narrow = False
-                packed = pack_rows(np.take(values, places, axis=0), wanted.narrow)
-                server.call(
-                    "Assign", pb.AssignRequest(rows=wanted, values=packed, holder=lease.number)
+                wanted = self._wanted(table, lease, server_id, rows[places], pb.FLOAT32)
+                request = pb.AssignRequest(
+                    rows=wanted, values=pack(np.take(values, places, axis=0)), holder=lease.number
                 )
+                self.servers[server_id].call("Assign", request)
 
     def push(
-        self, table: str, lease: pb.Lease, nodes: int, rows: RowArray, gradients: Floats, move: Move
+        self,
+        table: str,
+        lease: pb.Lease,
+        nodes: int,
+        rows: RowArray,
+        gradients: Floats,
+        move: Move,
+        route: Route = EXACT,
     ) -> None:
         """The caller makes one push at a time."""
 
-        def push_to(server_pieces: tuple[Endpoint, list[NDArray[np.intp]]]) -> None:
-            server, pieces = server_pieces
+        def push_to(server_pieces: tuple[int, list[NDArray[np.intp]]]) -> None:
+            server_id, pieces = server_pieces
             for places in pieces:
-                wanted = self._wanted(table, lease, rows[places])
-                request = pb.PushRequest(
-                    rows=wanted,
-                    gradients=pack_rows(np.take(gradients, places, axis=0), wanted.narrow),
-                    stream=lease.number,
-                    sequence=next(self._pushes),
-                    oldest_holder=lease.oldest_holder,
-                    rate=move.rate,
-                    momentum=move.momentum,
-                    step=move.step,
-                )
-                server.call("Push", request)
+                wanted = self._wanted(table, lease, server_id, rows[places], route.form)
+                data = encode_rows(np.take(gradients, places, axis=0), wanted.form)
+                self._call(server_id, "Push", self._pushing(lease, wanted, data, move), route)
 
-        self._calls.each(push_to, self._group(rows, nodes, gradients.shape[1]))
+        self._calls.each(push_to, self._group(rows, nodes, gradients.shape[1], route))
+
+    def push_if_fresh(
+        self,
+        table: str,
+        lease: pb.Lease,
+        server_id: int,
+        rows: RowArray,
+        gradients: tuple[pb.Form, bytes],
+        move: Move,
+        staleness: pb.Staleness,
+    ) -> bool:
+        """For one server's rows, with the gradients already encoded."""
+        request = self._pushing(
+            lease, self._wanted(table, lease, server_id, rows, gradients[0]), gradients[1], move
+        )
+        request.staleness.CopyFrom(staleness)
+        return self.servers[server_id].call("Push", request).applied
 
     def copy(self, lease: pb.Lease, source: str, target: str) -> None:
         request = pb.CopyRequest(
@@ -230,21 +269,47 @@ class Parameters:
         with ThreadPoolExecutor(len(self.servers)) as calls:
             return list(calls.map(lambda server: server.call(method, request), self.servers))
 
-    def _wanted(self, table: str, lease: pb.Lease, rows: RowArray) -> pb.GatherRequest:
-        narrow = self.local is None
+    def _call(self, server_id: int, method: str, request: Message, route: Route) -> Any:
+        reply = self._detour.call(method, request) if self._detour and route.is_shared else None
+        return self.servers[server_id].call(method, request) if reply is None else reply
+
+    def _wanted(
+        self, table: str, lease: pb.Lease, server_id: int, rows: RowArray, form: pb.Form
+    ) -> pb.GatherRequest:
+        packed = self.wire.packs_rows
         return pb.GatherRequest(
-            generation=lease.generation, table=table, rows=pack(rows), narrow=narrow
+            generation=lease.generation,
+            table=table,
+            rows=encode_numbers(rows, packed),
+            form=form,
+            packed=packed,
+            server=server_id,
+        )
+
+    def _pushing(
+        self, lease: pb.Lease, rows: pb.GatherRequest, gradients: bytes, move: Move
+    ) -> pb.PushRequest:
+        return pb.PushRequest(
+            rows=rows,
+            gradients=gradients,
+            stream=lease.number,
+            sequence=next(self._pushes),
+            oldest_holder=lease.oldest_holder,
+            rate=move.rate,
+            momentum=move.momentum,
+            step=move.step,
         )
 
     def _group(
-        self, rows: RowArray, nodes: int, columns: int
-    ) -> list[tuple[Endpoint, list[NDArray[np.intp]]]]:
+        self, rows: RowArray, nodes: int, columns: int, route: Route
+    ) -> list[tuple[int, list[NDArray[np.intp]]]]:
         """For each server, the places of its rows, in pieces that fit a message."""
-        step, groups = max(1, MESSAGE_BYTES // (4 * columns)), []
-        for server_id, server in enumerate(self.servers):
+        most = _AGGREGATED_BYTES if self._detour and route.is_shared else MESSAGE_BYTES
+        step, groups = max(1, most // (4 * columns)), []
+        for server_id in range(len(self.servers)):
             owned = share(nodes, server_id, len(self.servers))
             places = np.flatnonzero((rows >= owned.start) & (rows < owned.stop))
-            groups.append((server, [places[i : i + step] for i in range(0, len(places), step)]))
+            groups.append((server_id, [places[i : i + step] for i in range(0, len(places), step)]))
         return groups
 
     def _slices(
@@ -264,7 +329,7 @@ class Parameters:
                     partitions=stride,
                     first_row=first + run.start * stride,
                     count=len(run),
-                    narrow=partition.narrow,
+                    form=partition.form,
                     holder=partition.holder,
                     oldest_holder=partition.lease.oldest_holder,
                 )

@@ -50,7 +50,7 @@ class ParameterService:
         held = self._open
         return self._host.usage().figures | {"table_bytes": held[1].size if held else 0}
 
-    def describe(self, _: pb.Empty) -> pb.Description:
+    def describe(self, _: pb.DescribeRequest) -> pb.Description:
         held = self._open
         return pb.Description(
             server_id=self._server_id,
@@ -87,15 +87,14 @@ class ParameterService:
         return pb.Empty()
 
     def gather(self, request: pb.GatherRequest) -> pb.Rows:
-        return pb.Rows(values=self.tables(request.generation).gather(request))
+        return self.tables(request.generation).gather(request)
 
     def assign(self, request: pb.AssignRequest) -> pb.Empty:
         self.tables(request.rows.generation).assign(request)
         return pb.Empty()
 
-    def push(self, request: pb.PushRequest) -> pb.Empty:
-        self.tables(request.rows.generation).push(request, self._pool)
-        return pb.Empty()
+    def push(self, request: pb.PushRequest) -> pb.PushReply:
+        return pb.PushReply(applied=self.tables(request.rows.generation).push(request, self._pool))
 
     def copy(self, request: pb.CopyRequest) -> pb.Empty:
         self.tables(request.generation).copy(request)

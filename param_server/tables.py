@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,9 @@ from shardwalk_core.arrays import (
     Floats,
     RowArray,
     aligned_zeros,
-    pack_rows,
     padded_width,
-    unpack,
-    unpack_rows,
 )
+from shardwalk_core.codecs import decode_numbers, decode_rows, encode_rows, row_bytes
 from shardwalk_core.durable import sync_file
 from shardwalk_core.errors import JobError, Superseded
 from shardwalk_core.ids import Ids
@@ -27,6 +26,15 @@ from shardwalk_core.parallel import Pool, share, spans
 from shardwalk_core.rpc import MAX_MESSAGE_BYTES, require
 
 _ROWS_PER_TASK = 1 << 12
+
+
+@dataclass(frozen=True)
+class Move:
+    """One step of Adam."""
+
+    rate: float
+    momentum: float
+    step: int
 
 
 class Tables:
@@ -45,7 +53,7 @@ class Tables:
         self._id_pieces: dict[int, Ids] = {}
         self._ids: Ids | None = None
         self._holders: dict[tuple[str, int, int], int] = {}
-        self._oldest_holder = 0
+        self._oldest_holder = self._version = 0
         self._last_pushed: dict[int, int] = {}
         self._lock = threading.Lock()
         self._partition_locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
@@ -67,47 +75,52 @@ class Tables:
         rows = self._rows(wanted)
         with self._hold(wanted):
             self._fence(wanted)
-            return pack_rows(rows, wanted.narrow)
+            return encode_rows(rows, wanted.form)
 
     def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
         rows = self._rows(wanted)
-        require(len(values) == rows.size * (2 if wanted.narrow else 4), "the values do not fit")
+        require(
+            len(values) == row_bytes(len(rows), rows.shape[1], wanted.form), "the values do not fit"
+        )
         with self._hold(wanted):
             self._fence(wanted)
-            unpack_rows(values, wanted.narrow, rows)
+            decode_rows(values, wanted.form, rows)
 
-    def gather(self, wanted: pb.GatherRequest) -> bytes:
-        values = self.values[wanted.table]
-        return pack_rows(np.take(values, self._places(wanted), axis=0), wanted.narrow)
+    def gather(self, wanted: pb.GatherRequest) -> pb.Rows:
+        version, values = self._version, self.values[wanted.table]
+        rows = np.take(values, self._places(wanted), axis=0)
+        return pb.Rows(values=encode_rows(rows, wanted.form), version=version)
 
     def assign(self, request: pb.AssignRequest) -> None:
         table, places = self.values[request.rows.table], self._places(request.rows)
         values = np.empty((len(places), table.shape[1]), np.float32)
-        unpack_rows(request.values, request.rows.narrow, values)
+        decode_rows(request.values, request.rows.form, values)
         with self._lock:
             self._refuse_below(request.holder, request.holder)
             table[places] = values
 
-    def push(self, request: pb.PushRequest, pool: Pool) -> None:
+    def push(self, request: pb.PushRequest, pool: Pool) -> bool:
         name, places = request.rows.table, self._places(request.rows)
-        tables = [self.values[table] for table in (name, *moments_of(name))]
-        gradients = np.empty((len(places), tables[0].shape[1]), np.float32)
-        unpack_rows(request.gradients, request.rows.narrow, gradients)
+        require(all(table in self.values for table in moments_of(name)), "it takes no gradients")
+        gradients = np.empty((len(places), self.values[name].shape[1]), np.float32)
+        decode_rows(request.gradients, request.rows.form, gradients)
         require(bool(np.isfinite(gradients).all()), "the gradients are not finite")
         sound = 0 <= request.momentum < 1 and 0 <= request.rate < np.inf and request.step > 0
         require(sound, "bad optimiser settings")
-        with self._lock:
-            self._refuse_below(request.stream, request.oldest_holder)
-            if request.sequence <= self._last_pushed.get(request.stream, 0):
-                return
-            self._last_pushed[request.stream] = request.sequence
+        if applies := self._admit(request):
+            self.move(
+                name, places, gradients, Move(request.rate, request.momentum, request.step), pool
+            )
+        return applies
 
-        def move(run: range) -> None:
+    def move(self, table: str, places: RowArray, gradients: Floats, by: Move, pool: Pool) -> None:
+        tables = [self.values[name] for name in (table, *moments_of(table))]
+
+        def move_run(run: range) -> None:
             at = slice(run.start, run.stop)
-            step = (request.rate, request.momentum, request.step)
-            _native.apply_adam(*step, places[at], gradients[at], *tables)
+            _native.apply_adam(by.rate, by.momentum, by.step, places[at], gradients[at], *tables)
 
-        pool.each(move, spans(0, len(places), _ROWS_PER_TASK))
+        pool.each(move_run, spans(0, len(places), _ROWS_PER_TASK))
 
     def copy(self, request: pb.CopyRequest) -> None:
         source, target = self.values[request.source], self.values[request.target]
@@ -123,6 +136,20 @@ class Tables:
         sync_file(folder)
         sync_file(folder.parent)
         return parts
+
+    def _admit(self, request: pb.PushRequest) -> bool:
+        """Records a push as applied, unless it is a repeat or too stale."""
+        origins = [(one.stream, one.sequence) for one in request.summed or [request]]
+        with self._lock:
+            self._refuse_below(min(origins)[0], request.oldest_holder)
+            if any(sequence <= self._last_pushed.get(stream, 0) for stream, sequence in origins):
+                return False
+            self._last_pushed.update(origins)
+            if request.HasField("staleness"):
+                if self._version - request.staleness.version > request.staleness.most_missed:
+                    return False
+                self._version += 1
+            return True
 
     def _write_parts(self, folder: Path) -> Iterator[checkpoint.Part]:
         step = max(1, checkpoint.PART_BYTES // sum(4 * spec.columns for spec in self.layout.tables))
@@ -165,7 +192,7 @@ class Tables:
             return self._partition_locks[_partition(wanted)]
 
     def _places(self, wanted: pb.GatherRequest) -> RowArray:
-        places = unpack(wanted.rows, np.uint32) - np.uint32(self.rows.start)
+        places = decode_numbers(wanted.rows, wanted.packed) - np.uint32(self.rows.start)
         require(not len(places) or places.max() < len(self.rows), "not this server's rows")
         size = len(places) * self.values[wanted.table].shape[1] * 4
         require(size < MAX_MESSAGE_BYTES, "too many rows for one call")

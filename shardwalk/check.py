@@ -44,7 +44,7 @@ class Checked(msgspec.Struct):
 
 def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     config = flags.config()
-    require_trainable(config.model)
+    require_trainable(config)
     check_held_out(config)
     if not (flags.names_a_cluster or DEFAULT_LIST.exists()):
         return Checked(True, profile_data(config), []), []

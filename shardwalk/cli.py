@@ -49,21 +49,30 @@ def run(
 @click.option("--output_dir", help="Override the config's output_dir.")
 @click.option("--save_dir", "folder", help="The output folder itself, as in Graph4Rec.")
 @click.option("--format", "output_format", help="Override the config's output_format.")
+@click.option(
+    "--new_edges", multiple=True, metavar="RELATION=PATH", help="Edges that came after training."
+)
+@click.option(
+    "--new_nodes", multiple=True, metavar="TYPE=PATH", help="A node file with new nodes' features."
+)
 @cluster_flags()
 def infer(
     infer_from: Path | None,
     output_dir: str | None,
     folder: str | None,
     output_format: str | None,
+    new_edges: tuple[str, ...],
+    new_nodes: tuple[str, ...],
     **shared: Any,
 ) -> None:
-    """Turn a checkpoint's part files into embeddings."""
+    """Turn a checkpoint's part files into embeddings, also for nodes that are new since."""
     from shardwalk.job import infer_job
+    from shardwalk.news import News
 
     flags = Flags(**shared)
     chosen = {"output_dir": output_dir, "output_format": output_format}
     config = flags.config(*(f"{key}={json.dumps(value)}" for key, value in chosen.items() if value))
-    infer_job(flags, config, infer_from, folder)
+    infer_job(flags, config, infer_from, folder, News(new_edges, new_nodes))
 
 
 @shardwalk.command("eval")

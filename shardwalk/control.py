@@ -11,6 +11,7 @@ import msgspec
 from graph_server.client import SERVICE as GRAPH
 from param_server.client import COORDINATOR
 from param_server.client import SERVICE as PARAMETERS
+from param_server.detour import SERVICE as AGGREGATOR
 from shardwalk_core import graph_pb2, params_pb2
 from shardwalk_core.cluster import Member, Role
 from shardwalk_core.errors import Failure, JobError
@@ -46,10 +47,11 @@ class ParamServerState(ServerState, kw_only=True):
 class Survey(msgspec.Struct):
     graph_servers: list[GraphServerState]
     param_servers: list[ParamServerState]
+    aggregators: list[ServerState]
     job: JobStatus | None
 
     def require_all(self) -> None:
-        servers: list[ServerState] = [*self.graph_servers, *self.param_servers]
+        servers: list[ServerState] = [*self.graph_servers, *self.param_servers, *self.aggregators]
         if silent := [server.address for server in servers if not server.reachable]:
             remedy = "Start the server, or run `shardwalk check` to see why it cannot be reached."
             raise JobError(", ".join(silent), "no answer", remedy)
@@ -60,6 +62,7 @@ class Survey(msgspec.Struct):
             for role, servers in (
                 (Role.GRAPH, self.graph_servers),
                 (Role.PARAMETERS, self.param_servers),
+                (Role.AGGREGATOR, self.aggregators),
             )
             for number, server in enumerate(servers)
         ]
@@ -80,7 +83,12 @@ def survey(network: Network) -> Survey:
         first = network.cluster.of(Role.PARAMETERS)[0]
         with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
             job = job_status(coordinator)
-    return Survey([s for s in states if isinstance(s, GraphServerState)], holders, job)
+    return Survey(
+        [s for s in states if isinstance(s, GraphServerState)],
+        holders,
+        [s for s in states if type(s) is ServerState],
+        job,
+    )
 
 
 def usages(network: Network) -> dict[Role, list[Usage]]:
@@ -94,7 +102,10 @@ def usages(network: Network) -> dict[Role, list[Usage]]:
 def describe(network: Network, member: Member) -> Any:
     is_graph = member.role is Role.GRAPH
     return _call(
-        network, member, "Describe", graph_pb2.DescribeRequest() if is_graph else params_pb2.Empty()
+        network,
+        member,
+        "Describe",
+        graph_pb2.DescribeRequest() if is_graph else params_pb2.DescribeRequest(),
     )
 
 
@@ -103,7 +114,7 @@ def stop_servers(network: Network) -> None:
     holders = network.cluster.of(Role.PARAMETERS)
     # The coordinator needs the other parameter servers for a last checkpoint.
     stops = []
-    for group in (holders[:1], holders[1:] + network.cluster.of(Role.GRAPH)):
+    for group in (holders[:1], [one for one in network.cluster.servers if one not in holders[:1]]):
         with ThreadPoolExecutor(64) as calls:
             stops += [calls.submit(_stop, network, member) for member in group]
     for stop in stops:
@@ -137,7 +148,7 @@ def _port_is_free(member: Member) -> bool:
 
 
 def _call(network: Network, member: Member, method: str, request: Any) -> Any:
-    service = GRAPH if member.role is Role.GRAPH else PARAMETERS
+    service = {Role.GRAPH: GRAPH, Role.PARAMETERS: PARAMETERS}.get(member.role, AGGREGATOR)
     with contextlib.closing(network.connect(member, service)) as server:
         return server.call(method, request)
 
@@ -148,7 +159,9 @@ def _usage(description: Any) -> Usage:
 
 def _state(network: Network, member: Member) -> ServerState:
     address = str(member.address)
-    kind = GraphServerState if member.role is Role.GRAPH else ParamServerState
+    kind = {Role.GRAPH: GraphServerState, Role.PARAMETERS: ParamServerState}.get(
+        member.role, ServerState
+    )
     try:
         found = describe(network, member)
     except Unreachable as error:
@@ -157,6 +170,8 @@ def _state(network: Network, member: Member) -> ServerState:
     if isinstance(state, ParamServerState):
         state.table_bytes = found.table_bytes
         state.state = f"ready, {size_text(found.table_bytes)} of rows"
+    elif not isinstance(state, GraphServerState):
+        state.state = "ready"
     elif found.ready:
         state.stored_edges, state.adjacency_bytes = found.stored_edges, found.adjacency_bytes
         state.walk_steps = found.walk_steps

@@ -30,7 +30,8 @@ from shardwalk_core.events import log, measure
 from shardwalk_core.machine import Usage, allowed_cores, usage
 from shardwalk_core.parallel import Pool
 from shardwalk_core.publishing import drafting, publish, set_aside
-from shardwalk_core.settings import Config, Gate
+from shardwalk_core.settings import Config, Gate, trained_with
+from trainer.export import Export
 from trainer.infer import describe, infer, output_folder
 from trainer.locate import locate_checkpoint
 from trainer.step import GraphOpener
@@ -51,14 +52,19 @@ class Finish:
     """The servers'."""
     always_scores: bool = True
     """Otherwise only if the gate needs it."""
+    expects_news: bool = False
 
     def __call__(self, checkpoint: Checkpoint) -> RunResult:
         config = self.config
         check_replaceable(self.folder)
         with drafting(self.folder) as draft, Pool(config.threads or allowed_cores()) as pool:
             sampler = Sampler()
-            pieces = map(sampler.watch, infer(config, checkpoint, self.open_graph, pool))
+            trained = trained_with(config, checkpoint.manifest.job.settings)
+            export = Export(trained, checkpoint, self.open_graph, pool, self.expects_news)
+            pieces = map(sampler.watch, infer(export))
             manifest = write_embeddings(draft, describe(checkpoint, config), pieces, pool)
+            if export.has_changed:
+                manifest = seal(draft, replace(manifest, graph=""))
             scores, failure = self._score(draft, pool)
             manifest = replace(manifest, scores=scores.headline)
             measure(
@@ -103,6 +109,10 @@ class Finish:
         publish(draft, self.folder, MANIFEST, self.config.keep_outputs)
         counts = ", ".join(f"{count:,} {name}" for name, count in manifest.nodes.items())
         log.info("Wrote vectors for %s to %s", counts, self.folder)
+        if inferred := [f"{count:,} {name}" for name, count in manifest.inferred.items()]:
+            log.info(
+                "Inferred and not trained, as the .inferred files list: %s", ", ".join(inferred)
+            )
         if left_out := [f"{count:,} {name}" for name, count in manifest.left_out.items() if count]:
             log.info("Left out, because no walk or edge reached them: %s", ", ".join(left_out))
 
@@ -132,12 +142,16 @@ def graph_opener(config: Config, network: "Network | None") -> GraphOpener:
     """Files are read once at most, and only if the graph is needed."""
     if network:
         return lambda: Graph.connect(config, network, refresh=False)
+    return loaded_once(lambda: Graph.load(config))
+
+
+def loaded_once(load: Callable[[], Graph]) -> GraphOpener:
     loaded: list[Graph] = []
 
     @contextlib.contextmanager
     def opened() -> Iterator[Graph]:
         if not loaded:
-            loaded.append(Graph.load(config))
+            loaded.append(load())
         yield loaded[0]
 
     return opened

@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from graph_server.admission import second_worker
-from shardwalk.finish import Finish, finish_on_cluster, graph_opener
+from graph_server.holder import visible_inputs
+from shardwalk.finish import Finish, finish_on_cluster, graph_opener, loaded_once
+from shardwalk.news import News
 from shardwalk.report.names import read_names
 from shardwalk.result import RunResult
 from shardwalk.scoring.evaluate import evaluate
@@ -23,7 +25,7 @@ from shardwalk_core.events import log
 from shardwalk_core.machine import allowed_cores
 from shardwalk_core.parallel import Pool
 from shardwalk_core.publishing import named_folder, roll_back
-from shardwalk_core.settings import Config
+from shardwalk_core.settings import Config, trained_with
 from shardwalk_core.units import duration_text
 from trainer.infer import output_folder
 from trainer.locate import locate_checkpoint
@@ -43,7 +45,7 @@ class Shape:
 
 def check_job(config: Config) -> None:
     """Whatever would fail after training must fail now."""
-    require_trainable(config.model)
+    require_trainable(config)
     check_replaceable(output_folder(config))
     check_held_out(config)
     for path in config.names.values():
@@ -90,11 +92,22 @@ def run_alone(config: Config) -> RunResult:
     return Finish(config, output_folder(config), lambda: contextlib.nullcontext(graph))(checkpoint)
 
 
-def infer_job(flags: Flags, config: Config, source: Path | None, folder: str | None) -> None:
+def infer_job(
+    flags: Flags, config: Config, source: Path | None, folder: str | None, news: News
+) -> None:
     network = flags.network(config) if flags.names_a_cluster else None
     target = named_folder(folder) if folder else output_folder(config)
     with locate_checkpoint(config, network, source) as checkpoint:
-        Finish(config, target, graph_opener(config, network), always_scores=False)(checkpoint)
+        job = checkpoint.manifest.job
+        opener = graph_opener(config, network)
+        if news:
+            opener = loaded_once(partial(news.graph, trained_with(config, job.settings)))
+        has_changed = any(
+            job.inputs.get(name, ours) != ours for name, ours in visible_inputs(config).items()
+        )
+        Finish(config, target, opener, always_scores=False, expects_news=bool(news) or has_changed)(
+            checkpoint
+        )
     note_toy_data(config)
 
 
@@ -116,9 +129,11 @@ def roll_back_job(config: Config) -> None:
 
 def _run_on_new_cluster(flags: Flags, config: Config, shape: Shape) -> RunResult:
     from shardwalk.launch.description import Description
-    from shardwalk.launch.local import run_here
+    from shardwalk.launch.local import run_here, run_team_here
 
     workers = shape.workers or 1
+    if config.propagation == "full" and shape == Shape(workers=workers):
+        return run_alone(config) if workers == 1 else run_team_here(flags, config, workers)
     param_servers = 1 if shape.param_servers is None else shape.param_servers
     if workers > 1 and not param_servers:
         raise second_worker("--param_servers 0", f"--workers is {workers}")

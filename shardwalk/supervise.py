@@ -169,6 +169,29 @@ class Supervisor:
             if child.running.poll() == 0:
                 child.drain()
 
+    def wait_for_team(self, may_restart: bool) -> bool:
+        """For children that stand or fall together. False if one died, and all must restart."""
+        while True:
+            codes = [child.running.poll() for child in self._children]
+            if any(codes) or None not in codes:
+                break
+            time.sleep(_POLL_SECONDS)
+        for child in self._children:
+            if child.running.poll() is not None:
+                child.drain()
+        # The others only report that they have lost the one that ended first.
+        failed = [child for child in self._children if child.running.poll()]
+        first = min(
+            failed,
+            key=lambda child: (bool(child.errors), "the team" in "".join(child.errors)),
+            default=None,
+        )
+        if first and (first.errors or not may_restart):
+            raise first.failure()
+        if first:
+            log.warning("%s: %s. Restarting them all.", first.process.name, first.death)
+        return first is None
+
     def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
         outcome: Future[Result] = Future()
 

@@ -25,21 +25,6 @@ def unpack(data: bytes, element: type[Scalar]) -> NDArray[Scalar]:
     return np.frombuffer(data, element)
 
 
-def pack_rows(rows: Floats, narrow: bool) -> bytes:
-    if not narrow:
-        return pack(rows)
-    halves = np.empty(rows.shape, np.uint16)
-    _native.narrow_rows(rows, halves)
-    return pack(halves)
-
-
-def unpack_rows(data: bytes, narrow: bool, into: Floats) -> None:
-    if narrow:
-        _native.widen_rows(unpack(data, np.uint16).reshape(into.shape), into)
-    else:
-        into[...] = unpack(data, np.float32).reshape(into.shape)
-
-
 def padded_width(columns: int) -> int:
     return -(-columns // _native.ROW_ALIGNMENT) * _native.ROW_ALIGNMENT
 

@@ -22,10 +22,16 @@ GRAPH_PORT, PARAMETER_PORT = 8813, 8900
 class Role(Enum):
     GRAPH = "graph server"
     PARAMETERS = "parameter server"
+    AGGREGATOR = "aggregator"
     WORKER = "worker"
 
 
-_ROLE_WORDS = {"graph": Role.GRAPH, "ps": Role.PARAMETERS, "worker": Role.WORKER}
+_ROLE_WORDS = {
+    "graph": Role.GRAPH,
+    "ps": Role.PARAMETERS,
+    "aggregator": Role.AGGREGATOR,
+    "worker": Role.WORKER,
+}
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,12 @@ class Cluster:
                 counts[role] += 1
         if not counts[Role.GRAPH]:
             raise UserError(name, "it lists no graph server", "Add a host:port line with no role.")
+        if counts[Role.AGGREGATOR] and not counts[Role.PARAMETERS]:
+            raise UserError(
+                name,
+                "it lists an aggregator, but no parameter server",
+                "Add a `host:port ps` line.",
+            )
         cluster = Cluster(tuple(members), path)
         cluster._refuse_repeats()
         cluster._refuse_mixed_loopback()
@@ -123,7 +135,7 @@ class Cluster:
 
     @property
     def servers(self) -> list[Member]:
-        return self.of(Role.GRAPH) + self.of(Role.PARAMETERS)
+        return self.of(Role.GRAPH) + self.of(Role.PARAMETERS) + self.of(Role.AGGREGATOR)
 
     @property
     def lines(self) -> list[str]:
@@ -133,7 +145,8 @@ class Cluster:
     def server(self, role: Role, server_id: int) -> Member:
         members = self.of(role)
         if server_id >= len(members):
-            line = "host:port" if role is Role.GRAPH else "`host:port ps`"
+            word = next(word for word, known in _ROLE_WORDS.items() if known is role)
+            line = "host:port" if role is Role.GRAPH else f"`host:port {word}`"
             last = f"the last {role.value} is {len(members) - 1}"
             if not members:
                 last = f"no {role.value} is listed"

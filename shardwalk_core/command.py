@@ -175,7 +175,7 @@ def start_log(config: "Config", process: str) -> None:
 
     keep_in_file(log_path(config, process))
     # A supervisor is handed its children's figures, and writes them itself.
-    if config.tensorboard and not _SUPERVISED and "server" not in process:
+    if config.tensorboard and not _SUPERVISED and process.startswith(("run", "worker")):
         from shardwalk_core.monitoring import chart_in_tensorboard
 
         chart_in_tensorboard(log_path(config, process).with_name("tensorboard"))

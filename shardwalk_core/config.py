@@ -74,6 +74,7 @@ def make_config(
     _check_freeze(config, Schema.of(config, place_of), place_of)
     _check_reading(config, place_of)
     _check_scoring(config, place_of)
+    _check_model(config, place_of)
 
     def located(files: dict[str, str]) -> dict[str, str]:
         return {name: locate_input(path, folders) for name, path in files.items()}
@@ -94,6 +95,14 @@ def make_config(
         etype2files=located(config.etype2files),
         ntype2files=located(config.ntype2files),
         names=located(config.names),
+        labels=if_set(config.labels),
+        encoder=config.encoder
+        and ":".join(
+            [
+                locate_input(config.encoder.rpartition(":")[0], folders),
+                config.encoder.rpartition(":")[2],
+            ]
+        ),
         eval=config.eval
         and replace(config.eval, test=if_set(config.eval.test), labels=if_set(config.eval.labels)),
         save_dir=_absolute(config.save_dir),
@@ -177,6 +186,27 @@ def _check_freeze(config: Config, schema: Schema, place_of: Callable[[str], str]
     if config.freeze and not config.warm_start_from:
         remedy = "Set warm_start_from, or leave freeze out."
         raise UserError(place_of("freeze"), "there are no earlier vectors to freeze", remedy)
+
+
+def _check_model(config: Config, place_of: Callable[[str], str]) -> None:
+    if (config.model == "custom") != bool(config.encoder):
+        raise UserError(
+            place_of("encoder"),
+            "`model: custom` and `encoder` go together",
+            "Set both, or neither.",
+        )
+    if config.encoder and not re.fullmatch(r".+\.py:\w+", config.encoder):
+        raise UserError(
+            place_of("encoder"), f"encoder is {excerpt(config.encoder)}", "Write file.py:Class."
+        )
+    if config.has_features and not config.ntype2files:
+        place = place_of("slots" if config.slots else "dense_features")
+        raise UserError(
+            place, "features come from node files, and there are none", "Set ntype2files."
+        )
+    if config.labels and not config.model.startswith("decoupled"):
+        remedy = "Use decoupled_gcn or decoupled_gat. To score on labels, set eval.labels."
+        raise UserError(place_of("labels"), f"{config.model} cannot learn from labels", remedy)
 
 
 def _check_scoring(config: Config, place_of: Callable[[str], str]) -> None:

@@ -7,12 +7,18 @@ from shardwalk_core.errors import UserError, excerpt, nearest_hint
 from shardwalk_core.schema import Relation, directions_of
 from shardwalk_core.settings import Config
 
-_LAYERS = ("LightGCNConv", "GraphSageSumConv", "GraphSageMeanConv", "GATConv", "GINConv")
+_LAYERS = {
+    "LightGCNConv": "lightgcn",
+    "GraphSageSumConv": "graphsage",
+    "GraphSageMeanConv": "graphsage",
+    "GATConv": "gat",
+    "GINConv": "gin",
+}
 _WITHOUT_EFFECT = {
     *("dataset_type", "collatefn", "sage_mode", "num_nodes", "num_workers", "lazy_mode"),
     *("batch_node_size", "batch_pair_size", "pair_stream_shuffle_size", "files2saved"),
-    *("log_steps", "save_steps", "hidden_size", "sage_act", "res_alpha", "interact_mode"),
-    *("infer_sample_num_list", "sage_layer_type", "slots", "nfeat_info"),
+    *("log_steps", "save_steps", "hidden_size", "sage_act", "interact_mode"),
+    *("infer_sample_num_list", "sage_layer_type", "nfeat_info"),
 }
 
 
@@ -25,19 +31,23 @@ def translate_keys(
     defaults = {"model": model, "symmetry": "false", "output_format": "graph4rec"}
     is_sage = str(given["model_type"]).lower() == "sagemodel"
     idle, notices = given.keys() & _WITHOUT_EFFECT, []
-    if is_sage and model == "lightgcn":
+    if is_sage:
         defaults["positives"] = "walks"
-    elif "sample_num_list" in given and "model" not in given:
-        idle.add("sample_num_list")
+        # Its LightGCNConv is a plain sum, which is far larger than our normalised one.
+        idle |= given.keys() & {"res_alpha"} - {*overridden} if model == "lightgcn" else set()
+    elif "model" not in given:
+        idle |= given.keys() & {"sample_num_list", "res_alpha"}
+    # Graph4Rec loads no features unless this names them.
+    if given.get("slots") and not given.get("nfeat_info") and "slots" not in overridden:
+        idle.add("slots")
     if "lr" in given and "lr" not in overridden:
         idle.add("lr")
         notices.append(
             "lr is ignored, because Graph4Rec's rates are far too low for this optimiser. "
             "To choose one, pass --set lr=VALUE."
         )
-    if given.get("slots"):
-        notices.append("node features (slots) are not supported, so only the edges are trained on.")
-    if listed := sorted(idle - {"lr"} - ({"sage_layer_type"} if is_sage else set())):
+    translated = {"lr", "nfeat_info", *(("sage_layer_type", "interact_mode") if is_sage else ())}
+    if listed := sorted(idle - translated):
         notices.append(f"these keys have no effect: {', '.join(listed)}.")
 
     known = {*Config.__struct_fields__, *_WITHOUT_EFFECT}
@@ -84,10 +94,8 @@ def _model(given: dict[str, Any], place_of: Callable[[str], str]) -> str:
         hint = nearest_hint(kind, ["WalkBasedModel", "SageModel"])
         raise UserError(place_of("model_type"), f"model_type is {excerpt(kind)}", hint)
     layer = str(given.get("sage_layer_type", "GraphSageSumConv"))
-    if layer.lower() == "lightgcnconv":
-        return "lightgcn"
-    place = place_of("sage_layer_type" if "sage_layer_type" in given else "model_type")
-    if layer.lower() not in map(str.lower, _LAYERS):
-        raise UserError(place, f"sage_layer_type is {excerpt(layer)}", nearest_hint(layer, _LAYERS))
-    cause = f"SageModel with {layer} is not supported"
-    raise UserError(place, cause, "Use `sage_layer_type: LightGCNConv`, or WalkBasedModel.")
+    models = {name.lower(): model for name, model in _LAYERS.items()}
+    if layer.lower() not in models:
+        cause = f"sage_layer_type is {excerpt(layer)}"
+        raise UserError(place_of("sage_layer_type"), cause, nearest_hint(layer, _LAYERS))
+    return "gatne" if str(given.get("interact_mode")).lower() == "gatne" else models[layer.lower()]

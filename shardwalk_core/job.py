@@ -60,6 +60,8 @@ class JobSpec(msgspec.Struct, frozen=True):
     plan: Plan
     save_seconds: Annotated[float, Meta(gt=0)]
     max_seconds: Annotated[float, Meta(gt=0)] | None = None
+    inputs: dict[str, str] = {}
+    """A quick digest of each relation's files."""
 
     @property
     def fingerprint(self) -> str:

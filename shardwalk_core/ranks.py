@@ -9,6 +9,8 @@ from shardwalk_core.errors import UserError
 from shardwalk_core.events import log
 from shardwalk_core.machine import allowed_cores
 
+# Names a file through which the workers of one machine find each other.
+MEETING_VARIABLE = "SHARDWALK_MEETING_FILE"
 _MPI = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
 # The innermost launcher comes first, since torchrun and mpirun are often started by srun.
 _RANKS = [
@@ -37,6 +39,13 @@ def find_rank(role: Role, needs_mpi: bool = False) -> Rank | None:
     if "JOB_COMPLETION_INDEX" in os.environ:
         return Rank(paddle.whole_number("JOB_COMPLETION_INDEX"))
     return None
+
+
+def team_rank() -> Rank | None:
+    """This worker's place, if torchrun or `shardwalk run` has given several a way to meet."""
+    can_meet = MEETING_VARIABLE in os.environ or "MASTER_ADDR" in os.environ
+    rank = find_rank(Role.WORKER) if can_meet else None
+    return rank if rank and rank.of > 1 else None
 
 
 def server_id(role: Role, given: int | None, mode: str | None) -> int:

@@ -18,7 +18,7 @@ from google.protobuf.message import Message
 from shardwalk_core.errors import JobError
 
 # Raised whenever a change to proto/ would make two releases misread each other.
-PROTOCOL_VERSION = "1"
+PROTOCOL_VERSION = "2"
 PROTOCOL_KEY = "shardwalk-protocol"
 TOKEN_KEY = "shardwalk-token-bin"
 FAILURE_KEY = "shardwalk-failure-bin"

@@ -72,7 +72,7 @@ class Schema:
             schema.node_type(name, place_of("names"))
         if config.eval and config.eval.has_edges:
             schema.relation(config.eval.etype, place_of("eval.etype"))
-        if config.eval and config.eval.labels:
+        if config.labels or (config.eval and config.eval.labels):
             schema.node_type(config.label_type, place_of("label_type"))
         return schema
 

@@ -5,7 +5,19 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-Model = Literal["deepwalk", "node2vec", "metapath2vec", "lightgcn"]
+Model = Literal[
+    "deepwalk",
+    "node2vec",
+    "metapath2vec",
+    "lightgcn",
+    "graphsage",
+    "gat",
+    "gin",
+    "gatne",
+    "decoupled_gcn",
+    "decoupled_gat",
+    "custom",
+]
 OutputFormat = Literal["tsv", "npy", "parquet", "word2vec", "graph4rec"]
 Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive"]
 # In the order of trial. The later ones are more likely to stand inside an id or a number.
@@ -24,7 +36,7 @@ _OPERATIONAL = {"operational": True}
 FOLDER_NAME = r"^[^./\x00-\x1f][^/\x00-\x1f]{0,199}\Z"
 LATEST = "latest"
 PATH_KEYS = (
-    *("etype2files", "ntype2files", "names", "eval", "warm_start_from"),
+    *("etype2files", "ntype2files", "names", "labels", "encoder", "eval", "warm_start_from"),
     *("cache_dir", "save_dir", "output_dir", "log_dir"),
 )
 
@@ -199,36 +211,80 @@ class Config(Settings, frozen=True):
     num_layers: Annotated[
         Annotated[int, Meta(ge=0, le=16)] | None,
         Meta(
-            description="lightgcn: rounds of propagation. By default, the length of "
-            "sample_num_list, or else 3 when full and 1 when sampled."
+            description="Rounds of propagation. By default, the length of "
+            "sample_num_list, or else the model's own."
         ),
     ] = None
     propagation: Annotated[
         Literal["full", "sampled"] | None,
-        Meta(description="lightgcn: by default, chosen from the cluster, memory and likely time."),
+        Meta(
+            description=(
+                "lightgcn and the decoupled models: by default, chosen from the cluster, memory "
+                "and likely time."
+            )
+        ),
     ] = None
     sample_num_list: Annotated[
         list[Annotated[int, Meta(ge=1, le=10_000)]],
         Meta(
             description="Sampled propagation: neighbours for each relation, layer by layer. "
-            "By default, 10."
+            "By default, 10 and then 5."
         ),
     ] = []
     loss: Annotated[
         Literal["softmax", "bpr"],
-        Meta(description="lightgcn: a softmax over cosines, or the paper's BPR."),
+        Meta(description="Gradient models: a softmax over cosines, or the paper's BPR."),
     ] = "softmax"
     temperature: Annotated[
         Annotated[float, Meta(ge=0.02, le=10)] | None,
-        Meta(description="Of the softmax. By default, it is fitted to the validation edges."),
+        Meta(
+            description=(
+                "Of the softmax. By default, it is fitted to the validation edges, or is 0.5 "
+                "for one node type with features."
+            )
+        ),
     ] = None
     positives: Annotated[
         Literal["edges", "walks"],
-        Meta(description="lightgcn: train on edges, or on the pairs of metapath walks."),
+        Meta(description="Gradient models: train on edges, or on the pairs of metapath walks."),
     ] = "edges"
     batch_size: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 22)] | None,
-        Meta(description="lightgcn: positives in a step. By default, chosen from the graph."),
+        Meta(
+            description="Gradient models: positives in a step. By default, chosen from the graph."
+        ),
+    ] = None
+
+    res_alpha: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        Meta(
+            description=(
+                "The share of a node's input that is kept after each layer. By default, the "
+                "model's own."
+            )
+        ),
+    ] = None
+    encoder: Annotated[
+        str | None,
+        Meta(
+            description="For `model: custom`, your torch module, as `file.py:Class`.",
+            extra=_OPERATIONAL,
+        ),
+    ] = None
+    slots: Annotated[
+        list[str], Meta(description="The slots in the node files to use as features.")
+    ] = []
+    dense_features: Annotated[
+        bool, Meta(description="Use the numbers in the node files as features.")
+    ] = False
+    labels: Annotated[
+        str | None,
+        Meta(
+            description=(
+                "Decoupled models: learn from these `id<TAB>label` lines, and not from links."
+            ),
+            extra=_OPERATIONAL,
+        ),
     ] = None
 
     embed_size: Annotated[int, Meta(ge=1, le=4096, description="Values in a vector.")] = 64
@@ -242,8 +298,8 @@ class Config(Settings, frozen=True):
     epochs: Annotated[
         Annotated[int, Meta(ge=1, le=100_000)] | None,
         Meta(
-            description="Passes of training. By default, walk models make 1, and lightgcn finds "
-            "its own length."
+            description="Passes of training. By default, walk models make 1, and the others find "
+            "their own length."
         ),
     ] = None
     lr: Annotated[
@@ -275,6 +331,10 @@ class Config(Settings, frozen=True):
             extra=_OPERATIONAL,
         ),
     ] = None
+    compression: Annotated[
+        Literal["auto", "none", "bf16", "int8", "powersgd"],
+        Meta(description="Of what travels between processes.", extra=_OPERATIONAL),
+    ] = "auto"
     save_seconds: Annotated[
         float, Meta(gt=0, le=1e9, description="Time between checkpoints.", extra=_OPERATIONAL)
     ] = 600.0
@@ -349,6 +409,25 @@ class Config(Settings, frozen=True):
             extra=_OPERATIONAL,
         ),
     ] = None
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.slots or self.dense_features)
+
+
+def trained_with(config: Config, settings: dict[str, str]) -> Config:
+    """The config, with every training key as a job's settings have it."""
+    stored = {
+        field.name: msgspec.json.decode(settings[field.name], type=field.type)
+        if field.name in settings
+        else getattr(_DEFAULTS, field.name)
+        for field in msgspec.structs.fields(Config)
+        if field.type.__metadata__[0].extra != _OPERATIONAL
+    }
+    return msgspec.structs.replace(config, **stored)
+
+
+_DEFAULTS = Config(model="deepwalk", etype2files={})
 
 
 def training_settings(config: Config) -> dict[str, str]:

@@ -70,7 +70,8 @@ def row_floats(config: Config, padded: bool) -> int:
 
 
 def is_skip_gram(config: Config) -> bool:
-    return config.model in WALK_MODELS
+    """With features, a walk model is the gradient step with no layers."""
+    return config.model in WALK_MODELS and not config.has_features
 
 
 def held_partition_bytes(nodes: int, columns: int, units: int) -> int:

@@ -30,6 +30,21 @@ class EdgeCount(msgspec.Struct, frozen=True):
         return Relation.parse(self.name)
 
 
+class TypeFeatureSummary(msgspec.Struct, frozen=True):
+    loose: int
+    """Nodes that have features, but no edge and so no row."""
+    slot_entries: int
+    means: list[float]
+    spreads: list[float]
+    """Of each dense feature."""
+
+
+class FeatureSummary(msgspec.Struct, frozen=True):
+    slot_values: int
+    types: dict[str, TypeFeatureSummary]
+    digest: str
+
+
 class GraphSummary(msgspec.Struct, frozen=True):
     """The same on every server, however many there are."""
 
@@ -37,10 +52,18 @@ class GraphSummary(msgspec.Struct, frozen=True):
     relations: list[EdgeCount]
     directions: list[EdgeCount]
     shard_num: int
+    features: FeatureSummary | None = None
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.relations, self.directions, self.shard_num])
+        return digest(
+            [
+                self.relations,
+                self.directions,
+                self.shard_num,
+                *([self.features.digest] if self.features else []),
+            ]
+        )
 
     @property
     def nodes(self) -> int:
@@ -69,14 +92,20 @@ class GraphSummary(msgspec.Struct, frozen=True):
 
     def contents(self) -> dict[str, str]:
         """Each relation in words, to say where two graphs differ."""
-        return {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}
+        edges = {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}
+        return edges | ({"the features' digest": self.features.digest} if self.features else {})
 
     def __str__(self) -> str:
         nodes = ", ".join(f"{rows.count:,} {rows.name}" for rows in self.types)
         edges = ", ".join(
             f"{r.edges:,} {r.name}{' (weighted)' if r.weighted else ''}" for r in self.relations
         )
-        return f"nodes: {nodes}; edges: {edges}"
+        slots = (
+            f"; slot values: {self.features.slot_values:,}"
+            if self.features and self.features.slot_values
+            else ""
+        )
+        return f"nodes: {nodes}; edges: {edges}{slots}"
 
 
 def digest(value: object) -> str:

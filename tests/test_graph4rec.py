@@ -8,6 +8,7 @@ import yaml
 from harness import TOY, shardwalk, shardwalk_json, write_edges
 
 from graph_server.client import Graph
+from shardwalk.job import run_alone
 from shardwalk.profile import profile_data
 from shardwalk_core.config import load_config
 from shardwalk_core.embeddings import read_vectors
@@ -79,6 +80,28 @@ def test_a_config_runs_and_writes_one_embedding_file(settings, flags):
     assert set(read_vectors(folder, "u").ids) == {str(2**63 + user) for user in range(480)}
 
 
+FEATURES = {"slots": ["1", "2"], "nfeat_info": [["u", "s", "string", 1]]}
+SAGE = {key: value for key, value in LIGHTGCN.items() if key != "sage_layer_type"} | {"epochs": 6}
+
+
+@pytest.mark.parametrize(
+    ("settings", "model"),
+    [
+        (WALKS | FEATURES | {"epochs": 6}, "metapath2vec"),
+        (SAGE, "graphsage"),
+        (SAGE | FEATURES | {"sage_layer_type": "GraphSageMeanConv"}, "graphsage"),
+        (SAGE | {"sage_layer_type": "GATConv"}, "gat"),
+        (SAGE | {"sage_layer_type": "GINConv"}, "gin"),
+        (SAGE | {"sage_layer_type": "LightGCNConv", "interact_mode": "gatne"}, "gatne"),
+    ],
+)
+def test_its_other_models_run(settings, model):
+    config = load_config(write(settings | {"eval": {"test": "data/test.txt", "etype": "u2buy2i"}}))
+    assert (config.model, config.slots) == (model, settings["slots"])
+    assert run_alone(config).eval["recall"] > 0.2
+    assert len(Path("outputs/walks.0712/embedding.txt").read_text().splitlines()) == 800
+
+
 def test_the_translation_is_a_config_of_our_own_that_means_the_same():
     config = load_config(write(LIGHTGCN))
     translated = profile_data(config).translated_config
@@ -110,8 +133,7 @@ def test_its_defaults_hold_unless_set_says_otherwise(caplog):
     [
         ({"etype2files": "u2buy2t:a,u2buy2s:b,u2click2i:c"}, "'u2buy2i' names no relation"),
         ({"etype2files": "u2like2i:a,u2click2i:c"}, "'u2buy2i' names no relation"),
-        ({"model_type": "SageModel"}, "GraphSageSumConv is not supported"),
-        ({"model_type": "SageModel", "sage_layer_type": "GATConv"}, "GATConv is not supported"),
+        ({"model_type": "SageModel", "sage_layer_type": "GTAConv"}, "Did you mean GATConv"),
         ({"model_type": "WalkModel"}, "Did you mean WalkBasedModel"),
     ],
 )

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from shardwalk_core import _native
-from shardwalk_core.arrays import pack_rows, unpack_rows
 from shardwalk_core.lists import Lists
 from shardwalk_core.parallel import Pool
 from shardwalk_core.ranking import score_lists, top_k
@@ -109,14 +108,6 @@ def test_negatives_are_drawn_exactly_and_within_their_type():
         assert np.flatnonzero(drawn).tolist() == rows
         share = weights[rows].astype(np.float64)
         assert chisquare(drawn[rows], share / share.sum() * 500_000).pvalue > 1e-4
-
-
-@given(st.lists(st.floats(-1e30, 1e30) | st.just(float("nan")), min_size=1, max_size=40))
-def test_sixteen_bit_rows_keep_eight_bits_and_any_nan(values):
-    rows = np.array([values], np.float32)
-    back = np.empty_like(rows)
-    unpack_rows(pack_rows(rows, narrow=True), True, back)
-    np.testing.assert_allclose(back, rows, rtol=2**-8, atol=1e-38)
 
 
 @every_set

@@ -1,5 +1,6 @@
 """LightGCN against dense references in double precision, and as a user runs it."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -25,14 +26,16 @@ from shardwalk_core.errors import UserError
 from shardwalk_core.job import Layout, TableSpec
 from shardwalk_core.parallel import Pool
 from shardwalk_core.summary import EdgeCount, GraphSummary, TypeRows
+from trainer.export import Export
 from trainer.gradient import operations, schedule
-from trainer.gradient.exact import layer_means
+from trainer.gradient.network import Shape
 from trainer.gradient.normalisation import Normalisation
 from trainer.gradient.positives import Batch, Positives
 from trainer.gradient.propagators import FullPropagator, SampledPropagator
 from trainer.gradient.recipe import Recipe
 from trainer.gradient.split import Split
-from trainer.models.lightgcn import encode
+from trainer.infer import infer
+from trainer.models.smoothers import LightGcn
 from trainer.worker import train_alone
 
 POOL = Pool(2)
@@ -60,10 +63,14 @@ def graph_and_matrix(relations, **settings):
     return config, graph, torch.from_numpy(matrix / np.sqrt(np.outer(degrees, degrees)))
 
 
-def layer_mean(matrix, rows, layers):
-    return sum(torch.matrix_power(matrix, layer) @ rows for layer in range(layers + 1)) / (
-        layers + 1
-    )
+def layer_mean(matrix, rows, layers, first=0):
+    powers = range(first, layers + 1)
+    return sum(torch.matrix_power(matrix, layer) @ rows for layer in powers) / len(powers)
+
+
+def encode(rows, hops, pool, keeps_own=True):
+    plain = LightGcn(Shape(config_of(model="lightgcn"), None, len(hops)))
+    return plain.smooth(rows, None, hops, keeps_own, pool)
 
 
 @every_set
@@ -73,9 +80,10 @@ def layer_mean(matrix, rows, layers):
     st.booleans(),
     st.integers(0, 3),
     st.sampled_from([1, 7, 64, 100]),
+    st.booleans(),
 )
 def test_full_propagation_and_its_gradient(
-    kernels, monkeypatch, clicks, buys, symmetry, layers, dim
+    kernels, monkeypatch, clicks, buys, symmetry, layers, dim, keeps_own
 ):
     monkeypatch.setenv("SHARDWALK_KERNELS", kernels)
     _, graph, matrix = graph_and_matrix({"u2click2i": clicks, "u2buy2i": buys}, symmetry=symmetry)
@@ -83,7 +91,9 @@ def test_full_propagation_and_its_gradient(
     around = FullPropagator(graph, Normalisation.of(graph)).around(nodes, layers, None, None)
     values, probe = torch.randn(2, len(matrix), dim, generator=torch.Generator().manual_seed(0))
     rows, exact_rows = values.clone().requires_grad_(), values.double().requires_grad_()
-    ours, exact = encode(rows, around.hops, POOL), layer_mean(matrix, exact_rows, layers)
+    keeps_own = keeps_own or not layers
+    ours = encode(rows, around.hops, POOL, keeps_own)
+    exact = layer_mean(matrix, exact_rows, layers, first=0 if keeps_own else 1)
     (ours * probe).sum().backward()
     (exact * probe).sum().backward()
     torch.testing.assert_close(ours.double(), exact, atol=1e-5, rtol=1e-5)
@@ -203,13 +213,14 @@ def test_validation_edges_are_in_no_batch_and_no_sum(positives):
     def summed(propagator, split):
         around = propagator.around(np.arange(len(names), dtype=np.uint32), 1, split, chance)
         sums = encode(torch.eye(len(names))[around.rows.astype(int)], around.hops, POOL)
-        return set(map(tuple, sums.nonzero().tolist()))
+        return set(map(tuple, (sums.abs() > 1e-6).nonzero().tolist()))
 
     chance, draw = np.random.default_rng(0), Positives(config, graph, normalisation, 1)
     assert not held & pairs_in(draw.batch(range(20_000), split, chance))
     assert held & pairs_in(draw.batch(range(20_000), None, chance))
     for propagator in (
         FullPropagator(graph, normalisation),
+        FullPropagator(graph, normalisation, streams=True),
         SampledPropagator(graph, normalisation, [20]),
     ):
         assert not held & summed(propagator, split)
@@ -237,19 +248,21 @@ def test_a_pass_takes_each_edge_as_often_as_its_weight_asks(edges, turn):
         assert weighted[pair] == pytest.approx(20_000 * weight / total, rel=0.2)
 
 
-def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch):
+@pytest.mark.parametrize(("loss", "first_layer"), [("softmax", 1), ("bpr", 0)])
+def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch, loss, first_layer):
     monkeypatch.setattr(uploads, "UPLOAD_BYTES", 1)
     relations = {
         "u2click2i": [(n % 7, n % 11, 1 + n % 3) for n in range(40)],
         "u2buy2i": [(1, 2, 1)],
     }
-    config, _, matrix = graph_and_matrix(relations, epochs=1, embed_size=20)
+    config, _, matrix = graph_and_matrix(relations, epochs=1, embed_size=20, loss=loss)
     checkpoint, graph = train_alone(config)
-    parts, means = zip(*layer_means(checkpoint, graph, 3), strict=True)
-    trained = torch.from_numpy(np.concatenate([part.tables["embedding"] for part in parts]))
-    np.testing.assert_allclose(
-        np.concatenate(means), layer_mean(matrix, trained.double(), 3), atol=1e-6
-    )
+    pieces = infer(Export(config, checkpoint, lambda: contextlib.nullcontext(graph), POOL))
+    trained = torch.from_numpy(np.concatenate([part.tables["embedding"] for part in checkpoint]))
+    power = schedule.Notes.decode(checkpoint.manifest.position.notes).length_power
+    exact = layer_mean(matrix, trained.double(), 3, first_layer)
+    exact *= exact.norm(dim=1, keepdim=True) ** (power - 1)
+    np.testing.assert_allclose(np.concatenate([piece.values for piece in pieces]), exact, atol=1e-6)
 
 
 def test_infer_gives_the_same_through_servers_and_refuses_other_edges(processes):
@@ -264,7 +277,7 @@ def test_infer_gives_the_same_through_servers_and_refuses_other_edges(processes)
     shardwalk("infer", "--conf", conf, "--ip_config", "cluster.txt", "--output_dir", "served")
     assert Path("served/job/i.tsv").read_text() == Path("embeddings/job/i.tsv").read_text()
     assert json.loads(Path("served/job/manifest.json").read_text())["similarity"] == "dot"
-    write_edges("c.tsv", clicks[1:])
+    write_edges("c.tsv", clicks[450:])
     assert "not the one that was trained" in shardwalk("infer", "--conf", conf, code=2).stderr
 
 

@@ -23,7 +23,7 @@ class Held:
 class Carousel:
     def __init__(self, bench: Bench) -> None:
         self._parameters, self._columns = bench.parameters, bench.config.embed_size
-        self._nodes = bench.graph.summary.nodes
+        self._nodes, self._form = bench.graph.summary.nodes, bench.parameters.wire.write_backs
         # A wait for the next partition must never delay the return of the last: that can deadlock.
         self._takes, self._returns = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._spare_buffers: list[Floats] = []
@@ -47,7 +47,7 @@ class Carousel:
                 returned[turn - held_at_once].result()
             claim = session.claim(lease, wanted=left)
             left.remove(claim.partition)
-            partition = Partition(OUTPUT, lease, claim.number, claim.partition, count, narrow=True)
+            partition = Partition(OUTPUT, lease, claim.number, claim.partition, count, self._form)
             return self._pull(partition, buffers[1 + turn % held_at_once])
 
         def give_back(held: Held) -> None:
@@ -56,7 +56,7 @@ class Carousel:
 
         coming = self._takes.submit(take, 0)
         with session.timing("transfer"):
-            partition = Partition(INPUT, lease, lease.number, lease.unit, lease.units, narrow=True)
+            partition = Partition(INPUT, lease, lease.number, lease.unit, lease.units, self._form)
             inputs = self._pull(partition, buffers[0])
         for turn in range(count):
             with session.timing("transfer"):

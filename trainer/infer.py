@@ -9,11 +9,10 @@ from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.embeddings import EmbeddingsManifest, Vectors
 from shardwalk_core.events import log
 from shardwalk_core.id_check import IdCheck
-from shardwalk_core.parallel import Pool
 from shardwalk_core.publishing import folder_at
 from shardwalk_core.settings import Config
-from trainer.models import model_named
-from trainer.step import GraphOpener
+from trainer.export import Export
+from trainer.models import model_of
 
 
 def output_folder(config: Config) -> Path:
@@ -45,9 +44,6 @@ def describe(checkpoint: Checkpoint, config: Config) -> EmbeddingsManifest:
     )
 
 
-def infer(
-    config: Config, checkpoint: Checkpoint, open_graph: GraphOpener, pool: Pool
-) -> Iterator[Vectors]:
-    log.info("Reading checkpoint %s", checkpoint.folder)
-    model = json.loads(checkpoint.manifest.job.settings["model"])
-    return model_named(model).export(checkpoint, open_graph, pool)
+def infer(export: Export) -> Iterator[Vectors]:
+    log.info("Reading checkpoint %s", export.checkpoint.folder)
+    return model_of(export.config).export(export)

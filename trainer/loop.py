@@ -53,13 +53,13 @@ def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
     elif lease.kind == lease.REVIEW:
         verdict = step.review(lease, session)
     else:
-        bench.parameters.put_ids(lease.generation, bench.graph.summary.nodes, bench.graph.ids)
+        bench.parameters.put_ids(lease.generation, step.numbering.count, step.numbering.ids)
         if lease.manifest:
             _restore(lease, bench)
         else:
             verdict = step.set_up(lease)
             if bench.config.warm_start_from:
-                verdict = start_warm(bench, step.heir, lease, verdict)
+                verdict = start_warm(bench, step, lease, verdict)
     session.complete(verdict.total, verdict.notes, verdict.notice, verdict.warm_start)
 
 
@@ -69,4 +69,4 @@ def _restore(lease: pb.Lease, bench: Bench) -> None:
     for rows in bench.parameters.checkpoint(bench.config.save_dir, manifest):
         for table, values in rows.tables.items():
             partition = Partition(table, lease, lease.number, rows.part.first_row)
-            bench.parameters.overwrite(partition, bench.graph.summary.nodes, values)
+            bench.parameters.overwrite(partition, manifest.job.layout.nodes, values)

@@ -39,7 +39,25 @@ def job_status(coordinator: Endpoint) -> JobStatus | None:
     return msgspec.json.decode(status, type=JobStatus) if status else None
 
 
-class Session:
+class Meter:
+    """What a step reports as it goes."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.share_done = 0.0
+        """Of the lease in hand."""
+
+    @contextlib.contextmanager
+    def timing(self, activity: Activity) -> Iterator[None]:
+        """Books the time that the worker's main thread spends in the block."""
+        started, field = time.monotonic(), f"{activity}_seconds"
+        try:
+            yield
+        finally:
+            setattr(self.tally, field, getattr(self.tally, field) + time.monotonic() - started)
+
+
+class Session(Meter):
     def __init__(self, coordinator: Endpoint, spec: JobSpec, seat: Seat, threads: int) -> None:
         self._coordinator = coordinator
         self._name = secrets.token_hex(8)
@@ -53,9 +71,7 @@ class Session:
             job=msgspec.json.encode(spec),
         )
         self.worker_id = 0
-        self.tally = Tally()
-        self.share_done = 0.0
-        """Of the lease in hand."""
+        super().__init__()
         self._lease = pb.Lease()
         self._requests = 0
         self._progress: Progress | None = None
@@ -125,15 +141,6 @@ class Session:
             warm_start=msgspec.json.encode(warm_start) if warm_start else b"",
         )
         self._coordinator.call("Complete", request)
-
-    @contextlib.contextmanager
-    def timing(self, activity: Activity) -> Iterator[None]:
-        """Books the time that the worker's main thread spends in the block."""
-        started, field = time.monotonic(), f"{activity}_seconds"
-        try:
-            yield
-        finally:
-            setattr(self.tally, field, getattr(self.tally, field) + time.monotonic() - started)
 
     def figures(self) -> dict[str, float]:
         times = {

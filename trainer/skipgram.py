@@ -22,6 +22,7 @@ from shardwalk_core.parallel import spans
 from trainer.carousel import Carousel
 from trainer.episodes import Chunk, Episodes, key_of
 from trainer.lanes import Lane, in_lanes, run_round
+from trainer.numbering import Numbering
 from trainer.session import Session
 from trainer.skipgram_rows import INPUT, OUTPUT, VISITS, SkipGramHeir, published_tables
 from trainer.step import Bench, Diverged, Verdict
@@ -42,7 +43,8 @@ _FEWEST_ROUNDS = 16
 class SkipGramStep:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._config = bench, bench.config
-        self._nodes = bench.graph.summary.nodes
+        self._nodes, self.numbering = bench.graph.summary.nodes, Numbering(bench.graph)
+        self.facts: dict[str, str] = {}
         self._walking = Walking.of(bench.config, bench.graph.summary)
         # A wider window moves each row more often in a row.
         self._rate = bench.config.lr or min(0.05, max(0.025, 0.2 / (self._walking.window + 1)))
@@ -119,7 +121,7 @@ class SkipGramStep:
 
     def _frozen_rows(self, lease: pb.Lease) -> dict[str, NDArray[np.bool_]]:
         """A frozen node's row in a table that is not published goes on learning."""
-        summary, nodes = self._bench.graph.summary, frozen_nodes(self._bench, lease)
+        summary, nodes = self._bench.graph.summary, frozen_nodes(self._bench, self.numbering, lease)
         frozen = {table: np.zeros_like(nodes) for table in (INPUT, OUTPUT)}
         for of_type in summary.types:
             rows = slice(of_type.first, of_type.rows.stop)

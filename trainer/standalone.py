@@ -12,45 +12,29 @@ from shardwalk_core.cluster import DEFAULT_LIST, Role
 from shardwalk_core.command import Flags, note_toy_data, start_log
 from shardwalk_core.errors import ShardwalkError, UserError
 from shardwalk_core.events import log
+from shardwalk_core.ranks import team_rank
 from shardwalk_core.rpc import Unreachable
 from shardwalk_core.rpc_client import Network
 from shardwalk_core.settings import Config
 from shardwalk_core.units import plural
+from trainer.models import require_trainable
 from trainer.session import Seat
 from trainer.worker import job_is_running, train_alone, train_on_cluster
 
 
 def train(flags: Flags, seat: Seat) -> None:
     config = flags.config()
-    network = flags.network(config)
-    alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
-    start_log(
-        config,
-        f"worker-{socket.gethostname()}-{os.getpid()}"
-        if seat.worker_id is None
-        else f"worker-{seat.worker_id}",
-    )
-    if alone_because and seat.expected_workers > 1:
-        cause = f"{seat.expected_workers} workers were started, but {alone_because}"
-        raise UserError(
-            "--ip_config", cause, "Pass the list of the cluster that they are to share."
-        )
-    if alone_because:
-        log.info("Training in one process, because %s.", alone_because)
-        note_toy_data(config)
-        result: Checkpoint | None = train_alone(config)[0]
+    name = f"{socket.gethostname()}-{os.getpid()}" if seat.worker_id is None else seat.worker_id
+    start_log(config, f"worker-{name}")
+    if config.propagation == "full" and not flags.names_a_cluster and (rank := team_rank()):
+        require_trainable(config)
+        from trainer.splitting import train_in_team
+
+        result = train_in_team(config, rank)
+        if rank.number:
+            return
     else:
-        cluster = network.cluster
-        log.info(
-            "Training on %s",
-            f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0],
-        )
-        if not seat.run:
-            note_toy_data(config)
-        expected = max(seat.expected_workers, len(cluster.of(Role.WORKER)))
-        result = train_on_cluster(
-            config, network, dataclasses.replace(seat, expected_workers=expected)
-        )
+        result = _train_by_the_list(flags, config, seat)
     if seat.run:
         # The run that started this worker goes on to infer by itself.
         return
@@ -69,6 +53,28 @@ def train(flags: Flags, seat: Seat) -> None:
     # A list that was found, not named, must be named to infer, or it would look on this disk only.
     listed = flags.ip_config or (DEFAULT_LIST if DEFAULT_LIST.exists() else None)
     click.echo(dataclasses.replace(flags, ip_config=listed).command_line("shardwalk infer"))
+
+
+def _train_by_the_list(flags: Flags, config: Config, seat: Seat) -> Checkpoint | None:
+    network = flags.network(config)
+    alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
+    if alone_because and seat.expected_workers > 1:
+        cause = f"{seat.expected_workers} workers were started, but {alone_because}"
+        raise UserError(
+            "--ip_config", cause, "Pass the list of the cluster that they are to share."
+        )
+    if alone_because:
+        log.info("Training in one process, because %s.", alone_because)
+        note_toy_data(config)
+        return train_alone(config)[0]
+    cluster = network.cluster
+    log.info(
+        "Training on %s", f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0]
+    )
+    if not seat.run:
+        note_toy_data(config)
+    expected = max(seat.expected_workers, len(cluster.of(Role.WORKER)))
+    return train_on_cluster(config, network, dataclasses.replace(seat, expected_workers=expected))
 
 
 def _bundled_server_problem(config: Config, network: Network) -> str:

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Protocol
 from graph_server.client import Graph
 from param_server.client import Parameters
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.checkpoint import Checkpoint
 from shardwalk_core.embeddings import Vectors
 from shardwalk_core.errors import JobError
 from shardwalk_core.job import Plan, TableSpec, WarmStart
 from shardwalk_core.parallel import Pool
 from shardwalk_core.settings import Config
+from trainer.numbering import Numbering
 from trainer.session import Session
 
 if TYPE_CHECKING:
+    from trainer.export import Export
+    from trainer.gradient.team import Team
     from trainer.warm.heir import Heir
 
 
@@ -29,6 +31,8 @@ class Bench:
     parameters: Parameters
     pool: Pool
     expected_workers: int
+    team: "Team | None" = None
+    """The processes that split the columns with this one."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,13 @@ class Diverged(JobError):
 
 
 class Step(Protocol):
+    @property
+    def numbering(self) -> Numbering: ...
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What decides the result beside the settings and the graph."""
+
     @property
     def tables(self) -> list[TableSpec]: ...
 
@@ -74,6 +85,5 @@ GraphOpener = Callable[[], AbstractContextManager[Graph]]
 @dataclass(frozen=True)
 class Model:
     make_step: Callable[[Bench], Step]
-    export: Callable[[Checkpoint, GraphOpener, Pool], Iterator[Vectors]]
+    export: Callable[["Export"], Iterator[Vectors]]
     """Turns a checkpoint into vectors whose dot product ranks them."""
-    needs_torch: bool = False

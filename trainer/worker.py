@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from graph_server.admission import only_worker, second_worker
 from graph_server.client import SERVICE as GRAPH
 from graph_server.client import Graph
-from graph_server.sources import Inputs
 from param_server.client import COORDINATOR, Parameters
 from param_server.coordinator import LAST_SAVE_SECONDS, CoordinatorService
 from param_server.roster import HEARTBEAT_SECONDS
@@ -24,10 +23,12 @@ from shardwalk_core.monitoring import serving_metrics
 from shardwalk_core.parallel import Pool
 from shardwalk_core.rpc import Direct, Endpoint
 from shardwalk_core.settings import Config, training_settings
+from shardwalk_core.sizing import is_skip_gram
 from shardwalk_core.units import plural
 from trainer import account, loop
+from trainer.compression import choose_wire
 from trainer.infer import check_output
-from trainer.models import model_named, require_trainable
+from trainer.models import model_of, require_trainable
 from trainer.session import Seat, Session, job_status
 from trainer.step import Bench
 from trainer.warm.drift import warm_report
@@ -36,24 +37,27 @@ from trainer.warm.heir import warm_tables
 
 if TYPE_CHECKING:
     from shardwalk_core.rpc_client import Network
+    from trainer.gradient.team import Team
 
 _HEARTBEATS_MISSED = 6
 
 
-def train_alone(config: Config, inputs: Inputs | None = None) -> tuple[Checkpoint, Graph]:
+def train_alone(config: Config) -> tuple[Checkpoint, Graph]:
     """Also returns the graph, so that what follows need not load it again."""
-    require_trainable(config.model)
+    require_trainable(config)
     check_source(config)
-    graph = Graph.load(config, inputs, trains=True)
+    graph = Graph.load(config, trains=True)
     log.info("Graph: %s", graph.summary)
     return train_with_own_rows(config, graph), graph
 
 
-def train_with_own_rows(config: Config, graph: Graph) -> Checkpoint:
-    with Parameters([Direct(ParameterService(config, Host()))]) as parameters:
+def train_with_own_rows(config: Config, graph: Graph, team: "Team | None" = None) -> Checkpoint:
+    with Parameters(
+        team.holders if team else [Direct(ParameterService(config, Host()))]
+    ) as parameters:
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
-            result = _train(config, graph, parameters, Direct(coordinator), Seat())
+            result = _train(config, graph, parameters, Direct(coordinator), Seat(), team)
         except Terminated:
             coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
             raise
@@ -65,7 +69,7 @@ def train_with_own_rows(config: Config, graph: Graph) -> Checkpoint:
 
 def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoint | None:
     """Returns None to a latecomer."""
-    require_trainable(config.model)
+    require_trainable(config)
     check_source(config)
     if not network.cluster.of(Role.PARAMETERS):
         return _train_on_graph_servers(config, network, seat)
@@ -79,6 +83,8 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
         ) as graph,
     ):
         log.info("Graph: %s", graph.summary)
+        if not is_skip_gram(config):
+            parameters.use_aggregator(network)
         return _train(config, graph, parameters, coordinator, seat)
 
 
@@ -110,20 +116,29 @@ def _train_on_graph_servers(config: Config, network: "Network", seat: Seat) -> C
 
 
 def _train(
-    config: Config, graph: Graph, parameters: Parameters, coordinator: Endpoint, seat: Seat
+    config: Config,
+    graph: Graph,
+    parameters: Parameters,
+    coordinator: Endpoint,
+    seat: Seat,
+    team: "Team | None" = None,
 ) -> Checkpoint | None:
     check_output(config, graph)
     for rows in graph.summary.types:
         if rows.without_edges:
             log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))
+    if team is None:
+        parameters.wire = choose_wire(config, graph, parameters)
+        graph.packs_nodes = parameters.wire.packs_nodes
     with Pool(config.threads or allowed_cores()) as pool:
-        bench = Bench(config, graph, parameters, pool, seat.expected_workers)
-        with contextlib.closing(model_named(config.model).make_step(bench)) as step:
+        bench = Bench(config, graph, parameters, pool, seat.expected_workers, team)
+        with contextlib.closing(model_of(config).make_step(bench)) as step:
             spec = JobSpec(
                 task=config.task_name,
-                settings=training_settings(config),
+                settings=training_settings(config) | step.facts,
+                inputs=graph.inputs,
                 graph=graph.summary,
-                layout=Layout(graph.summary.types, step.tables + warm_tables(config), config.seed),
+                layout=Layout(step.numbering.types, step.tables + warm_tables(config), config.seed),
                 plan=step.plan,
                 save_seconds=config.save_seconds,
                 max_seconds=config.max_time,

@@ -14,7 +14,12 @@ from shardwalk_core.config import config_text
 from shardwalk_core.paths import is_url
 from shardwalk_core.settings import LATEST, Config
 
-_MODULES = {Role.GRAPH: "graph_server", Role.PARAMETERS: "param_server", Role.WORKER: "trainer"}
+_MODULES = {
+    Role.GRAPH: "graph_server",
+    Role.PARAMETERS: "param_server",
+    Role.AGGREGATOR: "param_server.aggregator",
+    Role.WORKER: "trainer",
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,8 @@ class Task:
 
     @property
     def log_name(self) -> str:
-        return f"{'worker' if self.role is Role.WORKER else _MODULES[self.role]}-{self.number}"
+        name = "worker" if self.role is Role.WORKER else _MODULES[self.role].rpartition(".")[2]
+        return f"{name}-{self.number}"
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.number}"
@@ -35,9 +41,12 @@ class Description:
     config: Config
     counts: dict[Role, int]
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    splits_columns: bool = False
 
     def __post_init__(self) -> None:
-        if (workers := self.counts[Role.WORKER]) > 1 and not self.counts[Role.PARAMETERS]:
+        if (workers := self.counts[Role.WORKER]) > 1 and not (
+            self.splits_columns or self.counts[Role.PARAMETERS]
+        ):
             raise second_worker("the cluster", f"{workers} are asked for")
 
     @staticmethod

@@ -11,17 +11,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from shardwalk.finish import Finish, graph_opener
 from shardwalk.launch.description import Description, Task, list_text
 from shardwalk.launch.needs import require_room_here
 from shardwalk.launch.supervised import run_supervised, start_tasks
 from shardwalk.result import RunResult
-from shardwalk.supervise import LocalProcess, Supervisor
+from shardwalk.supervise import MOST_RESTARTS, LocalProcess, Process, Supervisor
 from shardwalk_core.cluster import Cluster, Role
-from shardwalk_core.command import Flags
+from shardwalk_core.command import Flags, log_path
 from shardwalk_core.config import find_config
 from shardwalk_core.machine import allowed_cores
+from shardwalk_core.ranks import MEETING_VARIABLE
 from shardwalk_core.rpc_client import Network
 from shardwalk_core.security import TOKEN_VARIABLE, Security
+from shardwalk_core.settings import Config
+from trainer.infer import output_folder
+from trainer.locate import locate_checkpoint
 
 
 def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
@@ -47,6 +52,38 @@ def run_here(flags: Flags, job: Description) -> RunResult:
             threads = min(threads * job.counts[Role.WORKER], allowed_cores())
         whole = dataclasses.replace(job, config=replace(job.config, threads=threads))
         return run_supervised(whole, network, start)
+
+
+def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
+    """Workers that split the columns cannot go on without one of them, so all restart together."""
+    job = Description(config, {Role.WORKER: workers}, splits_columns=True)
+    for restarts in range(MOST_RESTARTS + 1):
+        with (
+            tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
+            Supervisor() as supervisor,
+        ):
+            shared = {
+                MEETING_VARIABLE: f"{scratch}/meeting",
+                "WORLD_SIZE": str(workers),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            for task in job.tasks:
+                start = partial(start_here, flags, job, shared | {"RANK": str(task.number)}, task)
+                leads = task.number == 0
+                supervisor.start(
+                    Process(
+                        str(task),
+                        start,
+                        log_path(config, task.log_name),
+                        is_worker=True,
+                        speaks=leads,
+                        stops_first=leads,
+                    )
+                )
+            if supervisor.wait_for_team(may_restart=restarts < MOST_RESTARTS):
+                break
+    with locate_checkpoint(config, None, None) as checkpoint:
+        return Finish(config, output_folder(config), graph_opener(config, None))(checkpoint)
 
 
 def run_workers_here(flags: Flags, job: Description, network: Network) -> None:

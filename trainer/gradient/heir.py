@@ -46,7 +46,13 @@ class GradientHeir:
         if earlier and earlier.job.settings["loss"] == f'"{self.config.loss}"':
             learned = Notes.decode(earlier.position.notes)
             temperature = self.config.temperature or learned.temperature
-            notes = msgspec.structs.replace(learned, layers=notes.layers, temperature=temperature)
+            notes = msgspec.structs.replace(
+                learned,
+                layers=notes.layers,
+                keeps_own=notes.keeps_own,
+                classes=notes.classes,
+                temperature=temperature,
+            )
         epochs = max(_FEWEST_EPOCHS, share * schedule.whole_epochs(notes.scores))
         return Verdict(
             msgspec.structs.replace(notes, cooling=True).encode(),

@@ -10,19 +10,31 @@ from shardwalk_core.arrays import Floats, RowArray
 from shardwalk_core.machine import instruction_set
 from shardwalk_core.parallel import Pool
 from trainer.gradient.positives import Batch
-from trainer.gradient.propagators import Hop
-
-
-def multiply(matrix: _native.SparseMatrix, dense: Floats, base: Floats, pool: Pool) -> Floats:
-    """base + matrix · dense. `base` may have fewer rows than the result."""
-    result = torch.empty(matrix.rows, dense.shape[1]).numpy()
-    parts, kernels = 2 * pool.threads, instruction_set()
-    pool.each(lambda part: matrix.multiply(dense, base, result, part, parts, kernels), range(parts))
-    return result
+from trainer.gradient.propagators import Hop, Sparse
 
 
 def _array(tensor: torch.Tensor) -> Floats:
     return tensor.detach().contiguous().numpy()
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, hop: Hop, pool: Pool) -> torch.Tensor:
+        context.hop, context.pool = hop, pool
+        return torch.from_numpy(hop.matrix.times(dense := _array(rows), dense[:0], pool))
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        dense = _array(gradient)
+        return (
+            torch.from_numpy(context.hop.transposed.times(dense, dense[:0], context.pool)),
+            None,
+            None,
+        )
+
+
+def spread(rows: torch.Tensor, hop: Hop, pool: Pool) -> torch.Tensor:
+    return _Spread.apply(rows, hop, pool)  # type: ignore[no-untyped-call]
 
 
 class _SumOverHops(torch.autograd.Function):
@@ -31,7 +43,7 @@ class _SumOverHops(torch.autograd.Function):
         context.hops, context.pool = hops, pool
         total = own = _array(rows)
         for hop in reversed(hops):
-            total = multiply(hop.matrix, total, own[: hop.matrix.rows], pool)
+            total = hop.matrix.times(total, own[: hop.matrix.rows], pool)
         return torch.from_numpy(total)
 
     @staticmethod
@@ -41,10 +53,10 @@ class _SumOverHops(torch.autograd.Function):
             # Powers of one matrix commute, so the sum nests as it does going forwards.
             total = reached[0]
             for hop in context.hops:
-                total = multiply(hop.transposed, total, reached[0], context.pool)
+                total = hop.transposed.times(total, reached[0], context.pool)
             return torch.from_numpy(total), None, None
         for hop in context.hops:
-            reached.append(multiply(hop.transposed, reached[-1], reached[0][:0], context.pool))
+            reached.append(hop.transposed.times(reached[-1], reached[0][:0], context.pool))
         for inner in reached[:-1]:
             reached[-1][: len(inner)] += inner
         return torch.from_numpy(reached[-1]), None, None
@@ -83,7 +95,7 @@ class _CosineSoftmax(torch.autograd.Function):
         context.saved = (
             units,
             lengths,
-            torch.from_numpy(multiply(collect, by_place, by_place[:0], pool)),
+            torch.from_numpy(Sparse(collect).times(by_place, by_place[:0], pool)),
         )
         return torch.tensor(loss / batch.pairs)
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from graph_server.client import Graph
 from shardwalk_core import _native
 from shardwalk_core.arrays import Floats, RowArray
+from shardwalk_core.parallel import share
 from shardwalk_core.settings import Config
+from shardwalk_core.sizing import WALK_MODELS
 from shardwalk_core.summary import TypeRows
 from trainer.episodes import key_of
 from trainer.gradient.normalisation import Normalisation
@@ -21,7 +23,7 @@ from trainer.walks import Walking
 # A job's items are groups of this many pairs, which share their negatives.
 GROUP_PAIRS = 512
 
-Pairs = tuple[TypeRows, RowArray, RowArray]
+Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,22 @@ class Batch:
     nodes: RowArray
     group_pairs: list[int]
     negatives: int
+    relations: list[int] | None = None
+    """Each group's, if the pairs are edges."""
+
+    def part(self, number: int, parts: int) -> "Batch":
+        groups = share(len(self.group_pairs), number, parts)
+        begin, end = (
+            2 * sum(self.group_pairs[:at]) + at * self.negatives
+            for at in (groups.start, groups.stop)
+        )
+        own = slice(groups.start, groups.stop)
+        return Batch(
+            self.nodes[begin:end],
+            self.group_pairs[own],
+            self.negatives,
+            self.relations and self.relations[own],
+        )
 
     @property
     def pairs(self) -> int:
@@ -98,7 +116,11 @@ class Positives:
         self, config: Config, graph: Graph, normalisation: Normalisation, negatives: int
     ) -> None:
         self._graph, self._negatives = graph, negatives
-        self._walking = Walking.of(config, graph.summary) if config.positives == "walks" else None
+        self._walking = (
+            Walking.of(config, graph.summary)
+            if config.positives == "walks" or config.model in WALK_MODELS
+            else None
+        )
         self._relations = [counted.relation for counted in graph.summary.relations]
         shares = np.sqrt([counted.edges for counted in graph.summary.relations])
         self._shares = shares / shares.sum()
@@ -110,29 +132,31 @@ class Positives:
     def batch(self, numbers: range, split: Split | None, chance: np.random.Generator) -> Batch:
         """The job's pairs with these numbers, but for those that the split holds out."""
         draw = self._from_walks if self._walking else self._from_edges
-        pieces, sizes = [np.empty(0, np.uint32)], []
-        for of_type, sources, targets in draw(numbers, split, chance):
+        pieces, sizes, relations = [np.empty(0, np.uint32)], [], []
+        for of_type, sources, targets, relation in draw(numbers, split, chance):
             starts = range(0, len(sources), GROUP_PAIRS)
             negatives = evenly(of_type, len(starts) * self._negatives, chance)
             for at, shared in zip(starts, negatives.reshape(-1, self._negatives), strict=True):
                 pieces += [sources[at : at + GROUP_PAIRS], targets[at : at + GROUP_PAIRS], shared]
                 sizes.append(len(pieces[-2]))
-        return Batch(np.concatenate(pieces), sizes, self._negatives)
+                relations += [] if relation is None else [relation]
+        return Batch(np.concatenate(pieces), sizes, self._negatives, relations or None)
 
     def _from_edges(
         self, numbers: range, split: Split | None, chance: np.random.Generator
     ) -> Iterator[Pairs]:
         summary = self._graph.summary
-        for relation, order, share in zip(self._relations, self._orders, self._shares, strict=True):
+        for number, relation in enumerate(self._relations):
+            order, part = self._orders[number], self._shares[number]
             sources, quantiles = order.at(
-                range(int(numbers.start * share), int(numbers.stop * share)), chance
+                range(int(numbers.start * part), int(numbers.stop * part)), chance
             )
             sources += summary.type(relation.source).first
             targets = self._graph.neighbours_at(relation, sources, quantiles)
             kept = targets != _native.NO_ROW
             if split:
                 kept &= ~split.is_held(relation, sources, targets)
-            yield summary.type(relation.destination), sources[kept], targets[kept]
+            yield summary.type(relation.destination), sources[kept], targets[kept], number
 
     def _from_walks(
         self, numbers: range, split: Split | None, chance: np.random.Generator
@@ -155,7 +179,7 @@ class Positives:
             kept &= ~(of_types & split.is_held(direction.relation, sources, targets))
         for of_type in summary.types:
             wanted = kept & _within(targets, of_type)
-            yield of_type, sources[wanted], targets[wanted]
+            yield of_type, sources[wanted], targets[wanted], None
 
 
 def _within(nodes: RowArray, of_type: TypeRows) -> NDArray[np.bool_]:

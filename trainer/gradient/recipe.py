@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardwalk_core.errors import UserError
 from shardwalk_core.settings import Config
+from shardwalk_core.sizing import WALK_MODELS
 from shardwalk_core.summary import GraphSummary
 from shardwalk_core.units import size_text
 from trainer.gradient.positives import GROUP_PAIRS
@@ -17,6 +18,10 @@ _STEPS_PER_EPOCH = 24
 _MOST_FULL_PAIRS, _MOST_SAMPLED_PAIRS = 1 << 20, 1 << 16
 _MOST_SAMPLED_ROWS = 1 << 22
 FULL_LAYERS, FAN_OUT = 3, 10
+_FAN_OUTS = [FAN_OUT, 5]
+_LABEL_LAYERS, _LABEL_STEPS_PER_EPOCH = 10, 20
+# They propagate by one fixed matrix, and so can do it for the whole graph at once.
+SMOOTHING_MODELS = ("lightgcn", "decoupled_gcn", "decoupled_gat")
 # Bytes at the peak of full propagation, and nanoseconds of one core, as measured at 64 columns.
 _FULL_BYTES_PER_EDGE, _FULL_TABLES = 40, 14
 _NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
@@ -34,20 +39,29 @@ class Recipe:
     negatives: int
     """For each group."""
 
+    keeps_own: bool
+    streams: bool
+    """Full propagation reads the edges from the shard cache, and holds none."""
+
     @staticmethod
-    def of(config: Config, summary: GraphSummary, shared: bool, memory: int) -> "Recipe":
-        """`shared` says that the rows are on parameter servers."""
-        fan_outs = config.sample_num_list or [FAN_OUT]
+    def of(
+        config: Config, summary: GraphSummary, shared: bool, memory: int, team: int = 1
+    ) -> "Recipe":
+        """`shared` says that the rows are on parameter servers. A `team` splits the columns."""
+        fan_outs = fan_outs_of(config)
         if config.sample_num_list and config.num_layers not in (None, len(fan_outs)):
             cause = f"it has {len(fan_outs)} entries, but num_layers is {config.num_layers}"
             raise UserError(
                 "sample_num_list", cause, "Give one for each layer, or leave num_layers out."
             )
         pairs = max(_FEWEST_EPOCH_PAIRS, min(summary.edges, _MOST_PAIRS_PER_NODE * summary.nodes))
-        asked = len(config.sample_num_list) or config.num_layers
-        full_layers = FULL_LAYERS if asked is None else asked
-        is_full, reason = _choose(config, summary, shared, memory, pairs, full_layers)
-        layers = full_layers if is_full or asked is not None else 1
+        asked = (
+            0 if config.model in WALK_MODELS else len(config.sample_num_list) or config.num_layers
+        )
+        full_layers = (_LABEL_LAYERS if config.labels else FULL_LAYERS) if asked is None else asked
+        is_full, reason = _choose(config, summary, shared, memory, pairs, full_layers, team)
+        # Features are worth spreading further than ids are.
+        layers = full_layers if is_full or asked is not None else 1 + config.has_features
         most = _MOST_FULL_PAIRS
         if not is_full:
             reach = 3 * math.prod(1 + fan_outs[min(i, len(fan_outs) - 1)] for i in range(layers))
@@ -56,21 +70,76 @@ class Recipe:
         batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // _STEPS_PER_EPOCH))
         negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
         groups = math.ceil(pairs / GROUP_PAIRS)
-        return Recipe(is_full, reason, layers, fan_outs, groups, batch, negatives or GROUP_PAIRS)
+        if config.labels:
+            groups, batch = _LABEL_STEPS_PER_EPOCH, GROUP_PAIRS
+        # Without its own row in the mean, a node cannot learn its edges by heart as easily. That
+        # needs exact layers, and no node that has features instead of edges.
+        drops_own = (
+            is_full
+            and layers > 1
+            and summary.is_symmetric
+            and config.loss == "softmax"
+            and not config.has_features
+        )
+        streams = is_full and full_bytes(summary, config.embed_size, team) > memory
+        return Recipe(
+            is_full,
+            reason,
+            layers,
+            fan_outs,
+            groups,
+            batch,
+            negatives or GROUP_PAIRS,
+            not drops_own,
+            streams,
+        )
 
 
-def full_bytes(stored_edges: int, nodes: int, columns: int) -> int:
-    return _FULL_BYTES_PER_EDGE * stored_edges + _FULL_TABLES * 4 * nodes * columns
+def fan_outs_of(config: Config) -> list[int]:
+    """The last serves for any further layers."""
+    return config.sample_num_list or _FAN_OUTS
+
+
+def full_bytes(summary: GraphSummary, columns: int, team: int, streams: bool = False) -> int:
+    stored = 0 if streams else sum(direction.edges for direction in summary.directions)
+    return _FULL_BYTES_PER_EDGE * stored + _FULL_TABLES * 4 * summary.nodes * columns // team
 
 
 def _choose(
-    config: Config, summary: GraphSummary, shared: bool, memory: int, pairs: int, layers: int
+    config: Config,
+    summary: GraphSummary,
+    shared: bool,
+    memory: int,
+    pairs: int,
+    layers: int,
+    team: int,
 ) -> tuple[bool, str]:
+    if config.model not in SMOOTHING_MODELS:
+        if config.propagation == "full":
+            raise UserError(
+                "propagation",
+                f"{config.model} has no full propagation",
+                f"Use one of {', '.join(SMOOTHING_MODELS)}.",
+            )
+        return False, ""
     stored = sum(direction.edges for direction in summary.directions)
-    need = full_bytes(stored, summary.nodes, config.embed_size)
+    need = full_bytes(summary, config.embed_size, team)
     too_large = f"full propagation needs about {size_text(need)} of {size_text(memory)}"
     if config.propagation == "full" and need > memory:
-        raise UserError("propagation", too_large, "Set `propagation: sampled`.")
+        if (
+            config.cache_dir
+            and summary.is_symmetric
+            and full_bytes(summary, config.embed_size, team, streams=True) <= memory
+        ):
+            return (
+                True,
+                "the config says so. The edges are too many to hold, and stream from the cache",
+            )
+        remedy = (
+            "Set `propagation: sampled`, split the columns over more workers, or with symmetry "
+            "set cache_dir to stream the edges."
+        )
+        raise UserError("propagation", too_large, remedy)
     if config.propagation:
         return config.propagation == "full", "the config says so"
     if shared:

@@ -24,6 +24,10 @@ class Notes(msgspec.Struct):
     scores: list[float] = []
     """Validation recall after each epoch."""
     cooling: bool = False
+    keeps_own: bool = True
+    """Whether LightGCN's mean takes in a node's own row, beside its layers."""
+    classes: list[str] = []
+    """What a model that learns from labels predicts."""
 
     @staticmethod
     def decode(text: str) -> "Notes":

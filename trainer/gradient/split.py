@@ -20,11 +20,11 @@ _FEWEST_HELD = 200
 
 
 class Split:
-    def __init__(self, summary: GraphSummary, seed: int) -> None:
+    def __init__(self, summary: GraphSummary, seed: int, holds_out: bool = True) -> None:
         self._summary, self._seed = summary, seed
         self.sources: dict[Relation, int] = {}
         """How many sources of each relation hold edges out."""
-        for counted in summary.relations:
+        for counted in summary.relations if holds_out else ():
             available = summary.type(counted.relation.source).count
             degree = counted.edges / available
             count = max(1, int(min(available * 0.6, MOST_SOURCES, MOST_EDGES / degree)))

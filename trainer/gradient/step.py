@@ -1,53 +1,55 @@
 """The torch gradient step: sample, pull, compute and push, each overlapping the others."""
 
+import dataclasses
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from param_server.client import Move
+from param_server.tables import Move
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import Floats, RowArray
+from shardwalk_core.arrays import Floats
 from shardwalk_core.events import log, measure
 from shardwalk_core.job import Plan, TableSpec, moments_of
 from shardwalk_core.machine import allowed_memory
-from shardwalk_core.parallel import Pool, share, spans
-from trainer.gradient import operations, schedule
+from shardwalk_core.parallel import share, spans
+from trainer.gradient import schedule
+from trainer.gradient.features import FeatureReader
 from trainer.gradient.heir import GradientHeir
+from trainer.gradient.holding import Holding, Owned, Served, Values
+from trainer.gradient.labelled import LabelBatch, Labelled
+from trainer.gradient.network import MakeEncoder, Shape
+from trainer.gradient.noise import Noise
 from trainer.gradient.normalisation import Normalisation
+from trainer.gradient.passes import Passes, Sample, main_vectors
 from trainer.gradient.positives import GROUP_PAIRS, Batch, Positives
-from trainer.gradient.propagators import (
-    FullPropagator,
-    Hop,
-    Neighbourhood,
-    Propagator,
-    SampledPropagator,
-)
+from trainer.gradient.propagators import FullPropagator
 from trainer.gradient.recipe import Recipe
+from trainer.gradient.sampling import Sampling, sampled_for
 from trainer.gradient.schedule import Notes
 from trainer.gradient.split import Split
 from trainer.gradient.tables import BEST, EMBEDDING
+from trainer.gradient.team import Team
 from trainer.gradient.validation import K, Validation
-from trainer.session import Session
-from trainer.step import Bench, Diverged, Verdict
+from trainer.numbering import SLOTS, WEIGHTS, Numbering
+from trainer.session import Meter
+from trainer.step import Bench, Verdict
 from trainer.warm.heir import frozen_nodes
 
-Encoder = Callable[[torch.Tensor, list[Hop], Pool], torch.Tensor]
-"""From the rows of a neighbourhood to the vectors of its innermost nodes."""
-
-RATES = {"softmax": 0.02, "bpr": 0.02}
+RATE, LABEL_RATE = 0.02, 0.007
 MOMENTUM = 0.9
 FIRST_TEMPERATURE = 0.12
+# Where features describe nodes of one type, their vectors serve labels and neighbours more than
+# ranking, and those want less detail than a fitted temperature gives.
+MILD_TEMPERATURE = 0.5
 # Ranking is best a little above the temperature that makes held-out edges likeliest.
 WARMTH = 1.1
 _TEMPERATURES = (0.04, 1.0)
-BPR_PENALTY = 1e-4
 _INIT_SCALE = 0.1 * math.sqrt(3)
 _POWER_STEP = 0.125
 _VALIDATION_NODES = 1 << 16
@@ -58,33 +60,74 @@ _IN_FLIGHT = 2
 @dataclass(frozen=True)
 class _Work:
     item: float
-    batch: Batch
-    around: Neighbourhood
+    batch: Batch | LabelBatch
+    sample: Sample
+    noise: Noise
 
 
 class GradientStep:
-    def __init__(self, bench: Bench, encoder: Encoder) -> None:
-        self._bench, self._config, self._encoder = bench, bench.config, encoder
-        graph, self._nodes = bench.graph, bench.graph.summary.nodes
-        torch.set_num_threads(bench.pool.threads)
-        self._shared = bench.parameters.local is None
+    def __init__(self, bench: Bench, make_encoder: MakeEncoder) -> None:
+        self._bench, self._config = bench, bench.config
+        config, graph, pool = bench.config, bench.graph, bench.pool
+        self._team = team = bench.team or Team(bench.parameters.local)
+        self._shared = team.service is None
         self._recipe = recipe = Recipe.of(
-            bench.config, graph.summary, self._shared, allowed_memory()
+            config, graph.summary, self._shared, allowed_memory(), team.size
         )
-        log.info(
-            "Propagation is %s, because %s.", "full" if recipe.is_full else "sampled", recipe.reason
-        )
+        if recipe.reason:
+            log.info(
+                "Propagation is %s, because %s.",
+                "full" if recipe.is_full else "sampled",
+                recipe.reason,
+            )
         if recipe.is_full and self._shared:
-            log.warning("every step will move every row. One process is faster for this.")
+            log.warning(
+                "every step will move every row. `shardwalk run --workers N`, with no "
+                "servers, is faster."
+            )
         normalisation = Normalisation.of(graph)
-        self._split = Split(graph.summary, bench.config.seed)
-        self._positives = Positives(bench.config, graph, normalisation, recipe.negatives)
-        self._propagator: Propagator = SampledPropagator(graph, normalisation, recipe.fan_outs)
-        self._validating = SampledPropagator(
-            graph, normalisation, [3 * recipe.fan_outs[0], *recipe.fan_outs[1:]]
+        labelled = Labelled(config, graph, recipe.is_full) if config.labels else None
+        self._classes = labelled.classes if labelled else []
+        self._split = Split(graph.summary, config.seed, holds_out=not labelled)
+        self._lessons = labelled or Positives(config, graph, normalisation, recipe.negatives)
+
+        self._passes = passes = Passes(
+            Shape(config, graph.summary, recipe.layers),
+            make_encoder,
+            len(self._classes),
+            pool,
+            team,
         )
+        self.numbering = Numbering(graph, {SLOTS: graph.slot_values(), WEIGHTS: passes.weights.ids})
+        self.facts = (
+            {"the weights' shapes": f'"{passes.weights.digest}"'} if passes.weights.count else {}
+        )
+        self.facts |= {"the labels' digest": f'"{labelled.digest}"'} if labelled else {}
+
+        nodes = range(graph.summary.nodes)
+        passes.runs = [
+            nodes[run.start : run.stop]
+            for run in (share(self.numbering.count, rank, team.size) for rank in range(team.size))
+        ]
+        features = FeatureReader(graph, graph.summary.features) if graph.summary.features else None
+        self._holding: Holding = Served(bench, self.numbering, passes.weights.blocks)
         if recipe.is_full:
-            self._propagator = FullPropagator(graph, normalisation)
+            propagator = FullPropagator(graph, normalisation, recipe.streams)
+            self._sampling = self._validating = Sampling(
+                propagator, features, passes.runs[team.rank]
+            )
+            if team.service:
+                self._holding = Owned(bench, self.numbering, team.service, team)
+        else:
+            self._sampling, self._validating = (
+                Sampling(
+                    sampled_for(passes, graph, normalisation, recipe.fan_outs, pool, careful),
+                    features,
+                )
+                for careful in (False, True)
+            )
+        is_mild = config.has_features and len(graph.summary.types) == 1
+        self._temperature = config.temperature or (MILD_TEMPERATURE if is_mild else None)
         self._frozen: NDArray[np.bool_] | None = None
         self._samples, self._pulls, self._pushes = (ThreadPoolExecutor(1) for _ in range(3))
 
@@ -110,20 +153,32 @@ class GradientStep:
         return GradientHeir(self._config, self._first_notes, self._recipe.epoch_groups)
 
     def set_up(self, lease: pb.Lease) -> Verdict:
+        rows, values = (
+            np.asarray(self.numbering.rows_of(WEIGHTS), np.uint32),
+            self._passes.weights.first_rows(),
+        )
+        self._bench.parameters.assign(EMBEDDING, lease, self.numbering.count, rows, values)
         return Verdict(self._first_notes.encode())
 
-    def train(self, lease: pb.Lease, session: Session) -> None:
+    def train(self, lease: pb.Lease, session: Meter) -> None:
+        self._team.lead(lease)
         notes = Notes.decode(lease.notes)
         # Workers miss each other's latest steps. Smaller steps keep what they miss the same size.
         overlap = lease.workers * _IN_FLIGHT if self._shared else 1
         pairs = max(min(GROUP_PAIRS, self._recipe.batch_pairs), self._recipe.batch_pairs // overlap)
-        rate = (self._config.lr or RATES[self._config.loss]) * math.sqrt(
+        rate = (self._config.lr or (LABEL_RATE if self._classes else RATE)) * math.sqrt(
             pairs / self._recipe.batch_pairs
         )
         pushed: Future[None] | None = None
-        for work, rows in self._prepared(lease, notes, pairs, session):
+        for work, values in self._prepared(lease, notes, pairs, session):
             with session.timing("arithmetic"):
-                loss, gradients = self._gradients(lease, work, rows, notes)
+                loss, gradients = self._passes.gradients(
+                    self._with_frozen(lease, work.sample),
+                    values,
+                    work.batch,
+                    notes.temperature,
+                    work.noise,
+                )
             move = Move(
                 rate * schedule.rate_share(work.item, lease.total),
                 MOMENTUM,
@@ -133,11 +188,10 @@ class GradientStep:
                 if pushed:
                     pushed.result()
                 pushed = self._pushes.submit(
-                    self._bench.parameters.push,
-                    EMBEDDING,
+                    self._holding.move,
                     lease,
-                    self._nodes,
-                    work.around.rows,
+                    work.sample.around.rows,
+                    work.sample.slot_values,
                     gradients,
                     move,
                 )
@@ -150,8 +204,10 @@ class GradientStep:
         if pushed:
             with session.timing("transfer"):
                 pushed.result()
+        # The rows may be saved or copied next.
+        self._team.meet()
 
-    def review(self, lease: pb.Lease, session: Session) -> Verdict:
+    def review(self, lease: pb.Lease, session: Meter) -> Verdict:
         notes, done, total = Notes.decode(lease.notes), lease.first + lease.count, lease.total
         # Under a time limit, episodes can be shorter than an epoch.
         due = done // self._recipe.epoch_groups > len(notes.scores) or schedule.cools_at(
@@ -178,22 +234,36 @@ class GradientStep:
             )
         return Verdict(notes.encode(), 0 if self._config.epochs else total, notice)
 
+    def follow(self) -> None:
+        """For a member of a team that is not its leader. It returns when the job has ended."""
+        while (lease := self._team.follow()).kind != lease.FINISHED:
+            if lease.kind == lease.TRAIN:
+                self.train(lease, Meter())
+            else:
+                self._validation_vectors(lease)
+
     def close(self) -> None:
         for stage in (self._samples, self._pulls, self._pushes):
             stage.shutdown(wait=False, cancel_futures=True)
 
     @property
     def _first_notes(self) -> Notes:
-        power = 1.0 if self._config.loss == "bpr" else 0.5
-        return Notes(self._recipe.layers, self._config.temperature or FIRST_TEMPERATURE, power)
+        power = 1.0 if self._config.loss == "bpr" or self._classes else 0.5
+        return Notes(
+            self._recipe.layers,
+            self._temperature or FIRST_TEMPERATURE,
+            power,
+            keeps_own=self._recipe.keeps_own,
+            classes=self._classes,
+        )
 
     @cached_property
     def _validation(self) -> Validation:
         return Validation(self._bench.graph, self._split, self._bench.pool)
 
     def _prepared(
-        self, lease: pb.Lease, notes: Notes, pairs: int, session: Session
-    ) -> Iterator[tuple[_Work, Floats]]:
+        self, lease: pb.Lease, notes: Notes, pairs: int, session: Meter
+    ) -> Iterator[tuple[_Work, Values]]:
         """Each step's work and rows. Rows are pulled ahead only if they have to travel."""
         is_last = lease.first + lease.count >= lease.total
         cooling = notes.cooling or is_last or schedule.cools_at(lease.first, lease.total)
@@ -204,15 +274,16 @@ class GradientStep:
 
         def sample(step: int) -> _Work:
             chance = np.random.default_rng([self._config.seed, lease.first, lease.unit, step])
-            batch = self._positives.batch(_cut(mine, step, steps), split, chance)
-            around = self._propagator.around(batch.nodes, notes.layers, split, chance)
-            return _Work(lease.first + lease.count * step / steps, batch, around)
+            batch = self._lessons.batch(_cut(mine, step, steps), split, chance)
+            found = self._sampling.around(batch.nodes, notes, split, chance)
+            noise = Noise(int(chance.integers(1 << 63)), self._passes.runs[self._team.rank].start)
+            return _Work(lease.first + lease.count * step / steps, batch, found, noise)
 
-        def pull(work: Future[_Work]) -> Floats:
-            return self._rows(lease, work.result().around.rows)
+        def pull(work: Future[_Work]) -> Values:
+            return self._read(lease, work.result().sample)
 
         sampled = deque(self._samples.submit(sample, step) for step in range(min(2, steps)))
-        pulled: Future[Floats] | None = None
+        pulled: Future[Values] | None = None
         for step in range(steps):
             current = sampled.popleft()
             with session.timing("sampling"):
@@ -225,60 +296,44 @@ class GradientStep:
             if work.batch.pairs:
                 yield work, rows
 
-    def _rows(self, lease: pb.Lease, rows: RowArray) -> Floats:
-        if self._recipe.is_full and (service := self._bench.parameters.local):
-            return service.tables(lease.generation).values[EMBEDDING]
-        values = torch.empty(len(rows), self._config.embed_size).numpy()
-        self._bench.parameters.gather(EMBEDDING, lease, self._nodes, rows, values)
-        return values
+    def _read(self, lease: pb.Lease, sample: Sample) -> Values:
+        return self._holding.read(lease, sample.around.rows, sample.slot_values)
 
-    def _encode(self, lease: pb.Lease, rows: torch.Tensor, around: Neighbourhood) -> torch.Tensor:
-        """A frozen node's vector is its row."""
+    def _with_frozen(self, lease: pb.Lease, sample: Sample) -> Sample:
         if not self._config.freeze:
-            return self._encoder(rows, around.hops, self._bench.pool)
+            return sample
         if self._frozen is None:
-            self._frozen = frozen_nodes(self._bench, lease)
-        frozen = torch.from_numpy(self._frozen[around.rows, None])
-        vectors = self._encoder(rows, around.hops, self._bench.pool)
-        return torch.where(frozen[: len(vectors)], rows[: len(vectors)], vectors)
+            self._frozen = frozen_nodes(self._bench, self.numbering, lease)
+        return dataclasses.replace(sample, frozen=self._frozen[sample.around.rows])
 
-    def _gradients(
-        self, lease: pb.Lease, work: _Work, values: Floats, notes: Notes
-    ) -> tuple[float, Floats]:
-        pool, places = self._bench.pool, work.around.places
-        rows = torch.from_numpy(values).requires_grad_()
-        vectors = self._encode(lease, rows, work.around)
-        if self._config.loss == "bpr":
-            loss = operations.bpr(vectors, rows, places, work.batch, BPR_PENALTY)
-        else:
-            loss = operations.cosine_softmax(vectors, places, work.batch, notes.temperature, pool)
-        (gradients,) = torch.autograd.grad(loss, rows)
-        if not (loss.isfinite() and gradients.sum().isfinite()):
-            raise Diverged
-        if self._frozen is not None:
-            gradients.numpy()[self._frozen[work.around.rows]] = 0
-        return loss.item(), gradients.numpy()
+    def _validation_vectors(self, lease: pb.Lease) -> Floats:
+        self._team.lead(lease)
+        nodes, notes, pieces = self._validation.nodes, Notes.decode(lease.notes), []
+        for span in spans(0, len(nodes), len(nodes) if self._recipe.is_full else _VALIDATION_NODES):
+            sample = self._validating.around(
+                nodes[span.start : span.stop],
+                notes,
+                self._split,
+                np.random.default_rng(span.start),
+            )
+            pieces.append(
+                main_vectors(
+                    self._passes.vectors(
+                        self._with_frozen(lease, sample), self._read(lease, sample)
+                    )
+                )
+            )
+        return np.concatenate(pieces)
 
     def _judge(self, lease: pb.Lease, notes: Notes) -> None:
         """Adds the model's score to the notes, and tunes what the validation edges can tune."""
-        validation, pieces = self._validation, []
-        propagator = self._propagator if self._recipe.is_full else self._validating
-        step = len(validation.nodes) if self._recipe.is_full else _VALIDATION_NODES
-        for span in spans(0, len(validation.nodes), step):
-            nodes, chance = (
-                validation.nodes[span.start : span.stop],
-                np.random.default_rng(span.start),
-            )
-            around = propagator.around(nodes, notes.layers, self._split, chance)
-            rows = torch.from_numpy(self._rows(lease, around.rows))
-            pieces.append(self._encode(lease, rows, around).numpy()[around.places])
-        vectors = np.concatenate(pieces)
+        validation, vectors = self._validation, self._validation_vectors(lease)
         # One neighbouring power is tried each time, on alternate sides.
         other = notes.length_power + _POWER_STEP * (-1) ** len(notes.scores)
         scores = {power: validation.recall(vectors, power) for power in (notes.length_power, other)}
         notes.length_power = max(scores, key=scores.__getitem__)
         notes.scores.append(scores[notes.length_power])
-        if self._config.loss == "softmax" and not self._config.temperature:
+        if self._config.loss == "softmax" and not self._temperature:
             fitted = validation.calibrated_temperature(vectors, notes.temperature / WARMTH)
             notes.temperature = float(np.clip(WARMTH * fitted, *_TEMPERATURES))
 

@@ -1,6 +1,5 @@
 """What a warm start needs from a model, and the tables that it adds."""
 
-import json
 from typing import Protocol
 
 import numpy as np
@@ -8,11 +7,12 @@ from numpy.typing import NDArray
 
 from shardwalk_core import params_pb2 as pb
 from shardwalk_core.arrays import Floats, RowArray
-from shardwalk_core.checkpoint import Manifest, PartRows
+from shardwalk_core.checkpoint import Manifest
 from shardwalk_core.job import TableSpec
 from shardwalk_core.schema import NodeType
 from shardwalk_core.settings import Config
 from shardwalk_core.sizing import ORIGIN_COLUMNS
+from trainer.numbering import Numbering
 from trainer.step import Bench, Verdict
 
 PUBLISHED = "published"
@@ -47,19 +47,13 @@ def warm_tables(config: Config) -> list[TableSpec]:
     return [TableSpec(KEPT, 1), origin] if config.warm_start_from else []
 
 
-def frozen_nodes(bench: Bench, lease: pb.Lease) -> NDArray[np.bool_]:
+def frozen_nodes(bench: Bench, numbering: Numbering, lease: pb.Lease) -> NDArray[np.bool_]:
     """A flag for each row. A frozen type's new nodes have nothing to keep, and are trained."""
     summary = bench.graph.summary
     flags = np.zeros(summary.nodes, bool)
     for of_type in (one for one in summary.types if one.name in bench.config.freeze):
         rows = np.arange(of_type.first, of_type.rows.stop, dtype=np.uint32)
         kept = np.empty((len(rows), 1), np.float32)
-        bench.parameters.gather(KEPT, lease, summary.nodes, rows, kept)
+        bench.parameters.gather(KEPT, lease, numbering.count, rows, kept)
         flags[rows] = kept[:, 0] > 0
     return flags
-
-
-def frozen_in(manifest: Manifest, rows: PartRows) -> NDArray[np.bool_]:
-    if rows.part.node_type not in json.loads(manifest.job.settings.get("freeze", "[]")):
-        return np.zeros(len(rows.ids), bool)
-    return rows.tables[KEPT][:, 0] > 0

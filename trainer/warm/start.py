@@ -16,7 +16,8 @@ from shardwalk_core.parallel import spans
 from shardwalk_core.schema import NodeType
 from shardwalk_core.settings import LATEST
 from shardwalk_core.summary import TypeRows
-from trainer.step import Bench, Verdict
+from trainer.numbering import SLOTS, WEIGHTS, Numbering
+from trainer.step import Bench, Step, Verdict
 from trainer.warm.earlier import Earlier, Piece, find_earlier, published_by
 from trainer.warm.heir import KEPT, ORIGIN, PUBLISHED, Heir, warm_tables
 
@@ -27,16 +28,18 @@ _LEAST_SHARE_FROM_EMBEDDINGS = 0.35
 _NEIGHBOURS, _NODES_AT_ONCE, _ROUNDS = 16, 1 << 13, 2
 
 
-def start_warm(bench: Bench, heir: Heir, lease: pb.Lease, cold: Verdict) -> Verdict:
-    config, summary = bench.config, bench.graph.summary
+def start_warm(bench: Bench, step: Step, lease: pb.Lease, cold: Verdict) -> Verdict:
+    config, summary, heir = bench.config, bench.graph.summary, step.heir
     earlier = find_earlier(config, bench.parameters)
     if earlier is None:
         return replace(cold, notice="Starting cold, because this task has no finished job yet.")
     if problem := _misfit(earlier, heir, config.embed_size):
         return _cold_or_error(bench, cold, earlier, *problem)
 
-    filling = _Filling(bench, heir, lease)
-    found = filling.take(earlier)
+    filling = _Filling(bench, heir, step.numbering, lease)
+    found = {
+        name: count for name, count in filling.take(earlier).items() if name not in (SLOTS, WEIGHTS)
+    }
     if not filling.kept.any():
         remedy = "Check that its types and ids are spelt as in the edge files."
         return _cold_or_error(bench, cold, earlier, "has none of this graph's nodes", remedy)
@@ -97,8 +100,8 @@ def _share(earlier: Earlier, kept: NDArray[np.bool_], edges: int) -> float:
 
 
 class _Filling:
-    def __init__(self, bench: Bench, heir: Heir, lease: pb.Lease) -> None:
-        self._bench, self._heir, self._lease = bench, heir, lease
+    def __init__(self, bench: Bench, heir: Heir, numbering: Numbering, lease: pb.Lease) -> None:
+        self._bench, self._heir, self._numbering, self._lease = bench, heir, numbering, lease
         self._summary = bench.graph.summary
         self.kept = np.zeros(self._summary.nodes, bool)
 
@@ -136,9 +139,9 @@ class _Filling:
 
     def _match(self, node_type: NodeType | None, ids: Ids, earlier: Earlier) -> RowArray:
         rows = np.full(len(ids), _native.NO_ROW, np.uint32)
-        for of_type in self._summary.types:
+        for of_type in self._numbering.types if node_type else self._summary.types:
             if node_type in (None, of_type.name):
-                places = self._bench.graph.all_ids(of_type.rows).positions_of(ids)
+                places = Ids.join(list(self._numbering.ids(of_type.rows))).positions_of(ids)
                 found = places != _native.NO_ROW
                 if (twice := np.flatnonzero(found & (rows != _native.NO_ROW))).size:
                     shown = excerpt(next(iter(ids.take(twice[:1]))))
@@ -149,7 +152,7 @@ class _Filling:
 
     def _take_piece(self, piece: Piece, all_rows: RowArray) -> None:
         origin_columns = warm_tables(self._bench.config)[-1].columns
-        for of_type in self._summary.types:
+        for of_type in self._numbering.types:
             if not (wanted := _within(all_rows, of_type)).any():
                 continue
             rows = all_rows[wanted]
@@ -159,7 +162,7 @@ class _Filling:
             tables[KEPT] = np.ones((len(rows), 1), np.float32)
             for name, values in tables.items():
                 self._assign(name, rows, values)
-            self.kept[rows] = True
+            self.kept[rows[rows < len(self.kept)]] = True
 
     def _neighbours(self, nodes: RowArray) -> Iterator[RowArray]:
         """For each direction, a row of neighbours or NO_ROW for each node."""
@@ -177,11 +180,11 @@ class _Filling:
     def _gather(self, table: str, rows: RowArray) -> Floats:
         distinct, places = np.unique(rows, return_inverse=True)
         values = np.empty((len(distinct), self._bench.config.embed_size), np.float32)
-        self._bench.parameters.gather(table, self._lease, self._summary.nodes, distinct, values)
+        self._bench.parameters.gather(table, self._lease, self._numbering.count, distinct, values)
         return values[places]
 
     def _assign(self, table: str, rows: RowArray, values: Floats) -> None:
-        self._bench.parameters.assign(table, self._lease, self._summary.nodes, rows, values)
+        self._bench.parameters.assign(table, self._lease, self._numbering.count, rows, values)
 
 
 def _within(rows: RowArray, of_type: TypeRows) -> NDArray[np.bool_]:

@@ -1,0 +1,1 @@
+"""Seeded faults against a real cluster. Run it as `python -m chaos`."""

@@ -1,0 +1,39 @@
+"""Job after job of the toy shop on 2 + 2 + 2 processes, until so many faults have fired."""
+
+import itertools
+import shutil
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+from chaos.storm import Storm
+from measure import print_header, print_row
+
+
+@click.command(help=__doc__)
+@click.option("--faults", default=200)
+@click.option("--seed", default=0)
+def main(faults: int, seed: int) -> None:
+    fired, repeats, started = Counter[str](), 0, time.monotonic()
+    for job, (model, epochs) in enumerate(itertools.cycle([("lightgcn", 150), ("metapath2vec", 150)])):
+        # It stays if a check fails.
+        folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+        with Storm(folder, model, epochs, seed + job) as storm:
+            while not storm.is_done:
+                storm.strike()
+            assert storm.finish() == {"user": 480, "item": 320}, f"a node is lost in {folder}"
+        assert not any("Traceback" in log.read_text() for log in folder.glob("logs/job/*")), folder
+        shutil.rmtree(folder)
+        fired += storm.fired
+        repeats += sum(proxy.repeated_pushes for proxy in storm.proxies.values())
+        if fired.total() >= faults:
+            break
+    print_header("Fault", "Fired")
+    for fault, count in fired.most_common():
+        print_row(fault, count)
+    print(f"\n{fired.total()} faults in {job + 1} jobs and {time.monotonic() - started:.0f} s. {repeats} pushes came twice, and none was applied twice.")
+
+
+main()

@@ -1,0 +1,106 @@
+"""Vectors for films that training never saw, from their genres, three edges each, both, or neither.
+
+A tenth of MovieTweetings' films are left out. For each, the users who really rated it should rank
+above those who did not. The three users that the model is told of are not scored.
+"""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+from datasets import feature_lines, read_table, write_table
+from measure import print_header, print_machine, print_row, run_job, shardwalk
+from scoring import Vectors, read_vectors
+
+GIVEN, K = 3, 20
+
+
+def ranking(
+    users: Vectors, films: Vectors, new: list[str], fans: dict[str, list[str]]
+) -> tuple[float, float]:
+    """Each user ranks the new films: the mean AUC, and Recall@K. One with no vector scores 0."""
+    blank = np.zeros_like(next(iter(users.values())))
+    table = np.stack([films.get(film, blank) for film in new])
+    units = table / np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
+    wanted: dict[str, list[int]] = {}
+    for number, film in enumerate(new):
+        for user in fans[film][GIVEN:]:
+            wanted.setdefault(user, []).append(number)
+    random, aucs, recalls = np.random.default_rng(0), [], []
+    for user in sorted(wanted.keys() & users.keys()):
+        asked = np.array([user not in fans[film][:GIVEN] for film in new])
+        is_right = np.isin(np.arange(len(new)), wanted[user])[asked]
+        in_order = is_right[np.lexsort((random.random(asked.sum()), -(units @ users[user])[asked]))]
+        aucs.append(1 - np.cumsum(~in_order)[in_order].mean() / (~in_order).sum())
+        recalls.append(in_order[:K].sum() / in_order.sum())
+    return float(np.mean(aucs)), float(np.mean(recalls))
+
+
+@click.command(help=__doc__)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.argument("models", nargs=-1)
+@click.option("--seed", default=0, help="Chooses the films. Tune on another than 0.")
+def main(data: Path, models: tuple[str, ...], seed: int) -> None:
+    edges, random = (
+        read_table(data / "movietweetings/user2item.tsv.gz"),
+        np.random.default_rng(seed),
+    )
+    fans: dict[str, list[str]] = {}
+    for at in random.permutation(len(edges)):
+        fans.setdefault(edges[at][1], []).append(edges[at][0])
+    new = sorted(random.permutation(sorted(fans))[: len(fans) // 10].tolist())
+    genres = feature_lines(data, "movietweetings")
+    print_machine()
+    print_header("Model", "New films have", "AUC", f"Recall@{K}")
+    for model in models or ("graphsage", "lightgcn", "metapath2vec"):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            old_edges = write_table(
+                folder / "old.tsv", (edge for edge in edges if edge[1] not in new)
+            )
+            old_nodes = write_table(
+                folder / "nodes.tsv", (line for line in genres if line[1] not in new)
+            )
+            run_job(
+                folder,
+                model=model,
+                etype2files={"user2item": old_edges},
+                ntype2files={"item": old_nodes},
+                slots=["tag"],
+            )
+            few = [
+                "--new_edges",
+                write_table(
+                    folder / "few.tsv",
+                    ([user, film] for film in new for user in fans[film][:GIVEN]),
+                ),
+            ]
+            known = [
+                "--new_nodes",
+                "item="
+                + write_table(folder / "new.tsv", (line for line in genres if line[1] in new)),
+            ]
+            for name, flags in {
+                "nothing": [],
+                "genres": known,
+                "three edges": few,
+                "both": few + known,
+            }.items():
+                subprocess.run(
+                    shardwalk("infer", "--conf", "job.yaml", *flags),
+                    cwd=folder,
+                    check=True,
+                    capture_output=True,
+                )
+                users, films = (
+                    read_vectors(folder / f"embeddings/job/{of}.tsv") for of in ("user", "item")
+                )
+                print_row(
+                    model, name, *(f"{figure:.3f}" for figure in ranking(users, films, new, fans))
+                )
+
+
+if __name__ == "__main__":
+    main()

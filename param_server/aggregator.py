@@ -1,0 +1,44 @@
+"""`python -m param_server.aggregator`."""
+
+import threading
+from typing import Any
+
+import click
+
+from shardwalk_core import command
+
+
+@click.command(context_settings=command.CONTEXT)
+@command.server_flags()
+@command.config_flags()
+@command.cluster_flags()
+def main(server_id: int | None, mode: str | None, bind: str | None, **shared: Any) -> None:
+    """Sum nearby workers' gradients on their way to the parameter servers, until stopped."""
+    from param_server import client, detour
+    from param_server.aggregation import AggregatorService
+    from shardwalk_core import ranks
+    from shardwalk_core.cluster import Address, Role
+    from shardwalk_core.events import log
+    from shardwalk_core.monitoring import serving_metrics
+    from shardwalk_core.rpc_server import Server
+
+    flags, number = command.Flags(**shared), ranks.server_id(Role.AGGREGATOR, server_id, mode)
+    config = flags.config()
+    network = flags.network(config)
+    cluster = network.cluster
+    member = cluster.server(Role.AGGREGATOR, number)
+    server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
+    command.start_log(config, f"aggregator-{number}")
+    holders = [network.connect(one, client.SERVICE) for one in cluster.of(Role.PARAMETERS)]
+    server.add(detour.SERVICE, AggregatorService(holders, server, number, cluster.lines))
+    with (
+        server.running(),
+        serving_metrics(config, "aggregator", number, lambda: server.usage().figures),
+    ):
+        server.set_ready(True)
+        log.info("Aggregator %d is ready on %s", number, bind or member.address)
+        threading.Event().wait()
+
+
+if __name__ == "__main__":
+    command.run_command(main, "python -m param_server.aggregator")

@@ -1,0 +1,7 @@
+# GIN: an MLP over each node and the sum of its sampled neighbours.
+# Copy this file and name your own edge files. docs/config.md lists every key.
+model: gin
+etype2files:
+  user2click2item: ../toy_data/clicks.tsv
+  user2buy2item: ../toy_data/buys.tsv
+eval: {test: ../toy_data/held_out.tsv, etype: user2buy2item, k: 20}
