@@ -4,13 +4,10 @@ The runs between network namespaces need root, and iproute2.
 """
 
 import contextlib
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 

@@ -43,5 +43,3 @@ def two_hosts(rate: str | None, pinned: bool = True) -> Iterator[list[list[objec
             ["ip", "netns", "exec", n, *(["taskset", "-c", c] if pinned else [])]
             for n, c in zip(names, CORES, strict=True)
         ]
-
-

@@ -12,7 +12,15 @@ import numpy as np
 import psutil
 from datasets import dataset, read_table, write_table
 from generator import Shop
-from measure import cluster, print_header, print_machine, print_row, run_job, shardwalk, write_config
+from measure import (
+    cluster,
+    print_header,
+    print_machine,
+    print_row,
+    run_job,
+    shardwalk,
+    write_config,
+)
 from scoring import Vectors, read_vectors
 
 data_folder = click.argument("data", type=click.Path(exists=True, path_type=Path))
@@ -25,7 +33,9 @@ def main() -> None:
 
 def start(folder: Path, **settings: object) -> subprocess.Popen[bytes]:
     argv = shardwalk("run", "--conf", write_config(folder, **settings), "--json", *cluster(2, 2, 2))
-    return subprocess.Popen(list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return subprocess.Popen(
+        list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
 
 
 def children(run: subprocess.Popen[bytes]) -> dict[str, psutil.Process]:
@@ -47,11 +57,16 @@ def kills(data: Path, model: str) -> None:
             children(run)[victim].send_signal(signal.SIGKILL)
         shaken = json.loads(run.communicate()[0])
     print_header("Run", "Seconds", "Pairs", "Recall@20")
-    for name, seconds, result in (("calm", calm.seconds, calm.result), ("three kills", time.perf_counter() - started, shaken)):
+    for name, seconds, result in (
+        ("calm", calm.seconds, calm.result),
+        ("three kills", time.perf_counter() - started, shaken),
+    ):
         print_row(name, f"{seconds:.0f}", f"{result['pairs']:,}", f"{result['eval']['recall']:.4f}")
 
 
-def recalls(users: Vectors, items: Vectors, train: list[list[str]], test: list[list[str]], wanted: set[str]) -> float:
+def recalls(
+    users: Vectors, items: Vectors, train: list[list[str]], test: list[list[str]], wanted: set[str]
+) -> float:
     """Recall@20 over the wanted users."""
     columns, table = {name: at for at, name in enumerate(items)}, np.stack(list(items.values()))
     seen, held = ({user: [] for user in wanted} for _ in range(2))
@@ -74,25 +89,40 @@ def warm(data: Path, models: tuple[str, ...]) -> None:
     """Yesterday lacked 5% of Gowalla's users and items, and 5% of the other edges."""
     train, test = (read_table(data / f"gowalla/{name}.tsv.gz") for name in ("user2item", "test"))
     random = np.random.default_rng(0)
-    new = {node for node in sorted({node for edge in train for node in edge}) if random.random() < 0.05}
+    new = {
+        node for node in sorted({node for edge in train for node in edge}) if random.random() < 0.05
+    }
     old = [edge for edge in train if not new & set(edge) and random.random() > 0.05]
     users = sorted({user for user, _ in train})
     sample, new_users = set(users[::4]), new & set(users)
-    print_header("Model", "Start", "Seconds of training", "Recall@20", "New users", "With yesterday's items")
+    print_header(
+        "Model", "Start", "Seconds of training", "Recall@20", "New users", "With yesterday's items"
+    )
     for model in models or ("metapath2vec", "lightgcn"):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
 
-            def night(task: str, edges: list[list[str]], folder: Path = folder, **more: str) -> tuple[float, Vectors, Vectors]:
+            def night(
+                task: str, edges: list[list[str]], folder: Path = folder, **more: str
+            ) -> tuple[float, Vectors, Vectors]:
                 files = {"user2item": write_table(folder / "edges.tsv", edges)}
-                tally = run_job(folder, task_name=task, etype2files=files, **more).result["workers"][0]["tally"]
+                tally = run_job(folder, task_name=task, etype2files=files, **more).result[
+                    "workers"
+                ][0]["tally"]
                 seconds = sum(value for key, value in tally.items() if key.endswith("_seconds"))
-                return seconds, *(read_vectors(folder / f"embeddings/{task}/{of}.tsv") for of in ("user", "item"))
+                return seconds, *(
+                    read_vectors(folder / f"embeddings/{task}/{of}.tsv") for of in ("user", "item")
+                )
 
             _, _, old_items = night("shop", old, model=model)
-            nights = {"cold": night("cold", train, model=model), "warm": night("shop", train, model=model, warm_start_from="latest")}
+            nights = {
+                "cold": night("cold", train, model=model),
+                "warm": night("shop", train, model=model, warm_start_from="latest"),
+            }
             for start_from, (seconds, of_users, items) in nights.items():
-                figures = [recalls(of_users, items, train, test, wanted) for wanted in (sample, new_users)]
+                figures = [
+                    recalls(of_users, items, train, test, wanted) for wanted in (sample, new_users)
+                ]
                 # Items that are new since have only today's vectors.
                 figures.append(recalls(of_users, items | old_items, train, test, sample))
                 print_row(model, start_from, f"{seconds:.1f}", *(f"{one:.4f}" for one in figures))

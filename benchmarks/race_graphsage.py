@@ -17,12 +17,30 @@ FAN_OUT, TEMPERATURE, RATE, THREADS = 10, 0.1, 0.02, 2
 @click.option("--batch", default=8192)
 def main(data: Path, peer_python: str, epochs: int, batch: int) -> None:
     files = dataset(data, "gowalla")
-    alike = {"epochs": epochs, "batch_size": batch, "sample_num_list": [FAN_OUT], "threads": THREADS, "temperature": TEMPERATURE, "lr": RATE}
+    alike = {
+        "epochs": epochs,
+        "batch_size": batch,
+        "sample_num_list": [FAN_OUT],
+        "threads": THREADS,
+        "temperature": TEMPERATURE,
+        "lr": RATE,
+    }
     with tempfile.TemporaryDirectory() as name:
         ours = run_job(Path(name), **files, **alike, model="graphsage").result
-        words = [files["etype2files"]["user2item"], files["eval"]["test"], epochs, batch, FAN_OUT, THREADS, TEMPERATURE, RATE]
+        words = [
+            files["etype2files"]["user2item"],
+            files["eval"]["test"],
+            epochs,
+            batch,
+            FAN_OUT,
+            THREADS,
+            TEMPERATURE,
+            RATE,
+        ]
         theirs = timed([peer_python, PEERS / "pyg_graphsage.py", *words], Path(name)).result
-    seconds = sum(value for key, value in ours["workers"][0]["tally"].items() if key.endswith("_seconds"))
+    seconds = sum(
+        value for key, value in ours["workers"][0]["tally"].items() if key.endswith("_seconds")
+    )
     print_machine()
     print_header("System", "Seconds of training", "Recall@20")
     print_row("Shardwalk, with its validation", f"{seconds:.1f}", f"{ours['eval']['recall']:.4f}")

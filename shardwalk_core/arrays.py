@@ -1,5 +1,6 @@
 """Array types, and packed arrays as messages carry them."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,8 +30,8 @@ def padded_width(columns: int) -> int:
     return -(-columns // _native.ROW_ALIGNMENT) * _native.ROW_ALIGNMENT
 
 
-def aligned_zeros(rows: int, width: int) -> Floats:
-    """A table that starts on a cache line."""
-    memory = np.zeros(rows * width + _CACHE_LINE_FLOATS, np.float32)
+def aligned_zeros(rows: int, width: int, make: Callable[..., Floats] = np.zeros) -> Floats:
+    """A table that starts on a cache line. With np.empty for `make`, it is not cleared."""
+    memory = make(rows * width + _CACHE_LINE_FLOATS, np.float32)
     skip = -(memory.ctypes.data // memory.itemsize) % _CACHE_LINE_FLOATS
     return memory[skip : skip + rows * width].reshape(rows, width)

@@ -8,8 +8,9 @@ from collections import Counter
 from pathlib import Path
 
 import click
-from chaos.storm import Storm
 from measure import print_header, print_row
+
+from chaos.storm import Storm
 
 
 @click.command(help=__doc__)
@@ -17,7 +18,9 @@ from measure import print_header, print_row
 @click.option("--seed", default=0)
 def main(faults: int, seed: int) -> None:
     fired, repeats, started = Counter[str](), 0, time.monotonic()
-    for job, (model, epochs) in enumerate(itertools.cycle([("lightgcn", 150), ("metapath2vec", 150)])):
+    for job, (model, epochs) in enumerate(
+        itertools.cycle([("lightgcn", 150), ("metapath2vec", 150)])
+    ):
         # It stays if a check fails.
         folder = Path(tempfile.mkdtemp(prefix="chaos-"))
         with Storm(folder, model, epochs, seed + job) as storm:
@@ -33,7 +36,9 @@ def main(faults: int, seed: int) -> None:
     print_header("Fault", "Fired")
     for fault, count in fired.most_common():
         print_row(fault, count)
-    print(f"\n{fired.total()} faults in {job + 1} jobs and {time.monotonic() - started:.0f} s. {repeats} pushes came twice, and none was applied twice.")
+    print(
+        f"\n{fired.total()} faults in {job + 1} jobs and {time.monotonic() - started:.0f} s. {repeats} pushes came twice, and none was applied twice."
+    )
 
 
 main()

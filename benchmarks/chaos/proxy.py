@@ -43,7 +43,9 @@ class Proxy(grpc.GenericRpcHandler):
         self._channel.close()
 
     def service(self, details: Any) -> Any:
-        return grpc.unary_unary_rpc_method_handler(lambda request, context: self._pass(details.method, request, context))
+        return grpc.unary_unary_rpc_method_handler(
+            lambda request, context: self._pass(details.method, request, context)
+        )
 
     def _pass(self, path: str, request: bytes, context: Any) -> bytes:
         method, fault = path.rpartition("/")[2], ""
@@ -56,7 +58,11 @@ class Proxy(grpc.GenericRpcHandler):
             self.fired.set()
         if time.monotonic() < self._cut_until:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the link is cut")
-        metadata = [(key, value) for key, value in context.invocation_metadata() if key.startswith("shardwalk")]
+        metadata = [
+            (key, value)
+            for key, value in context.invocation_metadata()
+            if key.startswith("shardwalk")
+        ]
         time.sleep(_LATE_SECONDS * (fault == "delayed call"))
         try:
             reply = self._call(path, request, metadata)

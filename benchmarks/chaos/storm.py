@@ -21,7 +21,15 @@ from shardwalk_core.embeddings import read_vectors
 from shardwalk_core.errors import ShardwalkError
 
 # Killing costs seconds, and a fault on the wire does not.
-WEIGHTS = {"kill": 2, "pause": 3, "cut link": 4, "duplicate call": 4, "delayed call": 3, "full disk": 1, "kill in a checkpoint": 1}
+WEIGHTS = {
+    "kill": 2,
+    "pause": 3,
+    "cut link": 4,
+    "duplicate call": 4,
+    "delayed call": 3,
+    "full disk": 1,
+    "kill in a checkpoint": 1,
+}
 HANG_SECONDS = 90
 SERVERS = [("graph_server", 0), ("graph_server", 1), ("param_server", 0), ("param_server", 1)]
 WORKERS = [("trainer", 0), ("trainer", 1)]
@@ -37,13 +45,25 @@ class Storm(contextlib.ExitStack):
         self.fired = Counter[str]()
         files = {"user2click2item": "clicks.tsv", "user2buy2item": "buys.tsv"}
         files = {name: str(BUNDLED / "toy_data" / file) for name, file in files.items()}
-        settings = {"model": model, "etype2files": files, "epochs": epochs, "threads": 1, "save_seconds": 0.5}
+        settings = {
+            "model": model,
+            "etype2files": files,
+            "epochs": epochs,
+            "threads": 1,
+            "save_seconds": 0.5,
+        }
         (folder / "job.yaml").write_text(yaml.safe_dump(settings))
         ports = free_ports(2 * len(SERVERS))
         listed, self._bound = ports[::2], dict(zip(SERVERS, ports[1::2], strict=True))
-        lines = (f"127.0.0.1:{port}{' ps' * (role[0] == 'param_server')}\n" for role, port in zip(SERVERS, listed, strict=True))
+        lines = (
+            f"127.0.0.1:{port}{' ps' * (role[0] == 'param_server')}\n"
+            for role, port in zip(SERVERS, listed, strict=True)
+        )
         (folder / "ip_list.txt").write_text("".join(lines))
-        self.proxies = {role: self.enter_context(contextlib.closing(Proxy(port, self._bound[role]))) for role, port in zip(SERVERS, listed, strict=True)}
+        self.proxies = {
+            role: self.enter_context(contextlib.closing(Proxy(port, self._bound[role])))
+            for role, port in zip(SERVERS, listed, strict=True)
+        }
         self._processes: dict[Role, subprocess.Popen[bytes]] = {}
         self.is_done = False
         self._mend()
@@ -63,7 +83,9 @@ class Storm(contextlib.ExitStack):
         elif fault in ("full disk", "kill in a checkpoint"):
             if not self._break_a_save(on_rows, kills=fault != "full disk"):
                 return
-        elif self._random.random() < 0.5 and not self._fires(self._random.choice(SERVERS[:2]), fault):
+        elif self._random.random() < 0.5 and not self._fires(
+            self._random.choice(SERVERS[:2]), fault
+        ):
             return
         self.fired[fault] += 1
         self._check_checkpoint()
@@ -71,10 +93,23 @@ class Storm(contextlib.ExitStack):
     def finish(self) -> dict[str, int]:
         """Lets the job end, checks it, and gives its count of nodes of each type."""
         self._wait(lambda: False, 10 * HANG_SECONDS)
-        subprocess.run([sys.executable, "-m", "shardwalk", "infer", "--conf", "job.yaml"], cwd=self.folder, check=True, capture_output=True)
-        twice = [key for proxy in self.proxies.values() for key, count in proxy.applied.items() if count > 1]
+        subprocess.run(
+            [sys.executable, "-m", "shardwalk", "infer", "--conf", "job.yaml"],
+            cwd=self.folder,
+            check=True,
+            capture_output=True,
+        )
+        twice = [
+            key
+            for proxy in self.proxies.values()
+            for key, count in proxy.applied.items()
+            if count > 1
+        ]
         assert not twice, f"pushes were applied twice: {twice}"
-        return {name: len(set(read_vectors(self.folder / "embeddings/job", name).ids)) for name in ("user", "item")}
+        return {
+            name: len(set(read_vectors(self.folder / "embeddings/job", name).ids))
+            for name in ("user", "item")
+        }
 
     def _fires(self, role: Role, fault: str) -> bool:
         self.proxies[role].arm(fault)
@@ -122,10 +157,18 @@ class Storm(contextlib.ExitStack):
             if process and process.returncode == 0:
                 self.is_done = True
                 continue
-            assert not process or process.returncode in (1, -signal.SIGKILL), f"{role} exited with {process.returncode}"
-            own = ["--server_id", role[1], "--bind", f"127.0.0.1:{self._bound[role]}"] if role in SERVERS else ["--worker_id", role[1], "--workers", 2]
+            assert not process or process.returncode in (1, -signal.SIGKILL), (
+                f"{role} exited with {process.returncode}"
+            )
+            own = (
+                ["--server_id", role[1], "--bind", f"127.0.0.1:{self._bound[role]}"]
+                if role in SERVERS
+                else ["--worker_id", role[1], "--workers", 2]
+            )
             argv = [sys.executable, "-m", role[0], "--conf", "job.yaml", *map(str, own)]
             quiet = subprocess.DEVNULL
-            self._processes[role] = process = subprocess.Popen(argv, cwd=self.folder, stdout=quiet, stderr=quiet)
+            self._processes[role] = process = subprocess.Popen(
+                argv, cwd=self.folder, stdout=quiet, stderr=quiet
+            )
             self.callback(process.wait)
             self.callback(process.kill)

@@ -28,9 +28,15 @@ table, conv = torch.nn.Embedding(nodes, DIM, sparse=True), SAGEConv(DIM, DIM, bi
 torch.nn.init.normal_(table.weight, std=0.1)
 torch.nn.init.eye_(conv.lin_l.weight)
 torch.nn.init.zeros_(conv.lin_r.weight)
-optimisers = [torch.optim.SparseAdam(table.parameters(), rate, (0.9, 0.99)), torch.optim.Adam(conv.parameters(), rate / 20)]
+optimisers = [
+    torch.optim.SparseAdam(table.parameters(), rate, (0.9, 0.99)),
+    torch.optim.Adam(conv.parameters(), rate / 20),
+]
 steps = epochs * (train.shape[1] // batch)
-schedules = [torch.optim.lr_scheduler.LambdaLR(one, lambda step: min(1, 3 * (1 - step / steps))) for one in optimisers]
+schedules = [
+    torch.optim.lr_scheduler.LambdaLR(one, lambda step: min(1, 3 * (1 - step / steps)))
+    for one in optimisers
+]
 
 
 def encode(wanted: torch.Tensor, sampler: NeighborLoader) -> torch.Tensor:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graph_server.client import Graph
 from shardwalk_core import _native
-from shardwalk_core.arrays import Floats, RowArray
+from shardwalk_core.arrays import Floats, RowArray, aligned_zeros
 from shardwalk_core.machine import instruction_set
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import Relation
@@ -37,7 +37,7 @@ class Sparse:
         return self.native.rows
 
     def times(self, dense: Floats, base: Floats, pool: Pool) -> Floats:
-        result = np.empty((self.rows, dense.shape[1]), np.float32)
+        result = aligned_zeros(self.rows, dense.shape[1], np.empty)
         parts, kernels = 2 * pool.threads, instruction_set()
         if result.size:
             pool.each(
