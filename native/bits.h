@@ -26,6 +26,18 @@ inline uint64_t read_bits(const uint8_t* bytes, uint64_t position, unsigned widt
   return (load_word(bytes + position / 8) >> (position % 8)) & low_mask(width);
 }
 
+#ifdef __x86_64__
+[[gnu::flatten, gnu::target("bmi,bmi2,lzcnt")]] void with_bmi2(const auto& work) { work(); }
+#endif
+
+// Runs a copy of `work` compiled for BMI2 if the CPU has it, where shifts and masks cost far less.
+void with_fast_bits(const auto& work) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("bmi2")) return with_bmi2(work);
+#endif
+  work();
+}
+
 // Appends fields of up to 32 bits, and touches no byte beyond the last one it fills.
 class BitWriter {
  public:

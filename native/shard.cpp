@@ -97,10 +97,12 @@ void Shard::answer(Ask ask, const Questions& questions, uint32_t* answers) const
   const auto& [nodes, directions, arguments] = questions;
   require(directions.size() == nodes.size() && arguments.size() == nodes.size(),
           "the questions' arrays differ in length");
-  if (ask == Ask::kDraw) return draw(questions, answers);
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    answers[i] = has_edge(nodes[i], directions[i], arguments[i]);
-  }
+  with_fast_bits([&] {
+    if (ask == Ask::kDraw) return draw(questions, answers);
+    for (size_t i = 0; i < questions.nodes.size(); ++i) {
+      answers[i] = has_edge(questions.nodes[i], questions.directions[i], questions.arguments[i]);
+    }
+  });
 }
 
 }  // namespace shardwalk

@@ -49,7 +49,7 @@ void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,
     for (float& weight : weights) weight *= scale;
     const int64_t offsets[] = {0, static_cast<int64_t>(neighbours.size())};
     kernels.multiply_sparse({offsets, neighbours.data(), weights.data(), 0, 1,
-                             values[adjacency.first_destination], sums[i], sums[i], sums.columns});
+                             values[adjacency.first_destination], sums[i], 1, sums[i], sums.columns});
   }
 }
 
@@ -78,7 +78,7 @@ SparseMatrix::SparseMatrix(size_t rows, size_t columns, std::span<const uint32_t
 SparseMatrix SparseMatrix::transposed() const {
   std::vector<uint32_t> entry_rows(columns_.size());
   for (uint32_t row = 0; row < rows(); ++row) {
-    std::fill(entry_rows.begin() + offsets_[row], entry_rows.begin() + offsets_[row + 1], row);
+    std::fill(entry_rows.begin() + offsets_[row], entry_rows.begin() + offsets_[row + 1], order_.empty() ? row : order_[row]);
   }
   return {column_count_, rows(), columns_, entry_rows, weights_};
 }
@@ -103,11 +103,51 @@ void SparseMatrix::multiply(Matrix<const float> dense, Matrix<const float> base,
     }
     return low;
   };
-  const size_t begin = cut(part), end = cut(part + 1), based = std::clamp(base.rows, begin, end);
-  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), begin, based,
-                           dense.data, base.data, result.data, width});
-  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), based, end,
-                           dense.data, nullptr, result.data, width});
+  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), cut(part), cut(part + 1),
+                           dense.data, base.data, base.rows, result.data, width,
+                           order_.empty() ? nullptr : order_.data()});
+}
+
+// By label propagation: again and again, each row joins the group with most of its weight.
+std::vector<uint32_t> SparseMatrix::groups() const {
+  constexpr int kRounds = 4;
+  std::vector<uint32_t> groups(rows());
+  std::iota(groups.begin(), groups.end(), 0);
+  std::vector<float> votes(rows());
+  for (int round = 0; round < kRounds; ++round) {
+    for (size_t row = 0; row < rows(); ++row) {
+      const auto first = static_cast<size_t>(offsets_[row]), end = static_cast<size_t>(offsets_[row + 1]);
+      uint32_t best = groups[row];
+      for (size_t i = first; i < end; ++i) {
+        const uint32_t group = groups[columns_[i]];
+        if ((votes[group] += weights_[i]) > votes[best]) best = group;
+      }
+      for (size_t i = first; i < end; ++i) votes[groups[columns_[i]]] = 0;
+      groups[row] = best;
+    }
+  }
+  return groups;
+}
+
+void SparseMatrix::group_rows() {
+  require(rows() == columns() && order_.empty(), "it must be square, and not yet grouped");
+  order_.resize(rows());
+  std::iota(order_.begin(), order_.end(), 0);
+  const std::vector<uint32_t> group_of = groups();
+  std::ranges::stable_sort(order_, {}, [&](uint32_t row) { return group_of[row]; });
+  const auto reordered = [&](const auto& values) {
+    std::remove_cvref_t<decltype(values)> result;
+    result.reserve(values.size());
+    for (uint32_t row : order_) {
+      result.insert(result.end(), values.begin() + offsets_[row], values.begin() + offsets_[row + 1]);
+    }
+    return result;
+  };
+  columns_ = reordered(columns_);
+  weights_ = reordered(weights_);
+  std::vector<int64_t> offsets{0};
+  for (uint32_t row : order_) offsets.push_back(offsets.back() + offsets_[row + 1] - offsets_[row]);
+  offsets_ = std::move(offsets);
 }
 
 RowSet::Slot& RowSet::slot_of(Row row) {

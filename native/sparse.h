@@ -34,13 +34,19 @@ class SparseMatrix {
   size_t rows() const { return offsets_.size() - 1; }
   size_t columns() const { return column_count_; }
   SparseMatrix transposed() const;
+  // For a graph's matrix that is used many times. Rows that share neighbours are then made one
+  // after another, and find those in cache. No product changes.
+  void group_rows();
   // Does one of `parts` equal shares of result = base + this · dense. `base` may have fewer
   // rows than the result, or none.
   void multiply(Matrix<const float> dense, Matrix<const float> base, Matrix<float> result,
                 size_t part, size_t parts, const Kernels& kernels) const;
 
  private:
+  std::vector<uint32_t> groups() const;
+
   size_t column_count_;
+  std::vector<uint32_t> order_;  // Empty, or the row that each stored row is.
   std::vector<int64_t> offsets_;
   std::vector<uint32_t> columns_;
   std::vector<float> weights_;

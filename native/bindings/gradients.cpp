@@ -18,6 +18,7 @@ void bind_gradients(nb::module_& module) {
           "rows"_a, "columns"_a, "entry_rows"_a, "entry_columns"_a, "weights"_a, WithoutGil())
       .def_prop_ro("rows", &SparseMatrix::rows)
       .def_prop_ro("columns", &SparseMatrix::columns)
+      .def("group_rows", &SparseMatrix::group_rows, WithoutGil())
       .def("transposed", &SparseMatrix::transposed, WithoutGil())
       .def(
           "multiply",

@@ -50,7 +50,7 @@ struct Product {
 };
 
 // For rows [begin, end) of a CSR matrix: result = base + matrix · dense. Rows are `width` floats
-// long, which may be any number. `base` may be null.
+// long, which may be any number. `base` has only the first `base_rows`.
 struct SparseProduct {
   const int64_t* offsets;
   const uint32_t* columns;
@@ -58,8 +58,10 @@ struct SparseProduct {
   size_t begin, end;
   const float* dense;
   const float* base;
+  size_t base_rows;
   float* result;
   size_t width;
+  const uint32_t* order = nullptr;  // If set, the matrix's row i makes the result's row order[i].
 };
 
 // scores = exp(scale · scores + shift), in place, for a multiple of kProductColumns of them.

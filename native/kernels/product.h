@@ -7,43 +7,53 @@
 namespace shardwalk {
 namespace {
 
-// A tile of the result stays in 12 registers while the inner dimension goes by.
-constexpr size_t kTileVectors = kProductColumns / kLanes;
-constexpr size_t kTileRows = 12 / kTileVectors;
+// A tile of the result stays in registers while the inner dimension goes by: 24 of AVX-512's 32,
+// or 12 of the other sets' 16.
+constexpr size_t kNarrowVectors = kProductColumns / kLanes;
+constexpr size_t kWideVectors = kLanes == 16 ? 4 : kNarrowVectors;
+constexpr size_t kTileRows = (kLanes == 16 ? 24 : 12) / kWideVectors;
 
-template <size_t kRows>
-void multiply_rows(const Product& job, size_t row) {
+template <size_t kRows, size_t kVectors>
+void multiply_tile(const Product& job, size_t row, size_t column) {
   if constexpr (kRows > 1) {
-    if (job.rows - row < kRows) return multiply_rows<kRows - 1>(job, row);
+    if (job.rows - row < kRows) return multiply_tile<kRows - 1, kVectors>(job, row, column);
   }
   const size_t row_stride = job.left_row_stride, inner_stride = job.left_inner_stride;
-  for (size_t column = 0; column < job.columns; column += kProductColumns) {
-    Floats sums[kRows][kTileVectors] = {};
-    const float *left = job.left + row * row_stride, *right = job.right + column;
-    for (size_t k = job.inner; k > 0; --k, left += inner_stride, right += job.right_stride) {
-      for (size_t r = 0; r < kRows; ++r) {
-        const Floats factor = splat(left[r * row_stride]);
-        for (size_t v = 0; v < kTileVectors; ++v) sums[r][v] += factor * load(right + v * kLanes);
-      }
-    }
-#pragma GCC unroll 12
+  Floats sums[kRows][kVectors] = {};
+  const float *left = job.left + row * row_stride, *right = job.right + column;
+  for (size_t k = job.inner; k > 0; --k, left += inner_stride, right += job.right_stride) {
     for (size_t r = 0; r < kRows; ++r) {
+      const Floats factor = splat(left[r * row_stride]);
+      for (size_t v = 0; v < kVectors; ++v) sums[r][v] += factor * load(right + v * kLanes);
+    }
+  }
+  float* result = job.result + row * job.result_stride + column;
+  const size_t result_stride = job.result_stride;
+  const bool accumulate = job.accumulate;
+#pragma GCC unroll 6
+  for (size_t r = 0; r < kRows; ++r, result += result_stride) {
 #pragma GCC unroll 4
-      for (size_t v = 0; v < kTileVectors; ++v) {
-        float* result = job.result + (row + r) * job.result_stride + column + v * kLanes;
-        store(result, job.accumulate ? load(result) + sums[r][v] : sums[r][v]);
-      }
+    for (size_t v = 0; v < kVectors; ++v) {
+      store(result + v * kLanes, accumulate ? load(result + v * kLanes) + sums[r][v] : sums[r][v]);
     }
   }
 }
 
+// A panel of `right` stays in the first cache while the rows go by.
 void multiply(const Product& job) {
-  for (size_t row = 0; row < job.rows; row += kTileRows) multiply_rows<kTileRows>(job, row);
+  for (size_t column = 0; column < job.columns;) {
+    const bool is_wide = job.columns - column >= kWideVectors * kLanes;
+    for (size_t row = 0; row < job.rows; row += kTileRows) {
+      is_wide ? multiply_tile<kTileRows, kWideVectors>(job, row, column)
+              : multiply_tile<kTileRows, kNarrowVectors>(job, row, column);
+    }
+    column += (is_wide ? kWideVectors : kNarrowVectors) * kLanes;
+  }
 }
 
 // Sums kVectors of a row's columns in registers, then passes on what is left of the row.
 template <size_t kVectors = 8>
-void sum_neighbours(const SparseProduct& job, size_t row, size_t at) {
+void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result, size_t at) {
   constexpr int64_t kAhead = 8;
   const int64_t first = job.offsets[row], end = job.offsets[row + 1],
                 last = job.offsets[job.end] - 1;
@@ -61,25 +71,34 @@ void sum_neighbours(const SparseProduct& job, size_t row, size_t at) {
     }
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) {
-      const size_t place = row * job.width + at + v * kLanes;
-      store(job.result + place, job.base == nullptr ? sums[v] : sums[v] + load(job.base + place));
+      const size_t place = at + v * kLanes;
+      store(result + place, base == nullptr ? sums[v] : sums[v] + load(base + place));
     }
   }
   if constexpr (kVectors > 1) {
-    if (at < job.width) sum_neighbours<kVectors / 2>(job, row, at);
+    if (at < job.width) sum_neighbours<kVectors / 2>(job, row, base, result, at);
   } else {
     for (; at < job.width; ++at) {
-      float sum = job.base == nullptr ? 0 : job.base[row * job.width + at];
+      float sum = base == nullptr ? 0 : base[at];
       for (int64_t edge = first; edge < end; ++edge) {
         sum += job.weights[edge] * job.dense[job.columns[edge] * job.width + at];
       }
-      job.result[row * job.width + at] = sum;
+      result[at] = sum;
     }
   }
 }
 
 void multiply_sparse(const SparseProduct& job) {
-  for (size_t row = job.begin; row < job.end; ++row) sum_neighbours(job, row, 0);
+  for (size_t row = job.begin; row < job.end; ++row) {
+    const size_t made = job.order == nullptr ? row : job.order[row];
+    const float* base = made < job.base_rows ? job.base + made * job.width : nullptr;
+    float* result = job.result + made * job.width;
+    for (size_t at = 0; job.order != nullptr && at < job.width; at += kLineFloats) {
+      __builtin_prefetch(result + at, 1);
+      if (base != nullptr) __builtin_prefetch(base + at);
+    }
+    sum_neighbours(job, row, base, result, 0);
+  }
 }
 
 float exponentiate(float* scores, size_t count, float scale, float shift) {

@@ -2,13 +2,25 @@
 cmake_minimum_required(VERSION 3.20)
 project(shardwalk_native_tests LANGUAGES CXX)
 
-add_compile_options(-O1 -gline-tables-only -fsanitize=address,undefined,fuzzer-no-link
-                    -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
-add_link_options(-fsanitize=address,undefined)
+option(THREADS "ThreadSanitizer, which cannot be combined with the others" OFF)
+add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS)
+if(THREADS)
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
+else()
+  add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 add_subdirectory(.. core)
 
 add_library(test_support STATIC small_graph.cpp)
 target_link_libraries(test_support PUBLIC shardwalk_native)
+
+if(THREADS)
+  add_executable(threads_test threads_test.cpp)
+  target_link_libraries(threads_test PRIVATE test_support)
+  return()
+endif()
 
 file(GLOB TARGETS CONFIGURE_DEPENDS fuzz_*.cpp)
 foreach(source ${TARGETS})

@@ -11,22 +11,13 @@
 #include "../walk.h"
 #include "checks.h"
 #include "small_graph.h"
+#include "table.h"
 
 using namespace shardwalk;
 using tests::SmallGraph;
+using tests::Table;
 
 namespace {
-
-struct Table {
-  Table(size_t rows, size_t columns, uint64_t key = 0, float scale = 0)
-      : values(rows * columns), rows{values.data(), rows, columns, columns} {
-    randomise_rows(this->rows, 0, key, scale);
-  }
-  Matrix<const float> read() const { return {rows.data, rows.rows, rows.columns, rows.stride}; }
-
-  std::vector<float> values;
-  Matrix<float> rows;
-};
 
 bool is_near(double found, double wanted) {
   return std::abs(found - wanted) <= 1e-3 * (1 + std::abs(wanted));

@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <memory>
-#include <thread>
 
 #include "checks.h"
 
@@ -25,15 +24,10 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
   EdgeLog log(Spill(fileno(spill.get())), weighted);
   IdTable table;
   std::vector<EdgeBatch> batches(blocks.size());
-  {
-    std::vector<std::jthread> threads;
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      threads.emplace_back([&, i] {
-        CHECK(parse_edges(blocks[i], 0, format, batches[i]).bad == 0);
-        log.add(batches[i], table, table);
-      });
-    }
-  }
+  on_threads(blocks.size(), [&](size_t i) {
+    CHECK(parse_edges(blocks[i], 0, format, batches[i]).bad == 0);
+    log.add(batches[i], table, table);
+  });
   nodes_ = static_cast<Row>(table.size());
   const auto keep = std::make_unique<bool[]>(nodes_);
   std::fill_n(keep.get(), nodes_, true);
@@ -49,10 +43,10 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
       directions_[1].edges[{to, from}] += weighted ? batch.weights[i] : 1;
     }
   }
-  shard_.emplace(std::vector{pack(log, order.row_of, false), pack(log, order.row_of, true)});
+  shard_.emplace(std::vector{pack(log, order.row_of, false, blocks.size()), pack(log, order.row_of, true, blocks.size())});
 }
 
-Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped) {
+Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped, size_t threads) {
   Arrays& arrays = directions_[flipped];
   std::vector<uint64_t> degrees(nodes_);
   const auto records = log.read(0, log.size());
@@ -69,8 +63,13 @@ Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool
   const File bins = scratch_file();
   Packer packer(Spill(fileno(bins.get())), 0, nodes_, arrays.starts, arrays.bytes, arrays.alias,
                 97);
-  packer.scatter(log, 0, log.size(), flipped, row_of, row_of);
-  for (size_t bin = 0; bin < packer.bins(); ++bin) packer.pack(bin);
+  on_threads(threads, [&](size_t part) {
+    const uint64_t first = log.size() * part / threads, end = log.size() * (part + 1) / threads;
+    packer.scatter(log, first, end - first, flipped, row_of, row_of);
+  });
+  on_threads(threads, [&](size_t part) {
+    for (size_t bin = part; bin < packer.bins(); bin += threads) packer.pack(bin);
+  });
   return {0, 0, nodes_, arrays.starts, arrays.bytes, arrays.alias, arrays.strengths};
 }
 

@@ -2,16 +2,22 @@
 #pragma once
 
 #include <map>
+#include <thread>
 
 #include "../packer.h"
 #include "../shard.h"
 
 namespace shardwalk::tests {
 
+void on_threads(size_t count, const auto& work) {
+  std::vector<std::jthread> threads;
+  for (size_t i = 0; i < count; ++i) threads.emplace_back(work, i);
+}
+
 // It has two directions: 0 as the lines are written, and 1 backwards.
 class SmallGraph {
  public:
-  // Each block is loaded on a thread of its own.
+  // The load has a thread for each block.
   SmallGraph(const std::vector<std::string>& blocks, bool weighted);
   SmallGraph(const SmallGraph&) = delete;
 
@@ -32,7 +38,7 @@ class SmallGraph {
     std::vector<float> strengths;
   };
 
-  Adjacency pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped);
+  Adjacency pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped, size_t threads);
 
   Row nodes_ = 0;
   std::array<Arrays, 2> directions_;
