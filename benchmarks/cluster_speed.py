@@ -19,6 +19,7 @@ from measure import (
     cluster,
     print_header,
     print_machine,
+    print_ratio,
     print_row,
     run_job,
     shardwalk,
@@ -123,10 +124,13 @@ def main(rounds: int, namespaces: bool) -> None:
     alone, shared, *_ = runs.values()
     print_machine()
     print_header("Way", "Seconds", "Speed-up", "Bytes a pair")
+    ratios = {}
     for way, done in runs.items():
-        ratio = statistics.median(a.seconds / b.seconds for a, b in zip(alone, done, strict=True))
+        ratios[way] = ratio = statistics.median(a.seconds / b.seconds for a, b in zip(alone, done, strict=True))
         traffic = done[0].result["wire_bytes"] / done[0].result["pairs"]
         print_row(way, spread([run.seconds for run in done], 0), f"{ratio:.2f}", f"{traffic:.1f}")
+    if namespaces:
+        print_ratio("Two hosts against one", ratios["Two hosts"])
     print()
     print_header("Role, on loopback", "CPU seconds for 1M pairs", "MB sent for 1M pairs")
     for role, (cpu, sent) in costs(shared[0].result).items():

@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,16 +23,20 @@ PEERS = Path(__file__).parent / "peers"
 class Timed:
     seconds: float
     result: dict[str, Any]
+    peak_bytes: int = 0
 
 
 def timed(argv: Sequence[object], folder: Path) -> Timed:
     """Runs a command whose last line of output is a JSON object."""
     started = time.perf_counter()
-    done = subprocess.run([str(word) for word in argv], cwd=folder, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr)
-    return Timed(seconds, json.loads(done.stdout.splitlines()[-1]))
+    with tempfile.TemporaryFile("w+") as errors, subprocess.Popen(list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=errors) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            errors.seek(0)
+            sys.exit(errors.read())
+    return Timed(seconds, json.loads(output.splitlines()[-1]), usage.ru_maxrss << 10)
 
 
 def write_config(folder: Path, **settings: Any) -> Path:
@@ -73,7 +78,12 @@ def print_machine() -> None:
     model = next(
         (line.split(": ")[1] for line in lines if "model name" in line), os.uname().machine
     )
-    print(f"{model}, {allowed_cores()} cores, {instruction_set()} kernels\n")
+    print(f"*{model}, {allowed_cores()} cores, {instruction_set()} kernels*\n")
+
+
+def print_ratio(label: str, ratio: float) -> None:
+    """refresh.py plots these lines."""
+    print(f"\n**{label}: {ratio:,.{2 if ratio < 3 else 1 if ratio < 100 else 0}f} times**")
 
 
 def print_row(*cells: object) -> None:

@@ -11,6 +11,7 @@ from measure import (
     PEERS,
     print_header,
     print_machine,
+    print_ratio,
     print_row,
     run_job,
     shardwalk,
@@ -18,7 +19,9 @@ from measure import (
     timed,
     write_config,
 )
-from scoring import blogcatalog_micro_f1, read_vectors
+from scoring import blogcatalog_micro_f1, peer_vectors, read_vectors
+
+THEIRS = "gensim, its training alone"
 
 
 @click.command(help=__doc__)
@@ -28,9 +31,9 @@ from scoring import blogcatalog_micro_f1, read_vectors
 @click.option("--threads", default=2)
 def main(data: Path, peer_python: str, rounds: int, threads: int) -> None:
     settings = {**dataset(data, "blogcatalog"), **RACE, "neg_num": 5, "threads": threads}
-    seconds: dict[str, list[float]] = {"Shardwalk, whole command": [], "gensim, training": []}
+    ours = {"Shardwalk": [], "Shardwalk, held to AVX2": ["env", "SHARDWALK_KERNELS=avx2"]}
+    seconds: dict[str, list[float]] = {name: [] for name in (*ours, THEIRS)}
     scores: dict[str, list[float]] = {name: [] for name in seconds}
-    ours, theirs = seconds
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for seed in range(rounds):
@@ -38,16 +41,20 @@ def main(data: Path, peer_python: str, rounds: int, threads: int) -> None:
             with (folder / "walks.txt").open("w") as walks:
                 argv = map(str, shardwalk("walk", "--conf", conf))
                 subprocess.run(list(argv), stdout=walks, stderr=subprocess.DEVNULL, check=True)
-            seconds[ours].append(run_job(folder, seed=seed, **settings).seconds)
-            peer = [peer_python, PEERS / "gensim_train.py", "walks.txt", "gensim.tsv", threads]
-            seconds[theirs].append(timed(peer, folder).result["seconds"])
-            for system, file in ((ours, "embeddings/job/user.tsv"), (theirs, "gensim.tsv")):
-                scores[system].append(blogcatalog_micro_f1(data, read_vectors(folder / file)))
+            for system, prefix in ours.items():
+                seconds[system].append(run_job(folder, prefix=prefix, seed=seed, **settings).seconds)
+                scores[system].append(blogcatalog_micro_f1(data, read_vectors(folder / "embeddings/job/user.tsv")))
+            peer = [peer_python, PEERS / "gensim_train.py", "walks.txt", "gensim", threads, RACE["embed_size"], RACE["win_size"]]
+            seconds[THEIRS].append(timed(peer, folder).result["seconds"])
+            names, values = peer_vectors(folder / "gensim")
+            scores[THEIRS].append(blogcatalog_micro_f1(data, dict(zip(names, values, strict=True))))
     print_machine()
     print_header("System", "Seconds", "Micro-F1")
     for system in seconds:
         print_row(system, spread(seconds[system]), spread(scores[system], 3))
-    print(f"\nRatio: {statistics.median(seconds[theirs]) / statistics.median(seconds[ours]):.1f}")
+    for system in ours:
+        ratio = statistics.median(seconds[THEIRS]) / statistics.median(seconds[system])
+        print_ratio(f"DeepWalk against gensim{system.removeprefix('Shardwalk')}", ratio)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 from generator import Shop
-from measure import PEERS, print_header, print_machine, print_row, spread, timed
+from measure import PEERS, print_header, print_machine, print_ratio, print_row, spread, timed
 
 from graph_server.client import Graph
 from shardwalk_core.parallel import Pool, spans
@@ -61,7 +61,8 @@ def main(peer_python: str, edges: int, nodes: int, q: float, rounds: int, thread
         print_row(system, spread(loads), spread(speeds))
         medians.append((statistics.median(loads), statistics.median(speeds)))
     (our_load, our_speed), (their_load, their_speed) = medians
-    print(f"\nRatios: loading {their_load / our_load:.1f}, walks {our_speed / their_speed:.1f}")
+    print_ratio("Loading against GRAPE", their_load / our_load)
+    print_ratio("Walks against GRAPE", our_speed / their_speed)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 from datasets import dataset
-from measure import PEERS, print_header, print_machine, print_row, run_job, timed
+from measure import PEERS, print_header, print_machine, print_ratio, print_row, run_job, timed
 
 FAN_OUT, TEMPERATURE, RATE, THREADS = 10, 0.1, 0.02, 2
 
@@ -45,7 +45,7 @@ def main(data: Path, peer_python: str, epochs: int, batch: int) -> None:
     print_header("System", "Seconds of training", "Recall@20")
     print_row("Shardwalk, with its validation", f"{seconds:.1f}", f"{ours['eval']['recall']:.4f}")
     print_row("PyTorch Geometric", f"{theirs['seconds']:.1f}", f"{theirs['recall']:.4f}")
-    print(f"\nRatio: {theirs['seconds'] / seconds:.1f}")
+    print_ratio("GraphSAGE against PyTorch Geometric", theirs["seconds"] / seconds)
 
 
 if __name__ == "__main__":

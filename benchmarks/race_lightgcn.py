@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 from datasets import dataset
-from measure import PEERS, print_header, print_machine, print_row, run_job, timed
+from measure import PEERS, print_header, print_machine, print_ratio, print_row, run_job, timed
 
 PUBLISHED_RECALL, PUBLISHED_EPOCHS, EDGES, PAPER_BATCH = 0.1824, 879, 810_128, 2048
 
@@ -44,12 +44,13 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
         ("PyTorch Geometric", theirs["seconds"], theirs["recall"], their_step),
     ):
         print_row(system, f"{seconds:.0f}", f"{recall:.4f}", f"{1000 * step:.0f}")
-    needed = theirs["seconds"]
-    if theirs["recall"] < PUBLISHED_RECALL:
+    needed, capped = theirs["seconds"], theirs["recall"] < PUBLISHED_RECALL
+    if capped:
         needed = their_step * PUBLISHED_EPOCHS * EDGES / PAPER_BATCH
-        print(f"\nThe peer was capped. Its {PUBLISHED_EPOCHS} epochs project to {needed:.0f} s.")
+        print(f"\nThe peer was capped. The paper's {PUBLISHED_EPOCHS} epochs project to {needed / 3600:.0f} hours at its speed.")
     gain, by_code = needed / ours.seconds, their_step / our_step
-    print(f"Ratio: {gain:.0f}: {by_code:.1f} from the code, {gain / by_code:.0f} from the loss.")
+    print_ratio(f"LightGCN against PyTorch Geometric{', projected' * capped}", gain)
+    print(f"\nA factor of {by_code:.1f} is the code, and {gain / by_code:.0f} the loss and its large batches.")
 
 
 if __name__ == "__main__":

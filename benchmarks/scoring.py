@@ -68,3 +68,8 @@ def amazon_auc(data: Path, output: Path, part: str) -> float:
         ]
         scores.append(roc_auc_score(*zip(*scored, strict=True)))
     return float(np.mean(scores))
+
+
+def peer_vectors(stem: Path) -> tuple[list[str], np.ndarray]:
+    """The ids and the table, as the scripts in peers/ save them."""
+    return stem.with_suffix(".txt").read_text().split(), np.load(stem.with_suffix(".npy"), "r")

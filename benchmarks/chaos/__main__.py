@@ -37,7 +37,8 @@ def main(faults: int, seed: int) -> None:
     for fault, count in fired.most_common():
         print_row(fault, count)
     print(
-        f"\n{fired.total()} faults in {job + 1} jobs and {time.monotonic() - started:.0f} s. {repeats} pushes came twice, and none was applied twice."
+        f"\n{fired.total()} faults in {job + 1} jobs and {time.monotonic() - started:.0f} s. "
+        f"{repeats} pushes came twice, and none was applied twice."
     )
 
 

@@ -3,19 +3,21 @@
 import json
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 from gensim.models import Word2Vec
 
-walks_path, output_path, threads = sys.argv[1:]
+walks_path, output = sys.argv[1:3]
+threads, dim, window = map(int, sys.argv[3:])
 # corpus_file is gensim's fastest way in, and sample=0 keeps it from dropping frequent nodes.
 model = Word2Vec(
-    vector_size=128, window=10, negative=5, sg=1, min_count=0, sample=0, workers=int(threads)
+    vector_size=dim, window=window, negative=5, sg=1, min_count=0, sample=0, workers=threads
 )
 model.build_vocab(corpus_file=walks_path)
 started = time.perf_counter()
 model.train(corpus_file=walks_path, total_words=model.corpus_total_words, epochs=1)
 seconds = time.perf_counter() - started
-with open(output_path, "w") as output:
-    for node in model.wv.index_to_key:
-        print(node.partition(":")[2], " ".join(map(str, model.wv[node])), sep="\t", file=output)
+np.save(f"{output}.npy", model.wv.vectors)
+Path(f"{output}.txt").write_text("\n".join(n.partition(":")[2] for n in model.wv.index_to_key))
 print(json.dumps({"seconds": seconds}))
