@@ -126,7 +126,9 @@ def main(rounds: int, namespaces: bool) -> None:
     print_header("Way", "Seconds", "Speed-up", "Bytes a pair")
     ratios = {}
     for way, done in runs.items():
-        ratios[way] = ratio = statistics.median(a.seconds / b.seconds for a, b in zip(alone, done, strict=True))
+        ratios[way] = ratio = statistics.median(
+            a.seconds / b.seconds for a, b in zip(alone, done, strict=True)
+        )
         traffic = done[0].result["wire_bytes"] / done[0].result["pairs"]
         print_row(way, spread([run.seconds for run in done], 0), f"{ratio:.2f}", f"{traffic:.1f}")
     if namespaces:

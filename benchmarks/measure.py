@@ -29,7 +29,12 @@ class Timed:
 def timed(argv: Sequence[object], folder: Path) -> Timed:
     """Runs a command whose last line of output is a JSON object."""
     started = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as errors, subprocess.Popen(list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=errors) as process:
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=errors
+        ) as process,
+    ):
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started

@@ -42,9 +42,21 @@ def main(data: Path, peer_python: str, rounds: int, threads: int) -> None:
                 argv = map(str, shardwalk("walk", "--conf", conf))
                 subprocess.run(list(argv), stdout=walks, stderr=subprocess.DEVNULL, check=True)
             for system, prefix in ours.items():
-                seconds[system].append(run_job(folder, prefix=prefix, seed=seed, **settings).seconds)
-                scores[system].append(blogcatalog_micro_f1(data, read_vectors(folder / "embeddings/job/user.tsv")))
-            peer = [peer_python, PEERS / "gensim_train.py", "walks.txt", "gensim", threads, RACE["embed_size"], RACE["win_size"]]
+                seconds[system].append(
+                    run_job(folder, prefix=prefix, seed=seed, **settings).seconds
+                )
+                scores[system].append(
+                    blogcatalog_micro_f1(data, read_vectors(folder / "embeddings/job/user.tsv"))
+                )
+            peer = [
+                peer_python,
+                PEERS / "gensim_train.py",
+                "walks.txt",
+                "gensim",
+                threads,
+                RACE["embed_size"],
+                RACE["win_size"],
+            ]
             seconds[THEIRS].append(timed(peer, folder).result["seconds"])
             names, values = peer_vectors(folder / "gensim")
             scores[THEIRS].append(blogcatalog_micro_f1(data, dict(zip(names, values, strict=True))))

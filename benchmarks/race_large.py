@@ -7,7 +7,16 @@ from pathlib import Path
 import click
 import numpy as np
 from generator import Shop, id_of
-from measure import PEERS, print_header, print_machine, print_ratio, print_row, run_job, shardwalk, timed
+from measure import (
+    PEERS,
+    print_header,
+    print_machine,
+    print_ratio,
+    print_row,
+    run_job,
+    shardwalk,
+    timed,
+)
 from scoring import peer_vectors
 
 from shardwalk_core.embeddings import read_vectors
@@ -38,7 +47,15 @@ def main(peer_python: str, nodes: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         files = {"node2node": str(shop.write(folder / "edges.tsv"))}
-        ours = run_job(folder, model="deepwalk", etype2files=files, embed_size=DIM, threads=THREADS, output_format="npy", **walks)
+        ours = run_job(
+            folder,
+            model="deepwalk",
+            etype2files=files,
+            embed_size=DIM,
+            threads=THREADS,
+            output_format="npy",
+            **walks,
+        )
         vectors = read_vectors(folder / "embeddings/job", "node")
         our_hits = hit_rate(shop, list(vectors.ids), vectors.values)
         with (folder / "walks.txt").open("w") as file:
@@ -46,19 +63,39 @@ def main(peer_python: str, nodes: int) -> None:
             subprocess.run(argv, cwd=folder, stdout=file, stderr=subprocess.DEVNULL, check=True)
         for system, words in {
             "gensim": [PEERS / "gensim_train.py", "walks.txt", "peer", THREADS, DIM, WINDOW],
-            "GRAPE": [PEERS / "grape_train.py", "edges.tsv", "peer", THREADS, DIM, WINDOW, WALK_LEN],
+            "GRAPE": [
+                PEERS / "grape_train.py",
+                "edges.tsv",
+                "peer",
+                THREADS,
+                DIM,
+                WINDOW,
+                WALK_LEN,
+            ],
         }.items():
             run = timed([peer_python, *words], folder)
-            found[system] = (run.seconds, run.result["seconds"], hit_rate(shop, *peer_vectors(folder / "peer")))
+            found[system] = (
+                run.seconds,
+                run.result["seconds"],
+                hit_rate(shop, *peer_vectors(folder / "peer")),
+            )
     tally = ours.result["workers"][0]["tally"]
     training = sum(value for key, value in tally.items() if key.endswith("_seconds"))
     print_machine()
     print_header("System", "Seconds in all", "Seconds of training", "Hits")
-    for system, (whole, seconds, hits) in ({"Shardwalk": (ours.seconds, training, our_hits)} | found).items():
+    for system, (whole, seconds, hits) in (
+        {"Shardwalk": (ours.seconds, training, our_hits)} | found
+    ).items():
         print_row(system, f"{whole:.0f}", f"{seconds:.1f}", f"{hits:.3f}")
     print(f"\nShardwalk trained {ours.result['pairs']:,} pairs on {len(vectors.ids):,} nodes.")
-    print_ratio("Large tables against the faster peer, training", min(one[1] for one in found.values()) / training)
-    print_ratio("Large tables against the faster peer, in all", min(one[0] for one in found.values()) / ours.seconds)
+    print_ratio(
+        "Large tables against the faster peer, training",
+        min(one[1] for one in found.values()) / training,
+    )
+    print_ratio(
+        "Large tables against the faster peer, in all",
+        min(one[0] for one in found.values()) / ours.seconds,
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ def plot(page: str) -> None:
     labels, shown = zip(*_RATIO.findall(page), strict=True)
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardwalk"})
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.35 * len(labels)), layout="constrained")
-    axes.bar_label(axes.barh(labels, [float(one.replace(",", "")) for one in shown]), shown, padding=3)
+    axes.bar_label(
+        axes.barh(labels, [float(one.replace(",", "")) for one in shown]), shown, padding=3
+    )
     axes.set(xscale="log", xlabel="Times as fast")
     axes.set_xlim(left=1)
     axes.invert_yaxis()

@@ -19,7 +19,14 @@ def lists_row(name: str, folder: Path, nodes: dict[str, int]) -> tuple[object, .
     run = timed(argv, folder)
     recall = run.result["index_recall"]
     search = "exact" if recall is None else f"FAISS, recall {recall:.3f}"
-    return name, f"{nodes['user']:,}", f"{nodes['item']:,}", search, f"{run.seconds:.1f}", run.peak_bytes >> 20
+    return (
+        name,
+        f"{nodes['user']:,}",
+        f"{nodes['item']:,}",
+        search,
+        f"{run.seconds:.1f}",
+        run.peak_bytes >> 20,
+    )
 
 
 @click.command(help=__doc__)
@@ -32,14 +39,27 @@ def main(data: Path) -> None:
         folder = Path(scratch)
         for name in ("movietweetings", "gowalla"):
             result = run_job(folder, **dataset(data, name), **SHORT).result
-            users, items = (read_vectors(folder / f"embeddings/job/{of}.tsv") for of in ("user", "item"))
-            seen, answers = (plain.lists_of(row[:2] for row in read_table(data / name / f"{part}.tsv.gz")) for part in ("user2item", "test"))
-            expected = plain.metrics(plain.by_vectors(users, items, seen, 20), answers, 20, len(items))
+            users, items = (
+                read_vectors(folder / f"embeddings/job/{of}.tsv") for of in ("user", "item")
+            )
+            seen, answers = (
+                plain.lists_of(row[:2] for row in read_table(data / name / f"{part}.tsv.gz"))
+                for part in ("user2item", "test")
+            )
+            expected = plain.metrics(
+                plain.by_vectors(users, items, seen, 20), answers, 20, len(items)
+            )
             for scorer, scores in (("`eval`", result["eval"]), ("plain code", expected)):
                 print_row(name, scorer, *(f"{scores[figure]:.6f}" for figure in FIGURES))
         lists.append(lists_row("gowalla", folder, result["nodes"]))
-        files = {"user2item": str(Shop(5_000_000, 20_000, 1_000_000, item_skew=1).write(folder / "edges.tsv"))}
-        result = run_job(folder, etype2files=files, output_format="npy", **SHORT | {"walk_times": 1}).result
+        files = {
+            "user2item": str(
+                Shop(5_000_000, 20_000, 1_000_000, item_skew=1).write(folder / "edges.tsv")
+            )
+        }
+        result = run_job(
+            folder, etype2files=files, output_format="npy", **SHORT | {"walk_times": 1}
+        ).result
         lists.append(lists_row("generated", folder, result["nodes"]))
     print()
     print_header("Top 20 for", "Users", "Items", "Search", "Seconds", "Peak MiB")

@@ -49,7 +49,8 @@ void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,
     for (float& weight : weights) weight *= scale;
     const int64_t offsets[] = {0, static_cast<int64_t>(neighbours.size())};
     kernels.multiply_sparse({offsets, neighbours.data(), weights.data(), 0, 1,
-                             values[adjacency.first_destination], sums[i], 1, sums[i], sums.columns});
+                             values[adjacency.first_destination], sums[i], 1, sums[i],
+                             sums.columns});
   }
 }
 
@@ -78,7 +79,8 @@ SparseMatrix::SparseMatrix(size_t rows, size_t columns, std::span<const uint32_t
 SparseMatrix SparseMatrix::transposed() const {
   std::vector<uint32_t> entry_rows(columns_.size());
   for (uint32_t row = 0; row < rows(); ++row) {
-    std::fill(entry_rows.begin() + offsets_[row], entry_rows.begin() + offsets_[row + 1], order_.empty() ? row : order_[row]);
+    std::fill(entry_rows.begin() + offsets_[row], entry_rows.begin() + offsets_[row + 1],
+              order_.empty() ? row : order_[row]);
   }
   return {column_count_, rows(), columns_, entry_rows, weights_};
 }
@@ -103,8 +105,8 @@ void SparseMatrix::multiply(Matrix<const float> dense, Matrix<const float> base,
     }
     return low;
   };
-  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), cut(part), cut(part + 1),
-                           dense.data, base.data, base.rows, result.data, width,
+  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), cut(part),
+                           cut(part + 1), dense.data, base.data, base.rows, result.data, width,
                            order_.empty() ? nullptr : order_.data()});
 }
 
@@ -116,7 +118,8 @@ std::vector<uint32_t> SparseMatrix::groups() const {
   std::vector<float> votes(rows());
   for (int round = 0; round < kRounds; ++round) {
     for (size_t row = 0; row < rows(); ++row) {
-      const auto first = static_cast<size_t>(offsets_[row]), end = static_cast<size_t>(offsets_[row + 1]);
+      const auto first = static_cast<size_t>(offsets_[row]),
+                 end = static_cast<size_t>(offsets_[row + 1]);
       uint32_t best = groups[row];
       for (size_t i = first; i < end; ++i) {
         const uint32_t group = groups[columns_[i]];
@@ -139,7 +142,8 @@ void SparseMatrix::group_rows() {
     std::remove_cvref_t<decltype(values)> result;
     result.reserve(values.size());
     for (uint32_t row : order_) {
-      result.insert(result.end(), values.begin() + offsets_[row], values.begin() + offsets_[row + 1]);
+      result.insert(result.end(), values.begin() + offsets_[row],
+                    values.begin() + offsets_[row + 1]);
     }
     return result;
   };

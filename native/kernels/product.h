@@ -53,7 +53,8 @@ void multiply(const Product& job) {
 
 // Sums kVectors of a row's columns in registers, then passes on what is left of the row.
 template <size_t kVectors = 8>
-void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result, size_t at) {
+void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result,
+                    size_t at) {
   constexpr int64_t kAhead = 8;
   const int64_t first = job.offsets[row], end = job.offsets[row + 1],
                 last = job.offsets[job.end] - 1;

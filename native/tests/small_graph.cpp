@@ -43,10 +43,12 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
       directions_[1].edges[{to, from}] += weighted ? batch.weights[i] : 1;
     }
   }
-  shard_.emplace(std::vector{pack(log, order.row_of, false, blocks.size()), pack(log, order.row_of, true, blocks.size())});
+  shard_.emplace(std::vector{pack(log, order.row_of, false, blocks.size()),
+                             pack(log, order.row_of, true, blocks.size())});
 }
 
-Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped, size_t threads) {
+Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped,
+                           size_t threads) {
   Arrays& arrays = directions_[flipped];
   std::vector<uint64_t> degrees(nodes_);
   const auto records = log.read(0, log.size());

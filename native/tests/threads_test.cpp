@@ -31,7 +31,8 @@ void walk_and_train(const SmallGraph& graph, const Kernels& kernels) {
   Table inputs(nodes, kDim, 1, 0.1f), outputs(nodes, kDim);
   on_threads(kThreads, [&](size_t thread) {
     CHECK(walk(graph.shard(), plan, 0, nodes, 64).nodes == all.nodes);
-    const SkipGramTask task{block, 0, block.size(), {}, inputs.rows, outputs.rows, sampler, 5, 0.01f, thread};
+    const SkipGramTask task{block,   0, block.size(), {},    inputs.rows, outputs.rows,
+                            sampler, 5, 0.01f,        thread};
     CHECK(train_skip_gram(task, kernels).pairs > 0);
   });
 }
@@ -60,7 +61,8 @@ void step_and_rank(const SmallGraph& graph, const Kernels& kernels) {
     add_neighbour_sums(graph.shard().adjacency(0), own[0], 1, values.read(), sums.rows, kernels);
     apply_adam({0.1f, 0.9f, 1}, own, sums.read(), together.rows, means.rows, squares.rows);
     std::vector<uint32_t> best(each);
-    top_k(sums.read(), values.read(), std::vector<int64_t>(each + 1), {}, {best.data(), each, 1, 1}, kernels);
+    top_k(sums.read(), values.read(), std::vector<int64_t>(each + 1), {}, {best.data(), each, 1, 1},
+          kernels);
   });
   CHECK(together.values != alone.values);
 }

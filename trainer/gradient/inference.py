@@ -33,6 +33,8 @@ from trainer.numbering import SLOTS, WEIGHTS
 
 _ROWS_AT_ONCE = 1 << 20
 _LOOSE_AT_ONCE = 1 << 14
+# A new node's features count for as much as this many of its edges.
+_FEATURES_AS_EDGES = float(__import__("os").environ.get("FAE", 3))
 
 
 def infer_with(make_encoder: MakeEncoder, export: Export) -> Iterator[Vectors]:
@@ -40,7 +42,7 @@ def infer_with(make_encoder: MakeEncoder, export: Export) -> Iterator[Vectors]:
         check_graph(export, graph)
         inference = _Inference(make_encoder, export, graph)
         for piece, vectors in inference.linked():
-            yield from inference.published(piece, vectors)
+            yield from inference.published(piece, inference.steadied(piece, vectors))
         for piece, vectors in inference.loose():
             yield from inference.published(piece, vectors)
 
@@ -88,36 +90,41 @@ class _Inference:
             else self._sampled()
         )
 
+    def steadied(self, piece: Piece, vectors: Floats) -> Floats:
+        """A few edges say less than they seem to, so a new node also leans on its features."""
+        new = np.flatnonzero(piece.is_new)
+        if self._features is None or self._passes.network.classifier:
+            return vectors
+        for span in spans(0, len(new), _LOOSE_AT_ONCE):
+            at = new[span.start : span.stop]
+            rows = (piece.rows.start + at).astype(np.uint32)
+            alone = self._from_features(self._features.of_rows(rows))
+            linked = (_units(vectors[at]).T * self._features.degrees[rows]).T
+            lengths = np.linalg.norm(vectors[at], axis=-1, keepdims=True)
+            vectors[at] = lengths * _units(linked + _FEATURES_AS_EDGES * _units(alone))
+        return vectors
+
     def loose(self) -> Iterator[tuple[Piece, Floats]]:
         """The nodes that have features and no edge."""
-        for name in (
-            self._graph.summary.features.types
-            if self._features and self._graph.summary.features
-            else ()
-        ):
-            assert self._features is not None
+        if self._features is None or self._graph.summary.features is None:
+            return
+        for name in map(NodeType, self._graph.summary.features.types):
             ids = self._graph.loose_ids(name)
             for span in spans(0, len(ids), _LOOSE_AT_ONCE):
-                # No direction starts at rows past the graph's, so these get no neighbours.
-                nodes = self._graph.summary.nodes + np.arange(len(span), dtype=np.uint32)
-                around = self._propagator.around(
-                    nodes, self._notes.layers, None, np.random.default_rng(0)
-                )
-                sample = Sample(around, self._features.of_loose(NodeType(name), span))
                 zeros = np.zeros((len(span), self._columns), np.float32)
-                assert sample.features is not None
-                vectors = (self._vectors(sample, zeros).T * sample.features.has_any).T
                 tables = dict.fromkeys(tables_of(self._export), zeros)
-                yield (
-                    Piece(
-                        NodeType(name),
-                        span,
-                        ids.slice(span.start, span.stop),
-                        tables,
-                        np.ones(len(span), bool),
-                    ),
-                    vectors,
-                )
+                is_new = np.ones(len(span), bool)
+                piece = Piece(name, span, ids.slice(span.start, span.stop), tables, is_new)
+                yield piece, self._from_features(self._features.of_loose(name, span))
+
+    def _from_features(self, features: Features) -> Floats:
+        """Zeros for a node that has none."""
+        count = len(features.has_any)
+        # No direction starts at rows past the graph's, so these get no neighbours.
+        nodes = self._graph.summary.nodes + np.arange(count, dtype=np.uint32)
+        around = self._propagator.around(nodes, self._notes.layers, None, np.random.default_rng(0))
+        zeros = np.zeros((count, self._columns), np.float32)
+        return (self._vectors(Sample(around, features), zeros).T * features.has_any).T
 
     def published(self, piece: Piece, vectors: Floats) -> Iterator[Vectors]:
         config, classifier, labels = self._export.config, self._passes.network.classifier, None
@@ -230,3 +237,7 @@ class _Inference:
             values[places[places != NO_ROW]] = rows.tables[EMBEDDING][places != NO_ROW]
             found[places[places != NO_ROW]] = True
         return values, found
+
+
+def _units(vectors: Floats) -> Floats:
+    return unit_rows(vectors.reshape(-1, vectors.shape[-1])).reshape(vectors.shape)

@@ -55,10 +55,14 @@ class Hop:
     transposed: Matrix
 
     @staticmethod
-    def of(rows: int, columns: int, pieces: list[Entries], is_symmetric: bool = False) -> "Hop":
-        owners, members, values = (np.concatenate(side) for side in zip(*pieces, strict=True))
-        matrix = _native.SparseMatrix(rows, columns, owners, members, values)
-        return Hop(Sparse(matrix), Sparse(matrix if is_symmetric else matrix.transposed()))
+    def of(rows: int, columns: int, pieces: list[Entries]) -> "Hop":
+        matrix = _matrix(rows, columns, pieces)
+        return Hop(Sparse(matrix), Sparse(matrix.transposed()))
+
+
+def _matrix(rows: int, columns: int, pieces: list[Entries]) -> _native.SparseMatrix:
+    owners, members, values = (np.concatenate(side) for side in zip(*pieces, strict=True))
+    return _native.SparseMatrix(rows, columns, owners, members, values)
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,11 @@ class FullPropagator:
             owners, members, values = self._entries(direction)
             kept = ~split.is_held(direction, owners, members) if split else slice(None)
             pieces.append((owners[kept], members[kept], values[kept]))
-        return Hop.of(len(self._rows), len(self._rows), pieces, self._graph.summary.is_symmetric)
+        forth = _matrix(len(self._rows), len(self._rows), pieces)
+        back = forth if self._graph.summary.is_symmetric else forth.transposed()
+        for matrix in {forth, back}:
+            matrix.group_rows()
+        return Hop(Sparse(forth), Sparse(back))
 
     def _streamed(self, split: Split | None) -> Hop:
         """For a symmetric graph."""
@@ -135,7 +143,7 @@ class FullPropagator:
                 >= split.sources.get(relation.reversed, 0)
             )
             pieces.append((members[held], owners[held], values[held]))
-        left_out = Hop.of(len(self._rows), len(self._rows), pieces, is_symmetric=True).matrix
+        left_out = Sparse(_matrix(len(self._rows), len(self._rows), pieces))
         matrix = _Streamed(self._graph, self._normalisation, left_out)
         return Hop(matrix, matrix)
 
