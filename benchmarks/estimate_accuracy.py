@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import click
-from generator import Shop
+import numpy as np
+from generator import Shop, id_of
 from measure import cluster, print_header, print_machine, print_row, shardwalk, timed, write_config
 
 MIB = 1 << 20
 SHORT = {"walk_times": 1, "walk_len": 8, "output_format": "npy"}
-LIGHTGCN = {"model": "lightgcn", "epochs": 2, "output_format": "npy"}
+BRIEF = {"epochs": 2, "output_format": "npy"}
+LIGHTGCN = {**BRIEF, "model": "lightgcn"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Job:
     shape: tuple[int, int, int] | None
     """Graph servers, parameter servers and workers, or None for one process."""
     settings: dict[str, Any] = field(default_factory=dict)
+    features: tuple[int, int] = (0, 0)
+    """Each item's slot values and dense features."""
 
 
 # The calculator's allowances were fitted on other jobs than these.
@@ -34,12 +38,29 @@ JOBS = {
     "sampled": Job(SMALL, (2, 1, 1), LIGHTGCN),
     "bpr": Job(SMALL, (1, 2, 1), {**LIGHTGCN, "loss": "bpr", "embed_size": 96}),
     "full": Job(SMALL, None, {**LIGHTGCN, "propagation": "full"}),
+    "gat": Job(SMALL, (1, 1, 1), {**BRIEF, "model": "gat"}),
+    "gatne": Job(SMALL, None, {**BRIEF, "model": "gatne"}),
+    "features": Job(SMALL, (2, 1, 1), {**BRIEF, "model": "graphsage"}, features=(40, 100)),
 }
+
+
+def write_features(job: Job, path: Path) -> dict[str, Any]:
+    """Gives the config keys that read them."""
+    if not any(job.features):
+        return {}
+    chance, (slots, dense) = np.random.default_rng(0), job.features
+    with path.open("w") as file:
+        for item in id_of(np.arange(job.shop.items, dtype=np.uint64)):
+            tags = ",".join(f"tag:{tag}" for tag in chance.integers(job.shop.items, size=slots))
+            numbers = " ".join(map(str, chance.integers(100, size=dense)))
+            file.write(f"item\t{item}\ts {tags}\tf {numbers}\n")
+    return {"ntype2files": {"item": str(path)}, "slots": ["tag"], "dense_features": True}
 
 
 def compare(job: Job, edges: Path, folder: Path) -> dict[str, tuple[int, int]]:
     """Each role's estimate, and the peak of its largest process."""
-    conf = write_config(folder, etype2files={"user2item": str(edges)}, **job.settings)
+    settings = job.settings | write_features(job, folder / "items.tsv")
+    conf = write_config(folder, etype2files={"user2item": str(edges)}, **settings)
     flags = ["--conf", conf, "--json", *(cluster(*job.shape) if job.shape else [])]
     said = timed(shardwalk("estimate", *flags), folder).result
     used = timed(shardwalk("run", *flags), folder).result

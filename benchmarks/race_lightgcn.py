@@ -48,12 +48,14 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
     if capped:
         needed = their_step * PUBLISHED_EPOCHS * EDGES / PAPER_BATCH
         print(
-            f"\nThe peer was capped. The paper's {PUBLISHED_EPOCHS} epochs project to {needed / 3600:.0f} hours at its speed."
+            f"\nThe peer was capped. The paper's {PUBLISHED_EPOCHS} epochs project to "
+            f"{needed / 3600:.0f} hours at its speed."
         )
     gain, by_code = needed / ours.seconds, their_step / our_step
     print_ratio(f"LightGCN against PyTorch Geometric{', projected' * capped}", gain)
     print(
-        f"\nA factor of {by_code:.1f} is the code, and {gain / by_code:.0f} the loss and its large batches."
+        f"\nA factor of {by_code:.1f} is the code, "
+        f"and {gain / by_code:.0f} the loss and its large batches."
     )
 
 

@@ -1,7 +1,7 @@
 """Projects a graph's size from the start of each of its sources."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,15 +11,17 @@ from graph_server.sources import EdgeSource, Inputs
 from shardwalk_core import _native
 from shardwalk_core.arrays import RowArray
 from shardwalk_core.errors import UserError
-from shardwalk_core.graph_size import Degrees, GraphSize, RelationSize
+from shardwalk_core.graph_size import Degrees, FeatureSize, GraphSize, RelationSize
 from shardwalk_core.machine import allowed_memory, memory_status
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import NodeType, Relation
+from shardwalk_core.settings import Config
 
 THOROUGH_EDGES = 30_000_000
 # A survey's id takes up to 150 bytes, and its tables may have a third of the memory that is left.
 _MEMORY_PER_ID = 450
 _COUNT_EVERY = 1 << 20
+_MOST_FEATURES = 5_000_000
 
 Counts = NDArray[np.int64]
 
@@ -118,6 +120,26 @@ def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = 
     }
     size = GraphSize(types, relations, symmetry, *id_lengths(tables, types))
     return Survey(size, sum(sample.edges for sample in samples.values()))
+
+
+def survey_features(sources: Collection[EdgeSource], config: Config) -> FeatureSize:
+    vocabulary, met = _native.IdTable(), _End()
+    entries = dense_values = 0.0
+    for source in sources:
+        size = slots = numbers = 0
+        for batch_size, make in source.batches():
+            _, values, _, dense, _, _ = make().features(
+                config.slots, config.dense_features, vocabulary
+            )
+            size, slots, numbers = size + batch_size, slots + len(values), numbers + len(dense)
+            met.waiting.append(values)
+            if size and slots + numbers > _MOST_FEATURES:
+                slots, numbers = slots * source.size // size, numbers * source.size // size
+                break
+        entries, dense_values = entries + slots, dense_values + numbers
+    met.count()
+    distinct = met.nodes(int(met.lines.sum()) / max(1, entries))
+    return FeatureSize(round(entries), round(distinct), round(dense_values))
 
 
 def id_lengths(

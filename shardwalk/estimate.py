@@ -8,7 +8,7 @@ from typing import get_args
 
 from graph_server.admission import second_worker
 from graph_server.sources import inputs_of
-from graph_server.survey import survey
+from graph_server.survey import survey, survey_features
 from shardwalk.estimate_result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
 from shardwalk.machines import Layout, listed_machines, smallest_layout
 from shardwalk_core._native import NO_ROW
@@ -151,11 +151,13 @@ def _deployment(
 
 
 def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
+    inputs = inputs_of(config, whole=True)
     with Pool(config.threads or allowed_cores()) as pool:
-        found = survey(inputs_of(config, whole=True), config.symmetry, pool, most_edges)
-    if found.edges_read == found.size.edges:
-        return found.size, "Counted in the files."
-    return found.size, (
+        found = survey(inputs, config.symmetry, pool, most_edges)
+    size = replace(found.size, features=survey_features(inputs.features.values(), config))
+    if found.edges_read == size.edges:
+        return size, "Counted in the files."
+    return size, (
         f"Projected from the first {count_text(found.edges_read)} edges. "
         "Nodes are the least sure: pass --nodes if you know them."
     )

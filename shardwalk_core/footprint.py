@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwalk_core import sizing
-from shardwalk_core.graph_size import DirectionSize, GraphSize, feeds_of
+from shardwalk_core.graph_size import DirectionSize, FeatureSize, GraphSize, feeds_of
 
 MIB = 1 << 20
 # Python, numpy and our own modules. A process that uses the network also has gRPC.
@@ -13,6 +13,7 @@ _READER_BYTES = 7 * MIB
 _LIST_START_BYTES, _ALIAS_BYTES = 16, 8
 # An id table's 16-byte slots are between a third and a half full.
 _ID_TABLE_BYTES = 40
+_SLOT_VALUE_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class ShardFootprint:
 
     @property
     def resident(self) -> int:
-        return self.node_data if self.mapped else self.at_rest
+        return self._features + (self.node_data if self.mapped else self.at_rest)
 
     @property
     def loading(self) -> int:
-        return max(self.reading, self._numbering, self.resident + self._packing)
+        last_stages = self.resident + max(self._packing, self._reading_features)
+        return max(self.reading, self._numbering, last_stages)
 
     @property
     def spill(self) -> int:
@@ -74,6 +76,22 @@ class ShardFootprint:
         hub = max(one.largest_degree for one in graph.directions.values())
         hub_share = hub / max(1, graph.stored_edges)
         return min(1.0, max(1 / self.servers + hub_share / 2, hub_share))
+
+    @property
+    def _features(self) -> int:
+        size = self.graph.features
+        owned = 4 * size.slot_entries + 2 * size.dense_values
+        return round(owned / self.servers) + _SLOT_VALUE_BYTES * size.slot_values
+
+    @property
+    def _reading_features(self) -> int:
+        """Lines come in any order, so all are held and then sorted by node."""
+        size = self.graph.features
+        if size == FeatureSize():
+            return 0
+        owned = 32 * size.slot_entries + 4 * size.dense_values
+        indexes = _ID_TABLE_BYTES * (self.graph.nodes + size.slot_values)
+        return round(owned / self.servers) + indexes + self.threads * _READER_BYTES
 
     @property
     def _tables(self) -> float:

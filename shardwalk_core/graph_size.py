@@ -49,6 +49,31 @@ class DirectionSize:
 
 
 @dataclass(frozen=True)
+class FeatureSize:
+    """Totals over all nodes."""
+
+    slot_entries: int = 0
+    slot_values: int = 0
+    """The distinct ones, each of which has a row."""
+    dense_values: int = 0
+
+    @staticmethod
+    def of(summary: GraphSummary) -> "FeatureSize":
+        if summary.features is None:
+            return FeatureSize()
+        types = summary.features.types
+        return FeatureSize(
+            sum(one.slot_entries for one in types.values()),
+            summary.features.slot_values,
+            sum(len(one.means) * summary.type(NodeType(name)).count for name, one in types.items()),
+        )
+
+    def scaled(self, factor: float) -> "FeatureSize":
+        entries, dense = round(self.slot_entries * factor), round(self.dense_values * factor)
+        return FeatureSize(entries, min(entries, self.slot_values), dense)
+
+
+@dataclass(frozen=True)
 class GraphSize:
     types: dict[NodeType, int]
     relations: dict[Relation, RelationSize]
@@ -57,6 +82,7 @@ class GraphSize:
     """The mean, in bytes of text."""
     text_ids: float = 0.0
     """The share of the ids that are not plain integers."""
+    features: FeatureSize = FeatureSize()
 
     @staticmethod
     def of(summary: GraphSummary, id_length: float) -> "GraphSize":
@@ -66,6 +92,7 @@ class GraphSize:
             {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
             sum(one.edges for one in summary.directions) > summary.edges,
             id_length,
+            features=FeatureSize.of(summary),
         )
 
     @property
@@ -105,6 +132,7 @@ class GraphSize:
                 relation: replace(one, edges=max(1, one.edges * edges // self.edges))
                 for relation, one in self.relations.items()
             },
+            features=self.features.scaled(nodes / self.nodes),
         )
 
     def at_least(self, types: dict[NodeType, int], edges: dict[Relation, int]) -> "GraphSize":

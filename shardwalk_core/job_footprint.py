@@ -97,16 +97,20 @@ class JobFootprint:
         working = alone.shard.resident + max(training, alone.exporting)
         return round(PROCESS_BYTES + max(alone.shard.loading, working))
 
+    @property
+    def rows(self) -> int:
+        return self.graph.nodes + self.graph.features.slot_values
+
     def tables(self, servers: int) -> float:
         """One server's rows, and their ids."""
         row = 4 * sizing.row_floats(self.config, padded=True)
-        return math.ceil(self.graph.nodes / servers) * (row + self.graph.id_length + 8)
+        return math.ceil(self.rows / servers) * (row + self.graph.id_length + 8)
 
     @property
     def parts(self) -> float:
         """To write or read a checkpoint: three copies of a part, and what lingers of the last."""
         own = self.checkpoint / max(1, self.on.param_servers)
-        of_a_type = self.checkpoint * max(self.graph.types.values()) / self.graph.nodes
+        of_a_type = self.checkpoint * max(self.graph.types.values()) / self.rows
         part = min(PART_BYTES, own, of_a_type)
         return 3 * part + min(1.5 * part, own - part)
 
@@ -131,7 +135,7 @@ class JobFootprint:
     @property
     def checkpoint(self) -> int:
         row = 4 * sizing.row_floats(self.config, padded=False)
-        return round(self.graph.nodes * (row + self.graph.id_length + 8))
+        return round(self.rows * (row + self.graph.id_length + 8))
 
     @property
     def checkpoints_at_once(self) -> int:

@@ -233,9 +233,13 @@ def test_a_new_item_gets_a_vector_from_its_features_and_from_its_edges(model, ki
             model=model, epochs=6, sample_num_list=[5] * (model != "lightgcn"), **featured(kind)
         )
     )
-    infer(nodes=["item=" + write_edges("fresh.tsv", node_lines(NEW, kind))])
+    nodes = ["item=" + write_edges("fresh.tsv", node_lines(NEW, kind))]
+    infer(nodes=nodes)
     assert new_items_hit_rate() > 0.9
     infer(edges=[f"user2click2item={new_edges()}"])
+    assert new_items_hit_rate() > 0.9
+    misleading = write_edges("stray.tsv", [(f"u{(item + 1) % 480}", item) for item in NEW])
+    infer(nodes=nodes, edges=[f"user2click2item={misleading}"])
     assert new_items_hit_rate() > 0.9
 
 

@@ -26,9 +26,10 @@ from graph_server import room
 from graph_server.holder import Holder
 from graph_server.sources import Inputs, inputs_of
 from graph_server.survey import survey
-from shardwalk.estimate import estimate
+from shardwalk.estimate import estimate, graph_size
 from shardwalk_core import machine
 from shardwalk_core.errors import UserError
+from shardwalk_core.graph_size import FeatureSize
 from shardwalk_core.parallel import Pool
 from shardwalk_core.schema import Relation
 from shardwalk_core.settings import Model
@@ -104,6 +105,25 @@ def test_a_proposed_list_is_valid_and_fits(model, memory):
     assert peaks == sorted(one.peak_bytes for one in proposal.machines)
     assert peaks[-1] <= memory
     assert sum(peaks) == again.total_bytes > (len(peaks) - 1) * memory / 2
+
+
+def test_features_and_neural_layers_are_counted():
+    edges = write_edges("edges.tsv", [(n % 500, n) for n in range(20_000)])
+    lines = [("item", n, f"s tag:{n},tag:{n % 7}x", "f 1 2 3") for n in range(20_000)]
+    plain = {"etype2files": {"user2item": edges}, "model": "lightgcn"}
+    features = {"ntype2files": {"item": write_edges("nodes.tsv", lines)}, "slots": ["tag"]}
+    config = config_of(**plain, **features, dense_features=True)
+    size, _ = graph_size(config, from_files=True)
+    assert (
+        size.features == Holder(config).load().size.features == FeatureSize(40_000, 20_007, 60_000)
+    )
+    bare, layered, featured = (
+        estimate(conf=str(write_config(**plain | more)))
+        for more in ({}, {"model": "gin"}, {"model": "gin", **features})
+    )
+    assert bare.worker.peak_bytes < layered.worker.peak_bytes < featured.worker.peak_bytes
+    assert bare.infer.peak_bytes + 200 * MIB < layered.infer.peak_bytes
+    assert featured.param_server.peak_bytes - layered.param_server.peak_bytes > 20_007 * 64 * 16
 
 
 def test_machines_that_are_too_small_are_said_to_be():

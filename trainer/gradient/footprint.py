@@ -9,7 +9,7 @@ from shardwalk_core.arrays import MESSAGE_BYTES
 from shardwalk_core.footprint import MIB
 from shardwalk_core.job_footprint import JobFootprint
 from trainer.gradient.positives import GROUP_PAIRS
-from trainer.gradient.recipe import Recipe
+from trainer.gradient.recipe import CAREFUL, SMOOTHING_MODELS, Recipe, infer_step
 from trainer.gradient.schedule import FIRST_GUESS_EPOCHS
 from trainer.gradient.split import MOST_SOURCES
 from trainer.gradient.validation import MOST_CANDIDATES
@@ -18,7 +18,17 @@ from trainer.gradient.validation import MOST_CANDIDATES
 _TORCH_BYTES = 325 * MIB
 # Of one core, at 64 columns.
 _NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 5000, 20, 500
-_ENTRY_BYTES = 40
+_ENTRY_BYTES, _ATTENTION_BYTES = 40, 100
+# Rows that an encoder holds for each node of each layer. A user's own is taken to be like GIN.
+_ACTIVATIONS = {
+    "graphsage": 4,
+    "gat": 4,
+    "gin": 10,
+    "gatne": 12,
+    "custom": 10,
+    "decoupled_gcn": 4,
+    "decoupled_gat": 6,
+}
 
 
 class GradientFootprint(JobFootprint):
@@ -36,22 +46,26 @@ class GradientFootprint(JobFootprint):
         by_node = 28 * graph.nodes
         batch = self._batch_nodes * self._row
         if recipe.is_full:
-            return (
-                _TORCH_BYTES
-                + by_node
-                + batch
-                + _ENTRY_BYTES * graph.stored_edges
-                + 10 * graph.nodes * self._row
-            )
-        step = batch + self._row * (5 * self._distinct(self._batch_nodes) + 4 * self._step_rows)
+            tables = (10 * graph.nodes + self._activations * graph.nodes) * self._row
+            whole = _ENTRY_BYTES * graph.stored_edges + tables + self._features(graph.nodes)
+            return _TORCH_BYTES + by_node + batch + whole
+        asked = self._distinct(self._batch_nodes)
+        step = batch + self._row * (5 * asked + 4 * self._step_rows)
+        step += self._encoding(asked) + 2 * self._features(self._step_rows)
         judged = self._distinct(MOST_SOURCES + MOST_CANDIDATES)
-        rows, entries = self._reach(judged, 3)
-        validation = self._row * (rows + 3 * judged) + _ENTRY_BYTES * entries
-        return _TORCH_BYTES + by_node + max(step, validation)
+        return _TORCH_BYTES + by_node + max(step, self._scoring(judged))
 
     @property
     def exporting(self) -> float:
-        return self.parts + 2.5 * self._slice + 12 * self.graph.nodes
+        nodes, config = self.graph.nodes, self.config
+        smoothing = self.parts + 2.5 * self._slice + 12 * nodes
+        if config.model == "lightgcn" and not config.has_features:
+            return smoothing
+        at_once = min(nodes, infer_step(self._recipe.fan_outs, self._recipe.layers))
+        slots = self.graph.features.slot_values * self._row
+        if config.model in SMOOTHING_MODELS:
+            return _TORCH_BYTES + slots + smoothing + self._features(at_once)
+        return _TORCH_BYTES + slots + self.parts + 28 * nodes + self._scoring(at_once)
 
     @property
     def train_nanoseconds(self) -> float:
@@ -108,11 +122,45 @@ class GradientFootprint(JobFootprint):
             return self.graph.nodes
         return self._reach(self._distinct(self._batch_nodes))[0]
 
-    def _reach(self, rows: float, first_factor: int = 1) -> tuple[float, float]:
+    @property
+    def _activations(self) -> int:
+        return _ACTIVATIONS.get(self.config.model, 0)
+
+    def _encoding(self, asked: float) -> float:
+        """What neural layers keep for the backward pass."""
+        if self.config.model in SMOOTHING_MODELS:
+            return self._activations * self._row * self._reach(asked)[0]
+        inner = sum(self._reach(asked, layers=n)[0] for n in range(self._recipe.layers))
+        draws = self._reach(asked)[1] * (_ATTENTION_BYTES if self.config.model == "gat" else 0)
+        return self._activations * self._row * inner + draws
+
+    def _scoring(self, asked: float) -> float:
+        """A forward pass, as validation and infer make."""
+        rows, entries = self._reach(asked, CAREFUL)
+        attention = _ATTENTION_BYTES if self.config.model == "gat" else 0
+        layers = self._row * asked * self._activations / 2 + attention * entries
+        return (
+            self._row * (rows + 3 * asked) + _ENTRY_BYTES * entries + layers + self._features(rows)
+        )
+
+    def _features(self, rows: float) -> float:
+        size, share = self.graph.features, rows / self.graph.nodes
+        entries = size.slot_entries * share
+        slots = _drawn(entries, size.slot_values) if size.slot_values else 0
+        inputs = 2 * rows * self.config.has_features
+        return (
+            _ENTRY_BYTES * entries
+            + 8 * size.dense_values * share
+            + self._row * (inputs + 2 * slots)
+        )
+
+    def _reach(
+        self, rows: float, first_factor: int = 1, layers: int | None = None
+    ) -> tuple[float, float]:
         """The rows that a sample around so many nodes takes in, and its draws."""
         graph, fan_outs, draws = self.graph, self._recipe.fan_outs, 0.0
         directions = sum(one.sources for one in graph.directions.values()) / graph.nodes
-        for layer in range(self._recipe.layers):
+        for layer in range(self._recipe.layers if layers is None else layers):
             fan_out = fan_outs[min(layer, len(fan_outs) - 1)] * (1 if layer else first_factor)
             draws += rows * directions * fan_out
             # Draws repeat once they near a node's degree.

@@ -1,6 +1,5 @@
 """Runs a trained network over a whole graph, for infer."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,12 +25,11 @@ from trainer.gradient.network import MakeEncoder, Shape, Smoother
 from trainer.gradient.normalisation import Normalisation
 from trainer.gradient.passes import Passes, Sample, main_vectors
 from trainer.gradient.propagators import FullPropagator
-from trainer.gradient.recipe import fan_outs_of
-from trainer.gradient.sampling import CAREFUL, Sampling, sampled_for
+from trainer.gradient.recipe import fan_outs_of, infer_step
+from trainer.gradient.sampling import Sampling, sampled_for
 from trainer.gradient.tables import EMBEDDING
 from trainer.numbering import SLOTS, WEIGHTS
 
-_ROWS_AT_ONCE = 1 << 20
 _LOOSE_AT_ONCE = 1 << 14
 # A new node's features count for as much as this many of its edges.
 _FEATURES_AS_EDGES = float(__import__("os").environ.get("FAE", 3))
@@ -170,8 +168,7 @@ class _Inference:
         graph, layers, fan_outs = self._graph, self._notes.layers, fan_outs_of(self._export.config)
         tables, is_new = self._export.placed(graph, tables_of(self._export))
         sampling = Sampling(self._propagator, self._features)
-        reach = math.prod(1 + fan_outs[min(layer, len(fan_outs) - 1)] for layer in range(layers))
-        step = max(1, _ROWS_AT_ONCE // (CAREFUL * reach))
+        step = infer_step(fan_outs, layers)
 
         def encode(nodes: RowArray) -> Floats:
             sample = sampling.around(nodes, self._notes, None, np.random.default_rng(int(nodes[0])))

@@ -16,7 +16,9 @@ _FEWEST_EPOCH_PAIRS = 16 * GROUP_PAIRS
 # Full propagation costs the same for any batch, so steps are few and large.
 _STEPS_PER_EPOCH = 24
 _MOST_FULL_PAIRS, _MOST_SAMPLED_PAIRS = 1 << 20, 1 << 16
-_MOST_SAMPLED_ROWS = 1 << 22
+_MOST_SAMPLED_ROWS, _MOST_INFER_ROWS = 1 << 22, 1 << 20
+# Scoring and infer look at this many times the neighbours that training does.
+CAREFUL = 3
 FULL_LAYERS, FAN_OUT = 3, 10
 _FAN_OUTS = [FAN_OUT, 5]
 _LABEL_LAYERS, _LABEL_STEPS_PER_EPOCH = 10, 20
@@ -64,7 +66,7 @@ class Recipe:
         layers = full_layers if is_full or asked is not None else 1 + config.has_features
         most = _MOST_FULL_PAIRS
         if not is_full:
-            reach = 3 * math.prod(1 + fan_outs[min(i, len(fan_outs) - 1)] for i in range(layers))
+            reach = 3 * _reach(fan_outs, layers)
             crowded = summary.nodes > _MOST_SAMPLED_ROWS
             most = min(_MOST_SAMPLED_PAIRS, _MOST_SAMPLED_ROWS // reach if crowded else most)
         batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // _STEPS_PER_EPOCH))
@@ -98,6 +100,15 @@ class Recipe:
 def fan_outs_of(config: Config) -> list[int]:
     """The last serves for any further layers."""
     return config.sample_num_list or _FAN_OUTS
+
+
+def infer_step(fan_outs: list[int], layers: int) -> int:
+    """The nodes that a sampled infer takes at a time."""
+    return max(1, _MOST_INFER_ROWS // (CAREFUL * _reach(fan_outs, layers)))
+
+
+def _reach(fan_outs: list[int], layers: int) -> int:
+    return math.prod(1 + fan_outs[min(layer, len(fan_outs) - 1)] for layer in range(layers))
 
 
 def full_bytes(summary: GraphSummary, columns: int, team: int, streams: bool = False) -> int:

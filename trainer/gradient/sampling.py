@@ -11,11 +11,9 @@ from trainer.gradient.network import Smoother
 from trainer.gradient.normalisation import Normalisation
 from trainer.gradient.passes import Passes, Sample
 from trainer.gradient.propagators import Propagator, SampledPropagator
+from trainer.gradient.recipe import CAREFUL
 from trainer.gradient.schedule import Notes
 from trainer.gradient.split import Split
-
-# Scoring and infer look at this many times the neighbours that training does.
-CAREFUL = 3
 
 
 def sampled_for(

@@ -1,0 +1,119 @@
+"""Where each main job's time goes, and how near its hot part comes to this machine's limit."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+import numpy as np
+from datasets import RACE, dataset
+from generator import Shop
+from measure import (
+    Timed,
+    cluster,
+    print_header,
+    print_machine,
+    print_row,
+    run_job,
+    shardwalk,
+    timed,
+)
+
+from graph_server.client import Graph
+from shardwalk_core.machine import allowed_cores
+from shardwalk_core.parallel import Pool
+from shardwalk_core.settings import Config
+
+DIM, NEGATIVES, SOFTMAX_NEGATIVES, PAIRS_SHARING = 64, 5, 512, 16
+GOWALLA_STORED_EDGES, LAYERS, STEPS_PER_EPOCH, EPOCHS = 2 * 810_128, 3, 24, 4
+
+
+def fastest(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(3):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def machine_limits(folder: Path) -> dict[str, float]:
+    """Operations or bytes a second, on all cores."""
+    square, cores = np.ones((3072, 3072), np.float32), allowed_cores()
+    source, target = np.ones((2, cores, 1 << 29), np.uint8)
+
+    def write() -> None:
+        with (folder / "written").open("wb") as file:
+            file.write(source[0])
+            os.fsync(file.fileno())
+
+    with Pool(cores) as pool:
+        copying = fastest(
+            lambda: pool.each(lambda n: np.copyto(target[n], source[n]), range(cores))
+        )
+    return {
+        "arithmetic": 2 * len(square) ** 3 / fastest(lambda: square @ square),
+        "memory": 2 * source.nbytes / copying,
+        "disk": source[0].nbytes / fastest(write),
+    }
+
+
+@click.command(help=__doc__)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+def main(data: Path) -> None:
+    def show(job: str, seconds: float, hot: float, waiting: float, bound: str, work: float) -> None:
+        stages = (f"{one:.1f}" for one in (hot, waiting, seconds - hot - waiting))
+        print_row(job, *stages, bound, f"{work / hot / limits[bound]:.0%}")
+
+    def show_run(job: str, run: Timed, bound: str, per_pair: float, more: float = 0) -> None:
+        tallies = [worker["tally"] for worker in run.result["workers"]]
+        hot, *waits = (
+            np.mean([tally[f"{stage}_seconds"] for tally in tallies])
+            for stage in ("arithmetic", "sampling", "transfer", "idle")
+        )
+        show(job, run.seconds, hot, sum(waits), bound, per_pair * run.result["pairs"] + more)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        limits = machine_limits(folder)
+        print_machine()
+        print_header("Job", "Hot part, s", "Waiting, s", "The rest, s", "Limit", "Our share")
+        # A score and its two gradients each take a multiply and an add for each column.
+        race, flops = dataset(data, "blogcatalog") | RACE, 6 * RACE["embed_size"] * (1 + NEGATIVES)
+        show_run("Skip-gram, in cache", run_job(folder, **race), "arithmetic", flops)
+        run = run_job(folder, *cluster(2, 2, 2), **race)
+        show_run("The same on 2 + 2 + 2 processes", run, "arithmetic", flops)
+
+        gowalla = {"etype2files": dataset(data, "gowalla")["etype2files"], "model": "lightgcn"}
+        softmax = 6 * DIM * SOFTMAX_NEGATIVES
+        sparse = 4 * DIM * GOWALLA_STORED_EDGES * LAYERS * STEPS_PER_EPOCH * EPOCHS
+        for propagation, more in (("full", sparse), ("sampled", 0)):
+            run = run_job(folder, **gowalla, epochs=EPOCHS, propagation=propagation)
+            show_run(f"LightGCN, {propagation}", run, "arithmetic", softmax, more)
+
+        edges = Shop(20_000_000, 5_000_000, 5_000_000).write(folder / "edges.tsv")
+        large = {"model": "deepwalk", "etype2files": {"node2node": str(edges)}}
+        run = run_job(folder, **large, walk_times=1, walk_len=10, win_size=2, output_format="npy")
+        # A node has about three pairs. Its two rows, and the negatives', are read and written.
+        rows = 2 / 3 + NEGATIVES / PAIRS_SHARING
+        show_run("Skip-gram, 5M nodes", run, "memory", 2 * 4 * DIM * rows)
+
+        started = time.perf_counter()
+        Graph.load(Config(**large))
+        seconds = time.perf_counter() - started
+        show("Loading its edges", seconds, seconds, 0, "memory", edges.stat().st_size)
+        for form in ("npy", "tsv"):
+            argv = shardwalk("infer", "--conf", "job.yaml", f"--set=output_format={form}", "--json")
+            seconds = timed(argv, folder).seconds
+            size = sum(file.stat().st_size for file in folder.glob("embeddings/job/*"))
+            show(f"Infer and export, as {form}", seconds, seconds, 0, "disk", size)
+    print(
+        f"\nThe limits are {limits['arithmetic'] / 1e9:.0f} GFLOP/s, "
+        f"{limits['memory'] / 1e9:.0f} GB/s of memory and {limits['disk'] / 1e9:.1f} GB/s of disk."
+    )
+
+
+if __name__ == "__main__":
+    main()
