@@ -32,7 +32,7 @@ from trainer.numbering import SLOTS, WEIGHTS
 
 _LOOSE_AT_ONCE = 1 << 14
 # A new node's features count for as much as this many of its edges.
-_FEATURES_AS_EDGES = float(__import__("os").environ.get("FAE", 3))
+_FEATURES_AS_EDGES = 3.0
 
 
 def infer_with(make_encoder: MakeEncoder, export: Export) -> Iterator[Vectors]:
