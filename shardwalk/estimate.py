@@ -100,7 +100,8 @@ def _config(
     relation = "node2node" if model in ("deepwalk", "node2vec") else "user2item"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "counts.yaml")
-        path.write_text(f"model: metapath2vec\netype2files: {{{relation}: edges}}\n")
+        encoder = "encoder: unread.py:Encoder\n" * (model == "custom")
+        path.write_text(f"model: metapath2vec\netype2files: {{{relation}: edges}}\n{encoder}")
         return load_config(path, overrides)
 
 

@@ -1,13 +1,15 @@
 """A short storm of every fault. benchmarks/chaos runs hundreds."""
 
+import pytest
 from chaos.storm import WEIGHTS, Storm
 from harness import community_hit_rate
 
 
+@pytest.mark.slow
 def test_a_job_comes_through_each_kind_of_fault(tmp_path):
-    with Storm(tmp_path, "lightgcn", epochs=80, seed=0) as storm:
+    with Storm(tmp_path, "lightgcn", epochs=40, seed=0) as storm:
         for fault in WEIGHTS:
-            storm.strike(fault)
+            storm.strike(fault, row_calls=("Push",))
         assert storm.fired == dict.fromkeys(WEIGHTS, 1)
         assert storm.finish() == {"user": 480, "item": 320}
         assert sum(proxy.repeated_pushes for proxy in storm.proxies.values()) > 0

@@ -28,6 +28,7 @@ from shardwalk_core.errors import UserError
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
 
 
+@pytest.mark.slow
 def test_a_standing_cluster_runs_job_after_job_with_no_shared_disk(processes):
     shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
     files = {
@@ -171,6 +172,7 @@ def test_without_a_parameter_server_a_second_worker_is_refused(processes):
     assert first.poll() is None
 
 
+@pytest.mark.slow
 def test_a_slow_worker_holds_up_no_result(processes):
     write_config(epochs=4, threads=1)
     processes.cluster(graph_servers=1, param_servers=1)
@@ -236,6 +238,7 @@ def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
     assert "may still be running" in shardwalk("stop", code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_once(processes):
     shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
     write_config(etype2files={"user2item": "clicks.tsv"}, epochs=3000)

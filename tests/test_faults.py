@@ -54,6 +54,7 @@ def interrupted(processes, how=signal.SIGKILL, checkpoints=1, **settings):
 
 
 @pytest.mark.parametrize("coordinator", [False, True])
+@pytest.mark.slow
 def test_a_run_outlives_the_loss_of_each_role(coordinator, processes):
     run = processes.start("shardwalk", "run", "--conf", write_config(**LONG), *CLUSTER_2_2_2)
     wait_until(manifests, "a checkpoint")
@@ -76,6 +77,7 @@ def test_a_child_that_keeps_dying_ends_the_run_and_is_named(processes):
     assert all(part in last for part in ("graph server 0 at", "SIGKILL", "graph_server-0.log"))
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_on_another_cluster_past_a_damaged_checkpoint(processes):
     newest, before = interrupted(processes, checkpoints=2)[:2]
     assert "newest job is unfinished" in shardwalk("infer", "--conf", "job.yaml", code=2).stderr

@@ -38,6 +38,7 @@ def assert_same_as_one_process(**settings):
     ("model", "workers", "loss"),
     [("lightgcn", 2, "bpr"), ("lightgcn", 4, "softmax"), ("decoupled_gat", 3, "softmax")],
 )
+@pytest.mark.slow
 def test_a_team_equals_one_process_though_the_columns_do_not_divide(model, workers, loss):
     settings = SPLIT | {"model": model, "loss": loss} | (featured() if model != "lightgcn" else {})
     said = shardwalk("run", "--conf", write_config(**settings), "--workers", workers).stderr
@@ -50,6 +51,7 @@ def test_a_team_equals_one_process_though_the_columns_do_not_divide(model, worke
     assert_same_as_one_process(**settings)
 
 
+@pytest.mark.slow
 def test_under_torchrun_with_labels_and_a_disk_for_each_worker(monkeypatch):
     labels = write_edges("labels.tsv", [(n, n % 8) for n in range(1000, 1080)])
     settings = (
@@ -79,6 +81,7 @@ def test_under_torchrun_with_labels_and_a_disk_for_each_worker(monkeypatch):
     assert_same_as_one_process(**settings)
 
 
+@pytest.mark.slow
 def test_a_team_that_loses_a_member_resumes_in_half_precision(processes):
     conf = write_config(
         model="lightgcn", propagation="full", epochs=30, save_seconds=0.05, compression="bf16"

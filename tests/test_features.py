@@ -243,6 +243,7 @@ def test_a_new_item_gets_a_vector_from_its_features_and_from_its_edges(model, ki
     assert new_items_hit_rate() > 0.9
 
 
+@pytest.mark.slow
 def test_features_work_on_a_cluster_and_from_the_command_line():
     conf = write_config(model="graphsage", epochs=6, sample_num_list=[5], **featured())
     shardwalk("run", "--conf", conf, *CLUSTER_2_2_2)

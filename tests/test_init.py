@@ -68,6 +68,7 @@ def test_several_files_are_several_relations_and_a_config_is_never_written_over(
     assert "this file exists" in shardwalk("init", TOY / "buys.tsv", code=2).stderr
 
 
+@pytest.mark.slow
 def test_the_tutorial_s_commands_run():
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     Path("toy_data").symlink_to(TOY)

@@ -25,10 +25,22 @@ from harness import (
 )
 
 from shardwalk_core.settings import Model
+from shardwalk_core.sizing import WALK_MODELS
 
 
-@pytest.mark.parametrize("cluster", [[], CLUSTER_2_2_2], ids=["alone", "2-2-2"])
-@pytest.mark.parametrize("model", typing.get_args(Model))
+def marks_of(model, cluster):
+    is_quick = model in WALK_MODELS or model == "lightgcn" or not cluster
+    return [] if is_quick else [pytest.mark.slow]
+
+
+@pytest.mark.parametrize(
+    ("model", "cluster"),
+    [
+        pytest.param(model, cluster, marks=marks_of(model, cluster), id=f"{model}-{name}")
+        for model in typing.get_args(Model)
+        for name, cluster in (("alone", []), ("2-2-2", CLUSTER_2_2_2))
+    ],
+)
 def test_every_model_finds_the_planted_communities(model, cluster):
     done = shardwalk("run", "--conf", f"{model}.yaml", "--json", *cluster)
     result = json.loads(done.stdout)

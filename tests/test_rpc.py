@@ -253,8 +253,9 @@ def test_health_says_not_serving_until_the_shard_is_loaded():
 def test_another_protocol_version_is_named(monkeypatch):
     with serving(Describer()) as (_, member):
         remote = network().connect(member, GRAPH)
+        ours = rpc.PROTOCOL_VERSION
         monkeypatch.setattr(rpc, "PROTOCOL_VERSION", "99")
-        with pytest.raises(UserError, match="the server speaks 99, but the caller 1"):
+        with pytest.raises(UserError, match=f"the server speaks 99, but the caller {ours}"):
             remote.call("Describe", graph_pb2.DescribeRequest())
 
 

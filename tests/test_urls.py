@@ -98,6 +98,7 @@ def write(folder, output_format="tsv", keep=0):
         publish(draft, folder, MANIFEST, keep)
 
 
+@pytest.mark.slow
 def test_a_job_reads_from_s3_and_writes_to_it(s3):
     import pyarrow.csv
     import pyarrow.parquet

@@ -19,6 +19,7 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 _LATE_SECONDS = 0.4
+WORK = ("Push", "Overwrite", "Complete", "Claim", "Ask", "Walks")
 
 
 class Proxy(grpc.GenericRpcHandler):
@@ -28,15 +29,17 @@ class Proxy(grpc.GenericRpcHandler):
         self._server.add_insecure_port(f"127.0.0.1:{port}")
         self._server.start()
         self._lock, self._armed, self._cut_until = threading.Lock(), "", 0.0
+        self._methods: tuple[str, ...] = ()
         self.fired, self.saving = threading.Event(), threading.Event()
         self.applied = Counter[tuple[str, int, int]]()
         """How often the server has said that it applied each push."""
         self.repeated_pushes = 0
 
-    def arm(self, fault: str) -> None:
-        """The next call that carries work meets it."""
-        self.fired.clear()
-        self._armed = fault
+    def arm(self, fault: str, methods: tuple[str, ...]) -> None:
+        """The next call of one of the methods meets it."""
+        with self._lock:
+            self.fired.clear()
+            self._armed, self._methods = fault, methods
 
     def close(self) -> None:
         self._server.stop(0).wait()
@@ -50,7 +53,7 @@ class Proxy(grpc.GenericRpcHandler):
     def _pass(self, path: str, request: bytes, context: Any) -> bytes:
         method, fault = path.rpartition("/")[2], ""
         with self._lock:
-            if method in ("Push", "Overwrite", "Complete", "Claim", "Ask", "Walks"):
+            if method in self._methods:
                 fault, self._armed = self._armed, ""
         if method == "Save":
             self.saving.set()

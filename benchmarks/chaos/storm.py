@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from chaos.proxy import Proxy
+from chaos.proxy import WORK, Proxy
 from shardwalk.launch.local import free_ports
 from shardwalk_core.checkpoint import list_checkpoints
 from shardwalk_core.config import BUNDLED
@@ -68,12 +68,13 @@ class Storm(contextlib.ExitStack):
         self.is_done = False
         self._mend()
 
-    def strike(self, fault: str | None = None) -> None:
-        """A fault counts only if it is seen to happen."""
+    def strike(self, fault: str | None = None, row_calls: tuple[str, ...] = WORK) -> None:
+        """A fault counts only if it is seen to happen. On the wire, it waits for a row call."""
         fault = fault or self._random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
         on_rows = self._random.choice(SERVERS[2:])
         # Work must be flowing again before the next fault, or else the job hangs.
-        if not self._fires(on_rows, fault if "call" in fault or "link" in fault else "nothing"):
+        on_wire = fault if "call" in fault or "link" in fault else "nothing"
+        if not self._fires(on_rows, on_wire, row_calls):
             return
         if fault in ("kill", "pause"):
             victim = self._processes[self._random.choice(SERVERS + WORKERS)]
@@ -84,7 +85,7 @@ class Storm(contextlib.ExitStack):
             if not self._break_a_save(on_rows, kills=fault != "full disk"):
                 return
         elif self._random.random() < 0.5 and not self._fires(
-            self._random.choice(SERVERS[:2]), fault
+            self._random.choice(SERVERS[:2]), fault, WORK
         ):
             return
         self.fired[fault] += 1
@@ -111,8 +112,8 @@ class Storm(contextlib.ExitStack):
             for name in ("user", "item")
         }
 
-    def _fires(self, role: Role, fault: str) -> bool:
-        self.proxies[role].arm(fault)
+    def _fires(self, role: Role, fault: str, methods: tuple[str, ...]) -> bool:
+        self.proxies[role].arm(fault, methods)
         return self._wait(self.proxies[role].fired.is_set)
 
     def _break_a_save(self, role: Role, kills: bool) -> bool:
