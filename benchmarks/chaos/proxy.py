@@ -51,14 +51,9 @@ class Proxy(grpc.GenericRpcHandler):
         )
 
     def _pass(self, path: str, request: bytes, context: Any) -> bytes:
-        method, fault = path.rpartition("/")[2], ""
-        with self._lock:
-            if method in self._methods:
-                fault, self._armed = self._armed, ""
+        method = path.rpartition("/")[2]
         if method == "Save":
             self.saving.set()
-        if fault:
-            self.fired.set()
         if time.monotonic() < self._cut_until:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the link is cut")
         metadata = [
@@ -66,12 +61,21 @@ class Proxy(grpc.GenericRpcHandler):
             for key, value in context.invocation_metadata()
             if key.startswith("shardwalk")
         ]
+        fault = ""
+        with self._lock:
+            if method in self._methods:
+                fault, self._armed = self._armed, ""
         time.sleep(_LATE_SECONDS * (fault == "delayed call"))
         try:
             reply = self._call(path, request, metadata)
         except grpc.RpcError as error:
+            # A refused call tests nothing, so the fault waits for the next.
+            with self._lock:
+                self._armed = self._armed or fault
             context.set_trailing_metadata(error.trailing_metadata() or ())
             context.abort(error.code(), error.details())
+        if fault:
+            self.fired.set()
         if fault == "duplicate call":
             threading.Timer(_LATE_SECONDS, self._call_again, [path, request, metadata]).start()
         if fault == "cut link":
