@@ -20,6 +20,8 @@ using tests::Table;
 namespace {
 
 constexpr size_t kThreads = 8, kDim = 32;
+// Each exempt race costs the sanitizer a stack trace.
+constexpr size_t kTrainedWalks = 12;
 
 // The threads share the tables without locks, which races.txt exempts.
 void walk_and_train(const SmallGraph& graph, const Kernels& kernels) {
@@ -31,8 +33,8 @@ void walk_and_train(const SmallGraph& graph, const Kernels& kernels) {
   Table inputs(nodes, kDim, 1, 0.1f), outputs(nodes, kDim);
   on_threads(kThreads, [&](size_t thread) {
     CHECK(walk(graph.shard(), plan, 0, nodes, 64).nodes == all.nodes);
-    const SkipGramTask task{block,   0, block.size(), {},    inputs.rows, outputs.rows,
-                            sampler, 5, 0.01f,        thread};
+    const SkipGramTask task{block,   0, kTrainedWalks, {},    inputs.rows, outputs.rows,
+                            sampler, 5, 0.01f,         thread};
     CHECK(train_skip_gram(task, kernels).pairs > 0);
   });
 }
