@@ -128,28 +128,6 @@ class EliasFano {
  private:
   static constexpr uint32_t kMarkEvery = 64;
 
-  static constexpr auto kSelectInByte = [] {
-    std::array<std::array<uint8_t, 8>, 256> table{};
-    for (unsigned byte = 0; byte < 256; ++byte) {
-      unsigned rank = 0;
-      for (uint8_t bit = 0; bit < 8; ++bit) {
-        if (byte >> bit & 1) table[byte][rank++] = bit;
-      }
-    }
-    return table;
-  }();
-
-  // The position of the one that has `rank` ones below it.
-  static unsigned select_one(uint64_t word, unsigned rank) {
-    constexpr uint64_t kEachByte = 0x0101010101010101, kTopOfEachByte = kEachByte << 7;
-    uint64_t sums = word - ((word >> 1) & 0x5555555555555555);
-    sums = (sums & 0x3333333333333333) + ((sums >> 2) & 0x3333333333333333);
-    sums = ((sums + (sums >> 4)) & 0x0f0f0f0f0f0f0f0f) * kEachByte;
-    const uint64_t passed = ((rank * kEachByte | kTopOfEachByte) - sums) & kTopOfEachByte;
-    const unsigned shift = 8 * static_cast<unsigned>(std::popcount(passed));
-    return shift + kSelectInByte[(word >> shift) & 0xff][rank - ((sums << 8) >> shift & 0xff)];
-  }
-
   static uint64_t mark_offset(uint32_t i) { return 4 * (uint64_t{i / kMarkEvery} - 1); }
   uint64_t low_position(uint32_t i) const { return lows_ + uint64_t{i} * low_bits_; }
 

@@ -129,11 +129,6 @@ void IdTable::intern(std::span<const Id> ids, uint32_t* numbers) {
   }
 }
 
-size_t IdTable::size() const {
-  const std::shared_lock lock(mutex_);
-  return size_;
-}
-
 Numbering IdTable::number(std::span<const bool> keep, uint32_t shard_count) const {
   const std::shared_lock lock(mutex_);
   require(keep.size() == size_ && shard_count > 0, "one flag for each id is needed");

@@ -69,7 +69,7 @@ class IdTable {
   // The same for ids as text. New ids are numbered in their order.
   std::vector<uint32_t> intern(IdListView ids);
   std::vector<uint32_t> find(IdListView ids) const;
-  size_t size() const;
+  size_t size() const { return size_; }
   // The length of all the ids as text, and how many are not plain integers.
   uint64_t id_bytes() const { return id_bytes_; }
   uint64_t text_ids() const { return text_ids_; }
@@ -90,8 +90,7 @@ class IdTable {
 
   mutable std::shared_mutex mutex_;
   LargeVector<Slot> slots_ = LargeVector<Slot>(1024);
-  size_t size_ = 0;
-  std::atomic<uint64_t> id_bytes_ = 0, text_ids_ = 0;
+  std::atomic<uint64_t> size_ = 0, id_bytes_ = 0, text_ids_ = 0;
   IdList texts_;  // By arrival number, up to the last text id. A number's entry is empty.
 };
 

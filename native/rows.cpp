@@ -35,7 +35,7 @@ void apply_adam(const AdamStep& step, std::span<const Row> rows, Matrix<const fl
   const float momentum = step.momentum;
   const FlushDenormals flush_denormals;
   for (size_t i = 0; i < rows.size(); ++i) {
-    const Row coming = rows[std::min(i + 4, rows.size() - 1)];
+    const Row coming = rows[std::min(i + 8, rows.size() - 1)];
     for (size_t c = 0; c < values.columns; c += 16) {
       for (const Matrix<float>& table : {values, means, squares})
         __builtin_prefetch(table[coming] + c);

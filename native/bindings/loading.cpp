@@ -9,7 +9,7 @@ namespace {
 void bind_ids(nb::module_& module) {
   nb::class_<IdTable>(module, "IdTable")
       .def(nb::init<>())
-      .def("__len__", &IdTable::size, WithoutGil())
+      .def("__len__", &IdTable::size)
       .def_prop_ro("id_bytes", &IdTable::id_bytes)
       .def_prop_ro("text_ids", &IdTable::text_ids)
       .def(

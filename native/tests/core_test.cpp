@@ -27,6 +27,17 @@ double dot(const float* a, const float* b, size_t size) {
   return std::inner_product(a, a + size, b, 0.0);
 }
 
+void both_selects_find_each_one() {
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
+    const uint64_t word = random_at(seed, 0) & (seed % 2 ? random_at(seed, 1) : ~uint64_t{0});
+    for (unsigned bit = 0, rank = 0; bit < 64; ++bit) {
+      if ((word >> bit & 1) == 0) continue;
+      CHECK(select_one(word, rank) == bit && select_by_table(word, rank) == bit);
+      ++rank;
+    }
+  }
+}
+
 void lists_hold_the_edges(const SmallGraph& graph) {
   for (Direction direction : {0, 1}) {
     const Lists lists =
@@ -109,6 +120,7 @@ void the_softmax_loss_is_the_plain_one(size_t count, size_t dim, const Kernels& 
 }  // namespace
 
 int main() {
+  both_selects_find_each_one();
   for (bool weighted : {false, true}) {
     for (uint32_t nodes : {1, 2, 65, 3000}) {
       std::vector<std::string> blocks;
