@@ -24,8 +24,8 @@ class WalkCache:
         self._lock = threading.Lock()
 
     def get(self, request: pb.WalksRequest, make: Callable[[], pb.WalksReply]) -> pb.WalksReply:
-        plan = request.plan.SerializeToString(deterministic=True)
-        key = f"{request.graph} {request.first} {request.count} ".encode() + plan
+        # All of it, for two workers may ask for the same walks in different packings.
+        key = request.SerializeToString(deterministic=True)
         fresh = _Entry(request.readers, 4 * request.count * request.plan.length)
         with self._lock:
             entry = self._entries.setdefault(key, fresh)

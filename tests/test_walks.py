@@ -2,12 +2,16 @@ import random
 from collections import Counter
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from graphs import walks_of
-from harness import shardwalk, shardwalk_json, write_config, write_edges
+from harness import config_of, shardwalk, shardwalk_json, write_config, write_edges
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+
+from graph_server.client import Graph
+from trainer.walks import Walking
 
 small_edges = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=30)
 
@@ -124,3 +128,13 @@ def test_another_seed_gives_other_walks():
     assert (
         walks_of(walk_times=1, seed=1) == walks_of(walk_times=1, seed=1) != walks_of(walk_times=1)
     )
+
+
+@pytest.mark.parametrize("first_packs", [False, True])
+def test_readers_of_the_same_walks_may_each_choose_their_own_packing(first_packs):
+    config = config_of()
+    graph = Graph.load(config)
+    plan = Walking.of(config, graph.summary).plan
+    alone, _ = graph.walks(plan, range(50))
+    for graph.packs_nodes in (first_packs, not first_packs):
+        np.testing.assert_array_equal(graph.walks(plan, range(50), readers=2)[0], alone)

@@ -14,6 +14,7 @@ from shardwalk_core.codecs import Wire, decode_numbers, decode_rows, encode_numb
 from shardwalk_core.events import log
 from shardwalk_core.rpc import Direct
 from shardwalk_core.settings import Config
+from shardwalk_core.sizing import is_skip_gram
 
 _FIXED = {
     "none": Wire(),
@@ -53,7 +54,7 @@ def choose_wire(config: Config, graph: Graph, parameters: Parameters) -> Wire:
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
             8e-6 * _PROBE_BYTES / to_rows,
-            _WORDS[wire.rows],
+            _WORDS[wire.write_backs if is_skip_gram(config) else wire.rows],
         )
     return wire
 
