@@ -196,6 +196,13 @@ def test_a_node_file_is_read_like_an_edge_file(nodes):
     assert [(rows.count, rows.without_edges) for rows in graph.summary.types] == [(3, 1), (2, 1)]
 
 
+def test_a_type_that_its_node_file_never_names_gets_a_warning(caplog):
+    Path("nodes.txt").write_text("user\tu9\nItems\t99\n")
+    load(ROWS, ntype2files={"user": "nodes.txt", "item": "nodes.txt"})
+    (warning,) = [one.getMessage() for one in caplog.records if one.levelname == "WARNING"]
+    assert "nodes.txt: no row has the type item" in warning
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
