@@ -225,6 +225,18 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
     assert health(graph_member) == health_pb2.HealthCheckResponse.SERVING
 
 
+def test_a_push_that_is_not_finite_moves_no_row(processes):
+    write_config()
+    processes.cluster(graph_servers=1, param_servers=1)
+    with Parameters.connect(network()) as rows:
+        open_table(rows, 4, 3)
+        before, gradients = whole_table(rows, 4, 3), np.ones((4, 3), np.float32)
+        for gradients[2, 1] in (np.nan, np.inf, -np.inf):
+            with pytest.raises(JobError, match="not finite"):
+                rows.push("t", LEASE, 4, np.arange(4, dtype=np.uint32), gradients, Move(1, 0.9, 1))
+        np.testing.assert_array_equal(whole_table(rows, 4, 3), before)
+
+
 class Describer:
     def __init__(self, seconds=0.0):
         self.seconds, self.calls = seconds, 0

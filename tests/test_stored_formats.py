@@ -28,3 +28,15 @@ def test_a_later_format_is_refused_by_name():
     Path("later/manifest.json").write_text(json.dumps({"format_version": 2}))
     said = shardwalk("infer", "--conf", write_config(), "--infer_from", "later", code=2).stderr
     assert "it has format 2" in said
+
+
+def test_a_part_with_one_changed_bit_is_refused():
+    shutil.copytree(FIXTURES / "metapath2vec-checkpoint", "damaged")
+    part = Path("damaged/part-00000-00000.safetensors")
+    data = bytearray(part.read_bytes())
+    data[len(data) - 40] ^= 1
+    part.write_bytes(data)
+    conf = write_config(etype2files={"user2item": str(FIXTURES / "edges.tsv")})
+    said = shardwalk("infer", "--conf", conf, "--infer_from", "damaged", code=1).stderr
+    assert f"{part.name}: this part is damaged" in said
+    assert not Path("embeddings/job").exists()
