@@ -148,6 +148,8 @@ def _find_header(
         if fields != list(known_names) and _has_known_names(fields, wanted):
             return at, False
         below = [row for _, row in rows[at + 1 :] if row != fields and len(row) >= width]
+        if wanted.is_nodes and fields[0] in set(wanted.types) - set(_column(below, 1)):
+            break  # A type's only node stands out too.
         if guess is None and _stands_out(fields, below):
             guess = at
         elif len(fields) >= width and _fits_in(fields, below):

@@ -131,10 +131,7 @@ class TableEdges:
             self._say(WARNING, table.file.path, f"{doubt}.")
 
     def _report(self, totals: Totals) -> None:
-        if totals.unwanted and not totals.taken and self._wanted.is_nodes:
-            remedy = "Spell it in the file as ntype2files does."
-            self._say(WARNING, self._name, f"no row has the type {self._wanted.types[0]}. {remedy}")
-        elif totals.unwanted:
+        if totals.unwanted:
             rows = plural(totals.taken + totals.unwanted, "row")
             kind = f", for the type {self._wanted.types[0]}" * self._wanted.is_nodes
             self._say(INFO, self._name, f"took {totals.taken:,} of {rows}{kind}.")

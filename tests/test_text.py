@@ -196,11 +196,17 @@ def test_a_node_file_is_read_like_an_edge_file(nodes):
     assert [(rows.count, rows.without_edges) for rows in graph.summary.types] == [(3, 1), (2, 1)]
 
 
-def test_a_type_that_its_node_file_never_names_gets_a_warning(caplog):
+@pytest.mark.parametrize("nodes", ["user\tu9\nitem\t99\n", "user,type\n9,user\n99,item\n"])
+def test_a_type_s_only_node_is_told_from_a_header(nodes):
+    Path("nodes.txt").write_text(nodes)
+    graph = load(ROWS, ntype2files={"user": "nodes.txt", "item": "nodes.txt"})
+    assert [rows.without_edges for rows in graph.summary.types] == [1, 1]
+
+
+def test_a_type_that_its_node_file_never_names_is_refused():
     Path("nodes.txt").write_text("user\tu9\nItems\t99\n")
-    load(ROWS, ntype2files={"user": "nodes.txt", "item": "nodes.txt"})
-    (warning,) = [one.getMessage() for one in caplog.records if one.levelname == "WARNING"]
-    assert "nodes.txt: no row has the type item" in warning
+    with pytest.raises(UserError, match="no node of type item"):
+        load(ROWS, ntype2files={"user": "nodes.txt", "item": "nodes.txt"})
 
 
 @pytest.mark.parametrize(
