@@ -15,8 +15,9 @@ from trainer.gradient.network import Network
 
 Result = TypeVar("Result")
 # A weight is this share of its stored value. Adam's steps have one size, which suits a node's row
-# and would be too large for a weight that every node depends on.
-_SCALE = 0.05
+# and would be too large for a weight that every node depends on. A classifier starts from nothing
+# and has few steps, so it takes larger ones. Both are part of the checkpoint format.
+_SCALE, _CLASSIFIER_SCALE = 0.05, 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Block:
 class Weights:
     def __init__(self, network: Network, columns: int) -> None:
         self._network, self._columns = network, columns
+        self._scale = _CLASSIFIER_SCALE if network.classifier else _SCALE
         self.blocks: list[Block] = []
         self.count = 0
         for name, parameter in network.named_parameters():
@@ -53,14 +55,14 @@ class Weights:
     def first_rows(self) -> Floats:
         rows = torch.zeros(self.count, self._columns)
         for block, parameter in zip(self.blocks, self._network.parameters(), strict=True):
-            self._view(rows, block).copy_(parameter.detach() / _SCALE)
+            self._view(rows, block).copy_(parameter.detach() / self._scale)
         return rows.numpy()
 
     def using(self, rows: Tensor, work: Callable[[], Result]) -> Result:
         """Gradients of what `work` does with the network flow to `rows`."""
         if not self.blocks:
             return work()
-        pieces = torch.split(rows * _SCALE, [len(block.rows) for block in self.blocks])
+        pieces = torch.split(rows * self._scale, [len(block.rows) for block in self.blocks])
         lent = {
             block.name: piece.flatten()[: math.prod(block.shape)].view(block.shape)
             for block, piece in zip(self.blocks, pieces, strict=True)
