@@ -206,6 +206,13 @@ def test_a_new_item_is_folded_in_from_its_neighbours(model):
     )
 
 
+def test_a_new_node_with_one_neighbour_is_folded_in_on_top_of_it():
+    run_alone(config_of(model="deepwalk", etype2files={"user2user": str(TOY / "clicks.tsv")}))
+    infer(edges=[f"user2user={write_edges('new.tsv', [('new', 'u3')])}"])
+    users = read_tsv("user")
+    np.testing.assert_allclose(users["new"], users["u3"], atol=1e-4)
+
+
 @pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
 def test_edge_files_that_have_grown_need_no_flag(model):
     files = TOY_EDGES | {"user2buy2item": "buys.tsv"}

@@ -131,3 +131,5 @@ def test_ranking_scores_match_a_hand_calculation():
     assert scores.recall == pytest.approx((2 / 4 + 0) / 2)
     assert scores.ndcg == pytest.approx((1 + 1 / 2) / (1 + 1 / np.log2(3) + 1 / 2) / 2)
     assert scores.hit_rate == 0.5
+    only_one = Lists.of_pairs(np.array([0]), np.array([9]), 1)
+    assert score_lists(best[:1], only_one).ndcg == pytest.approx(1 / np.log2(3))

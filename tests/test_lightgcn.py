@@ -318,6 +318,7 @@ def test_a_run_stops_once_validation_levels_off():
     assert schedule.next_total(rising, done=100, total=120, epoch_size=10) > 150
     total = schedule.next_total([*rising, 0.1, 0.11, 0.1], done=130, total=240, epoch_size=10)
     assert total == 195
+    assert schedule.has_levelled_off([*rising, *(rising[-1] * 1.001**n for n in (1, 2, 3))])
     assert schedule.cools_at(130, total)
     assert [schedule.rate_share(item, total) for item in (0, 195)] == [1, 0]
 
