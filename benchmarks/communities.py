@@ -20,7 +20,7 @@ from shardwalk_core.units import count_text, parse_count, size_text
 MODELS = {
     "metapath2vec": {"walk_times": 3, "walk_len": 12, "embed_size": 32},
     "lightgcn": {
-        "max_time": 40,
+        "max_time": 120,
         "embed_size": 32,
         "sample_num_list": [3],
         "neg_num": 64,
