@@ -61,6 +61,9 @@ def load(
     zeros: Allocator = np.zeros,
 ) -> Store:
     """`zeros` makes the arrays that grow with the edges."""
+    # glibc keeps freed memory up to twice the largest block that it has seen freed. Until it has
+    # seen one like this, each block of a file faults its buffers in anew.
+    np.empty(16 << 20, np.uint8)
     with Intake(inputs, placement.symmetry, room, pool) as intake:
         intake.read(progress)
         if placement.min_count > 1:

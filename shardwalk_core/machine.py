@@ -15,8 +15,10 @@ from shardwalk_core.errors import UserError, nearest_hint
 _KERNELS_VARIABLE = "SHARDWALK_KERNELS"
 _CGROUPS = Path("/sys/fs/cgroup")
 
+# By default glibc keeps a heap for each thread, and each keeps the large buffers that it has freed.
+# A peak would then depend on the cores, and on which threads happened to take which calls.
 if "MALLOC_ARENA_MAX" not in os.environ:
-    _native.tune_heap()
+    _native.share_one_heap()
 
 
 class Usage(msgspec.Struct, frozen=True):

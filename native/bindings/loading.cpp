@@ -63,17 +63,10 @@ void bind_ids(nb::module_& module) {
 
 void bind_heap(nb::module_& module) {
 #ifdef __GLIBC__
-  module.def("tune_heap", [] {
-    // With a heap for each thread, each keeps the large buffers that it has freed. A peak would
-    // then depend on the cores, and on which threads happened to take which calls.
-    mallopt(M_ARENA_MAX, 1);
-    // glibc drifts towards these. Until then, each block of a file faults its buffers in anew.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  });
+  module.def("share_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
   module.def("return_freed_memory", [] { malloc_trim(0); }, WithoutGil());
 #else
-  module.def("tune_heap", [] {});
+  module.def("share_one_heap", [] {});
   module.def("return_freed_memory", [] {});
 #endif
 }
