@@ -14,8 +14,9 @@ from trainer.gradient.schedule import FIRST_GUESS_EPOCHS
 from trainer.gradient.split import MOST_SOURCES
 from trainer.gradient.validation import MOST_CANDIDATES
 
-# torch's libraries once they have run, and a validation's fixed scratch.
-_TORCH_BYTES = 325 * MIB
+# torch's libraries once they have run forwards. Training adds the backward pass's, and a
+# validation's fixed scratch.
+_TORCH_BYTES, _TORCH_TRAINING_BYTES = 215 * MIB, 325 * MIB
 # Of one core, at 64 columns.
 _NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 5000, 20, 500
 _ENTRY_BYTES, _ATTENTION_BYTES = 40, 100
@@ -48,12 +49,12 @@ class GradientFootprint(JobFootprint):
         if recipe.is_full:
             tables = (10 * graph.nodes + self._activations * graph.nodes) * self._row
             whole = _ENTRY_BYTES * graph.stored_edges + tables + self._features(graph.nodes)
-            return _TORCH_BYTES + by_node + batch + whole
+            return _TORCH_TRAINING_BYTES + by_node + batch + whole
         asked = self._distinct(self._batch_nodes)
         step = batch + self._row * (5 * asked + 4 * self._step_rows)
         step += self._encoding(asked) + 2 * self._features(self._step_rows)
         judged = self._distinct(MOST_SOURCES + MOST_CANDIDATES)
-        return _TORCH_BYTES + by_node + max(step, self._scoring(judged))
+        return _TORCH_TRAINING_BYTES + by_node + max(step, self._scoring(judged))
 
     @property
     def exporting(self) -> float:
