@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 from harness import read_tsv, shardwalk, write_config
 
-from shardwalk_core.embeddings import read_vectors
+from shardwalk.job import infer_job
+from shardwalk.news import News
+from shardwalk_core.command import Flags
+from shardwalk_core.embeddings import read_vectors, side_files
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -21,6 +24,39 @@ def test_a_checkpoint_still_gives_the_embeddings_stored_beside_it(model, form):
         stored, fresh = read_vectors(FIXTURES / f"{model}-{form}", node_type), read_tsv(node_type)
         assert set(stored.ids) == set(fresh) == ids
         np.testing.assert_allclose(stored.values, [fresh[name] for name in stored.ids], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        ("deepwalk", "tsv"),
+        ("graphsage", "parquet"),
+        ("gat", "word2vec"),
+        ("gin", "graph4rec"),
+        ("gatne", "tsv"),
+        ("decoupled_gcn", "npy"),
+        ("decoupled_gat", "tsv"),
+    ],
+)
+def test_so_does_one_with_features_and_dense_weights(model, form):
+    """decoupled_gat learnt from labels, which infer does not need."""
+    conf = write_config(
+        model=model,
+        etype2files={"user2item": str(FIXTURES / "edges.tsv")},
+        ntype2files={"item": str(FIXTURES / "nodes.tsv")},
+        slots=["tag"],
+        dense_features=True,
+        label_type="user",
+    )
+    flags, folder = Flags(conf), FIXTURES / f"{model}-{form}"
+    infer_job(flags, flags.config(), FIXTURES / f"{model}-checkpoint", None, News())
+    for node_type in ("user", "item"):
+        stored, fresh = read_vectors(folder, node_type), read_tsv(node_type)
+        assert len(stored.ids) == len(fresh) == 3
+        np.testing.assert_allclose(stored.values, [fresh[name] for name in stored.ids], atol=1e-4)
+    beside = side_files(folder)
+    assert set(beside) == {"item.inferred", *["user.labels"] * (model == "decoupled_gat")}
+    assert beside.items() <= side_files(Path("embeddings/job")).items()
 
 
 def test_a_later_format_is_refused_by_name():

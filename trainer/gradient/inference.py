@@ -53,9 +53,8 @@ class _Inference:
             export.config.embed_size,
         )
         self._passes = Passes(
-            Shape(export.config, self._trained, self._notes.layers),
+            Shape(export.config, self._trained, self._notes.layers, len(self._notes.classes)),
             make_encoder,
-            len(self._notes.classes),
             export.pool,
         )
         self._passes.network.eval()

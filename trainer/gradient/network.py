@@ -27,6 +27,8 @@ class Shape:
     config: Config
     graph: GraphSummary
     layers: int
+    classes: int = 0
+    """That it learns to tell from labels. With 0, it learns links."""
 
 
 class Smoother(nn.Module):
@@ -46,7 +48,7 @@ MakeEncoder = Callable[[Shape], nn.Module]
 
 
 class Network(nn.Module):
-    def __init__(self, shape: Shape, make_encoder: MakeEncoder, classes: int, pool: Pool) -> None:
+    def __init__(self, shape: Shape, make_encoder: MakeEncoder, pool: Pool) -> None:
         super().__init__()
         dim, features = shape.config.embed_size, shape.graph.features
         widths = {
@@ -57,7 +59,7 @@ class Network(nn.Module):
             {f"of_{name}": _projection(width, dim) for name, width in widths.items() if width}
         )
         self.encoder = make_encoder(shape)
-        self.classifier = nn.Linear(dim, classes) if classes else None
+        self.classifier = nn.Linear(dim, shape.classes) if shape.classes else None
         self._pool = pool
 
     def forward(self, work: Callable[[], Any]) -> Any:

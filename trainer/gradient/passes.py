@@ -49,7 +49,6 @@ class Passes:
         self,
         shape: Shape,
         make_encoder: MakeEncoder,
-        classes: int,
         pool: Pool,
         team: Team | None = None,
     ) -> None:
@@ -60,7 +59,7 @@ class Passes:
         torch.set_num_threads(pool.threads)
         with torch.random.fork_rng():
             torch.manual_seed(shape.config.seed)
-            self.network = Network(shape, make_encoder, classes, pool)
+            self.network = Network(shape, make_encoder, pool)
         self.weights = Weights(self.network, shape.config.embed_size)
 
     def vectors(self, sample: Sample, values: Values) -> Floats:

@@ -92,9 +92,8 @@ class GradientStep:
         self._lessons = labelled or Positives(config, graph, normalisation, recipe.negatives)
 
         self._passes = passes = Passes(
-            Shape(config, graph.summary, recipe.layers),
+            Shape(config, graph.summary, recipe.layers, len(self._classes)),
             make_encoder,
-            len(self._classes),
             pool,
             team,
         )

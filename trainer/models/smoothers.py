@@ -55,7 +55,7 @@ class DecoupledGcn(Smoother):
         config = shape.config
         self.linear = nn.Linear(config.embed_size, config.embed_size, bias=False)
         self._alpha = _DECOUPLED_ALPHA if config.res_alpha is None else config.res_alpha
-        self._classifies = bool(config.labels)
+        self._classifies = shape.classes > 0
 
     def before(self, x: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor | None]:
         hidden = x.relu()
