@@ -17,7 +17,7 @@ from graph_server.service import GraphService, shared_settings
 from graph_server.sources import Inputs
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RowArray, pack, unpack
+from shardwalk_core.arrays import MESSAGE_BYTES, Floats, RawWalks, RowArray, pack, unpack
 from shardwalk_core.cluster import Member, Role
 from shardwalk_core.codecs import decode_numbers
 from shardwalk_core.errors import Failure, JobError, UserError
@@ -191,10 +191,7 @@ class Graph:
             pieces.append(unpack(self.servers[0].call("Strengths", request).strengths, np.float32))
         return np.concatenate(pieces)
 
-    def walks(
-        self, plan: pb.WalkPlan, numbers: range, readers: int = 1
-    ) -> tuple[RowArray, NDArray[np.uint16]]:
-        """The walks' nodes end to end, and their lengths."""
+    def walks(self, plan: pb.WalkPlan, numbers: range, readers: int = 1) -> RawWalks:
         request = pb.WalksRequest(
             graph=self.fingerprint,
             plan=plan,

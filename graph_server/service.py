@@ -17,7 +17,7 @@ from graph_server.uploads import Uploads
 from graph_server.walk_cache import WalkCache
 from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
-from shardwalk_core.arrays import MESSAGE_BYTES, pack, unpack
+from shardwalk_core.arrays import MESSAGE_BYTES, RawWalks, pack, unpack
 from shardwalk_core.codecs import decode_numbers, encode_numbers
 from shardwalk_core.errors import Superseded
 from shardwalk_core.events import log
@@ -143,7 +143,8 @@ class GraphService:
         if not self._walk_calls.acquire(blocking=False):
             raise Busy("it has too many walks under way")
         try:
-            return self._walk_cache.get(request, lambda: self._make_walks(store, request))
+            nodes, lengths = self._walk_cache.get(request, lambda: self._make_walks(store, request))
+            return pb.WalksReply(nodes=encode_numbers(nodes, request.packed), lengths=pack(lengths))
         except Unreachable as error:
             raise Busy(f"it cannot reach {error.place}") from None
         finally:
@@ -202,7 +203,7 @@ class GraphService:
             raise Superseded("it is loading, or holds another graph now")
         return store
 
-    def _make_walks(self, store: Store, request: pb.WalksRequest) -> pb.WalksReply:
+    def _make_walks(self, store: Store, request: pb.WalksRequest) -> RawWalks:
         asked = request.plan
         paths = [
             _native.Metapath(path.first_start, path.starts, list(path.steps), path.repeats)
@@ -220,7 +221,7 @@ class GraphService:
             nodes, lengths = _native.walk(graph, plan, request.first, request.count, max(group, 64))
         with self._lock:
             self._walk_steps += len(nodes) - len(lengths)
-        return pb.WalksReply(nodes=encode_numbers(nodes, request.packed), lengths=pack(lengths))
+        return nodes, lengths
 
 
 def _features_in(store: Store) -> FeatureStore:

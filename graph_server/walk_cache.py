@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from shardwalk_core import graph_pb2 as pb
+from shardwalk_core.arrays import RawWalks
 from shardwalk_core.sizing import WALK_CACHE_BYTES
 
 
@@ -13,19 +14,22 @@ from shardwalk_core.sizing import WALK_CACHE_BYTES
 class _Entry:
     readers_left: int
     size: int
-    reply: Future[pb.WalksReply] = field(default_factory=Future)
+    walks: Future[RawWalks] = field(default_factory=Future)
 
 
 class WalkCache:
-    """A miss costs time only, because the same request always gives the same walks."""
+    """A miss costs time only, because the same request always gives the same walks.
+
+    They are kept unpacked, for each worker chooses its own packing.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[bytes, _Entry] = {}
         self._lock = threading.Lock()
 
-    def get(self, request: pb.WalksRequest, make: Callable[[], pb.WalksReply]) -> pb.WalksReply:
-        # All of it, for two workers may ask for the same walks in different packings.
-        key = request.SerializeToString(deterministic=True)
+    def get(self, request: pb.WalksRequest, make: Callable[[], RawWalks]) -> RawWalks:
+        plan = request.plan.SerializeToString(deterministic=True)
+        key = f"{request.graph} {request.first} {request.count} ".encode() + plan
         fresh = _Entry(request.readers, 4 * request.count * request.plan.length)
         with self._lock:
             entry = self._entries.setdefault(key, fresh)
@@ -36,9 +40,9 @@ class WalkCache:
                 del self._entries[next(iter(self._entries))]
         if entry is fresh:
             try:
-                entry.reply.set_result(make())
+                entry.walks.set_result(make())
             except Exception as error:
                 with self._lock:
                     self._entries.pop(key, None)
-                entry.reply.set_exception(error)
-        return entry.reply.result()
+                entry.walks.set_exception(error)
+        return entry.walks.result()

@@ -10,6 +10,8 @@ from shardwalk_core import _native
 
 Floats = NDArray[np.float32]
 RowArray = NDArray[np.uint32]
+RawWalks = tuple[RowArray, NDArray[np.uint16]]
+"""The walks' nodes end to end, and their lengths."""
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 # gRPC is cheapest for each byte in messages of about this size.

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from shardwalk_core import _native, sizing
 from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import RowArray
+from shardwalk_core.arrays import RawWalks
 from shardwalk_core.parallel import Pool, spans
 from trainer.step import Bench
 from trainer.walks import Walking
-
-RawWalks = tuple[RowArray, NDArray[np.uint16]]
 
 
 @dataclass(frozen=True)
