@@ -25,7 +25,7 @@ def lists_row(name: str, folder: Path, nodes: dict[str, int]) -> tuple[object, .
         f"{nodes['item']:,}",
         search,
         f"{run.seconds:.1f}",
-        run.peak_bytes >> 20,
+        run.peak_bytes >> 20,  # Linux starts a child's peak at its parent's.
     )
 
 
@@ -62,7 +62,7 @@ def main(data: Path) -> None:
         ).result
         lists.append(lists_row("generated", folder, result["nodes"]))
     print()
-    print_header("Top 20 for", "Users", "Items", "Search", "Seconds", "Peak MiB")
+    print_header("Top 20 for", "Users", "Items", "Search", "Seconds", "Peak MiB, at most")
     for row in lists:
         print_row(*row)
 
