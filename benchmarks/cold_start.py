@@ -1,7 +1,7 @@
 """Vectors for films that training never saw, from their genres, three edges each, both, or neither.
 
-A tenth of MovieTweetings' films are left out. For each, the users who really rated it should rank
-above those who did not. The three users that the model is told of are not scored.
+A tenth of MovieTweetings' films are left out. Among them, a user's own should rank first. The
+three users of a film that the model is told of are not scored on it.
 """
 
 import subprocess
@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import numpy as np
 from datasets import feature_lines, read_table, write_table
-from measure import print_header, print_machine, print_row, run_job, shardwalk
+from measure import print_header, print_machine, print_row, run_job, shardwalk, spread
 from scoring import Vectors, read_vectors
 
 GIVEN, K = 3, 20
@@ -38,68 +38,57 @@ def ranking(
     return float(np.mean(aucs)), float(np.mean(recalls))
 
 
+def scores(
+    folder: Path, flags: list[str], new: list[str], fans: dict[str, list[str]]
+) -> tuple[float, float]:
+    argv = shardwalk("infer", "--conf", "job.yaml", *flags)
+    subprocess.run(argv, cwd=folder, check=True, capture_output=True)
+    users, films = (read_vectors(folder / f"embeddings/job/{of}.tsv") for of in ("user", "item"))
+    return ranking(users, films, new, fans)
+
+
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("models", nargs=-1)
 @click.option("--seed", default=0, help="Chooses the films. Tune on another than 0.")
-def main(data: Path, models: tuple[str, ...], seed: int) -> None:
+@click.option("--draws", default=5, help="Of the three users, on which a few hits depend much.")
+def main(data: Path, models: tuple[str, ...], seed: int, draws: int) -> None:
     edges, random = (
         read_table(data / "movietweetings/user2item.tsv.gz"),
         np.random.default_rng(seed),
     )
-    fans: dict[str, list[str]] = {}
+    raters: dict[str, list[str]] = {}
     for at in random.permutation(len(edges)):
-        fans.setdefault(edges[at][1], []).append(edges[at][0])
-    new = sorted(random.permutation(sorted(fans))[: len(fans) // 10].tolist())
+        raters.setdefault(edges[at][1], []).append(edges[at][0])
+    new = sorted(random.permutation(sorted(raters))[: len(raters) // 10].tolist())
+    orders = [
+        {film: random.permutation(raters[film]).tolist() for film in new} for _ in range(draws)
+    ]
     genres = feature_lines(data, "movietweetings")
     print_machine()
     print_header("Model", "New films have", "AUC", f"Recall@{K}")
     for model in models or ("graphsage", "lightgcn", "metapath2vec"):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            old_edges = write_table(
-                folder / "old.tsv", (edge for edge in edges if edge[1] not in new)
-            )
-            old_nodes = write_table(
-                folder / "nodes.tsv", (line for line in genres if line[1] not in new)
-            )
-            run_job(
-                folder,
-                model=model,
-                etype2files={"user2item": old_edges},
-                ntype2files={"item": old_nodes},
-                slots=["tag"],
-            )
-            few = [
-                "--new_edges",
-                write_table(
-                    folder / "few.tsv",
-                    ([user, film] for film in new for user in fans[film][:GIVEN]),
-                ),
-            ]
-            known = [
-                "--new_nodes",
-                "item="
-                + write_table(folder / "new.tsv", (line for line in genres if line[1] in new)),
-            ]
-            for name, flags in {
-                "nothing": [],
-                "genres": known,
-                "three edges": few,
-                "both": few + known,
-            }.items():
-                subprocess.run(
-                    shardwalk("infer", "--conf", "job.yaml", *flags),
-                    cwd=folder,
-                    check=True,
-                    capture_output=True,
+            old_edges, old_nodes, new_nodes = (
+                write_table(folder / name, (row for row in rows if (row[1] in new) == is_new))
+                for name, rows, is_new in (
+                    ("old.tsv", edges, False),
+                    ("nodes.tsv", genres, False),
+                    ("new.tsv", genres, True),
                 )
-                users, films = (
-                    read_vectors(folder / f"embeddings/job/{of}.tsv") for of in ("user", "item")
-                )
-                print_row(
-                    model, name, *(f"{figure:.3f}" for figure in ranking(users, films, new, fans))
-                )
+            )
+            files = {"etype2files": {"user2item": old_edges}, "ntype2files": {"item": old_nodes}}
+            run_job(folder, model=model, slots=["tag"], **files)
+            few, known = ["--new_edges", "few.tsv"], ["--new_nodes", f"item={new_nodes}"]
+            cases = {"nothing": [], "genres": known, "three edges": few, "both": few + known}
+            for name, flags in cases.items():
+                found = []
+                for fans in orders if few[0] in flags else orders[:1]:
+                    given = ([user, film] for film in new for user in fans[film][:GIVEN])
+                    write_table(folder / few[1], given)
+                    found.append(scores(folder, flags, new, fans))
+                print_row(model, name, *(spread(one, 3) for one in zip(*found, strict=True)))
 
 
 if __name__ == "__main__":

@@ -250,6 +250,17 @@ def test_a_new_item_gets_a_vector_from_its_features_and_from_its_edges(model, ki
     assert new_items_hit_rate() > 0.9
 
 
+@pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
+def test_one_edge_outweighs_features_that_never_meant_anything(model):
+    colours = np.random.default_rng(0).integers(8, size=3000)
+    lines = [("item", n, f"s colour:{colours[n]}") for n in (*range(1000, 1320), *NEW)]
+    nodes = {"item": write_edges("nodes.tsv", lines)}
+    run_alone(config_of(model=model, epochs=6, ntype2files=nodes, slots=["colour"]))
+    one = write_edges("one.tsv", [(f"u{item % 480}", item) for item in NEW])
+    infer(edges=[f"user2click2item={one}"])
+    assert new_items_hit_rate() > 0.9
+
+
 @pytest.mark.slow
 def test_features_work_on_a_cluster_and_from_the_command_line():
     conf = write_config(model="graphsage", epochs=6, sample_num_list=[5], **featured())
@@ -289,3 +300,7 @@ def test_a_few_labels_and_noisy_features_give_every_node_its_class(model, propag
     )
     # The word alone is right for 65%.
     assert np.mean([guesses[str(n)] == f"class {n % 8}" for n in range(1080, 1320)]) > 0.8
+
+    write_config(model=model, ntype2files=nodes, slots=["word"])
+    infer()
+    assert [path.name for path in Path("embeddings/job").glob("*.labels")] == ["item.labels"]

@@ -55,14 +55,14 @@ class FeatureReader:
             degrees[rows.start : rows.stop] += strengths * np.float32(
                 counted.edges / strengths.sum(dtype=np.float64)
             )
-        self.degrees = degrees
+        self._degrees = degrees
 
     def of_rows(self, rows: RowArray, every_slot_value: bool = False) -> Features:
         groups = []
         for of_type in self._graph.summary.types:
             places = np.flatnonzero((rows >= of_type.first) & (rows < of_type.rows.stop))
             groups.append((of_type.name, places, rows[places] - np.uint32(of_type.first)))
-        shares = self.degrees[rows] / (self.degrees[rows] + _EVEN_DEGREE)
+        shares = self._degrees[rows] / (self._degrees[rows] + _EVEN_DEGREE)
         return self._read(np.minimum(shares, _MOST_OWN_SHARE), groups, every_slot_value)
 
     def of_loose(self, node_type: NodeType, numbers: range) -> Features:

@@ -1,6 +1,9 @@
 """Runs a trained network over a whole graph, for infer."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from shardwalk_core.parallel import spans
 from shardwalk_core.ranking import unit_rows
 from shardwalk_core.schema import NodeType
 from trainer.export import Export, Piece, on_disk, runs_of
-from trainer.fold_in import neighbour_means
+from trainer.gradient.cold_start import ColdStart, Known
 from trainer.gradient.export import check_graph, notes_of, published, smoothed, tables_of
 from trainer.gradient.features import FeatureReader, Features
 from trainer.gradient.holding import Values
@@ -31,17 +34,13 @@ from trainer.gradient.tables import EMBEDDING
 from trainer.numbering import SLOTS, WEIGHTS
 
 _LOOSE_AT_ONCE = 1 << 14
-# A new node's features count for as much as this many of its edges.
-_FEATURES_AS_EDGES = 3.0
 
 
 def infer_with(make_encoder: MakeEncoder, export: Export) -> Iterator[Vectors]:
     with export.graph() as graph:
         check_graph(export, graph)
         inference = _Inference(make_encoder, export, graph)
-        for piece, vectors in inference.linked():
-            yield from inference.published(piece, inference.steadied(piece, vectors))
-        for piece, vectors in inference.loose():
+        for piece, vectors in inference.everything():
             yield from inference.published(piece, vectors)
 
 
@@ -79,29 +78,47 @@ class _Inference:
             careful=True,
         )
 
-    def linked(self) -> Iterator[tuple[Piece, Floats]]:
-        encoder = self._passes.network.encoder
-        return (
-            self._smoothed(encoder)
-            if isinstance(encoder, Smoother) and self._notes.layers
-            else self._sampled()
+    def everything(self) -> Iterator[tuple[Piece, Floats]]:
+        encoder, features = self._passes.network.encoder, self._graph.summary.features
+        if isinstance(encoder, Smoother) and self._notes.layers:
+            linked = self._smoothed(encoder)
+        else:
+            linked = self._sampled()
+        has_loose = features and any(one.loose for one in features.types.values())
+        # With layers and no features, the model's own answer for a new node has all there is.
+        can_add = (self._features or not self._notes.layers) and not self._notes.classes
+        if can_add and (self._export.has_changed or has_loose):
+            return self._with_cold_start(linked)
+        return chain(linked, self._loose())
+
+    def _with_cold_start(
+        self, linked: Iterator[tuple[Piece, Floats]]
+    ) -> Iterator[tuple[Piece, Floats]]:
+        graph, first = self._graph, next(linked)
+        shape, nodes = first[1].shape[1:], graph.summary.nodes
+        known = Known(
+            on_disk(nodes, math.prod(shape)),
+            on_disk(nodes, self._columns),
+            np.zeros(nodes, bool),
+            np.reciprocal(self._normalisation.factors),
         )
+        for piece, vectors in chain([first], linked):
+            at = slice(piece.rows.start, piece.rows.stop)
+            known.vectors[at], known.is_new[at] = vectors.reshape(len(vectors), -1), piece.is_new
+            known.units[at] = unit_rows(main_vectors(vectors))
+        for_type = cache(lambda name: ColdStart(graph, known, name, self._described))
+        for piece in self._export.pieces(graph, tables_of(self._export)):
+            vectors = known.vectors[piece.rows.start : piece.rows.stop].reshape(-1, *shape).copy()
+            if piece.is_new.any():
+                new = (piece.rows.start + np.flatnonzero(piece.is_new)).astype(np.uint32)
+                vectors[piece.is_new] = for_type(piece.node_type).for_linked(
+                    new, vectors[piece.is_new]
+                )
+            yield piece, vectors
+        for piece, vectors in self._loose():
+            yield piece, for_type(piece.node_type).for_loose(main_vectors(vectors), vectors)
 
-    def steadied(self, piece: Piece, vectors: Floats) -> Floats:
-        """A few edges say less than they seem to, so a new node also leans on its features."""
-        new = np.flatnonzero(piece.is_new)
-        if self._features is None or self._passes.network.classifier:
-            return vectors
-        for span in spans(0, len(new), _LOOSE_AT_ONCE):
-            at = new[span.start : span.stop]
-            rows = (piece.rows.start + at).astype(np.uint32)
-            alone = self._from_features(self._features.of_rows(rows))
-            linked = (_units(vectors[at]).T * self._features.degrees[rows]).T
-            lengths = np.linalg.norm(vectors[at], axis=-1, keepdims=True)
-            vectors[at] = lengths * _units(linked + _FEATURES_AS_EDGES * _units(alone))
-        return vectors
-
-    def loose(self) -> Iterator[tuple[Piece, Floats]]:
+    def _loose(self) -> Iterator[tuple[Piece, Floats]]:
         """The nodes that have features and no edge."""
         if self._features is None or self._graph.summary.features is None:
             return
@@ -114,6 +131,11 @@ class _Inference:
                 piece = Piece(name, span, ids.slice(span.start, span.stop), tables, is_new)
                 yield piece, self._from_features(self._features.of_loose(name, span))
 
+    def _described(self, nodes: RowArray) -> Floats:
+        if self._features is None or not len(nodes):
+            return np.zeros((len(nodes), self._columns), np.float32)
+        return main_vectors(self._from_features(self._features.of_rows(nodes)))
+
     def _from_features(self, features: Features) -> Floats:
         """Zeros for a node that has none."""
         count = len(features.has_any)
@@ -124,8 +146,8 @@ class _Inference:
         return (self._vectors(Sample(around, features), zeros).T * features.has_any).T
 
     def published(self, piece: Piece, vectors: Floats) -> Iterator[Vectors]:
-        config, classifier, labels = self._export.config, self._passes.network.classifier, None
-        if classifier and config.label_type in (None, piece.node_type):
+        classifier, labels = self._passes.network.classifier, None
+        if classifier and self._notes.label_type in (None, piece.node_type):
             odds = self._using(lambda: classifier(torch.from_numpy(vectors)))
             labels = Ids.of(self._notes.classes).take(odds.argmax(dim=1).numpy())
         yield published(self._export, piece, main_vectors(vectors), labels)
@@ -173,8 +195,6 @@ class _Inference:
             sample = sampling.around(nodes, self._notes, None, np.random.default_rng(int(nodes[0])))
             return self._vectors(sample, np.take(tables[EMBEDDING], sample.around.rows, axis=0))
 
-        if not layers and is_new.any():
-            self._fold_in(tables[EMBEDDING], is_new, encode)
         for node_type, run, ids in runs_of(graph, self._columns):
             at = slice(run.start, run.stop)
             vectors = np.concatenate(
@@ -193,22 +213,6 @@ class _Inference:
                 ),
                 vectors,
             )
-
-    def _fold_in(
-        self, rows: Floats, is_new: NDArray[np.bool_], encode: Callable[[RowArray], Floats]
-    ) -> None:
-        """With no layers, a new node gets a row that points where its neighbours' vectors do."""
-        vectors = on_disk(*rows.shape)
-        for span in spans(0, len(rows), _LOOSE_AT_ONCE):
-            vectors[span.start : span.stop] = unit_rows(
-                encode(np.arange(span.start, span.stop, dtype=np.uint32))
-            )
-        for of_type in self._graph.summary.types:
-            of_it = np.arange(of_type.first, of_type.rows.stop, dtype=np.uint32)
-            nodes, old = of_it[is_new[of_it]], of_it[~is_new[of_it]][:_LOOSE_AT_ONCE]
-            if len(nodes) and len(old):
-                means, _ = neighbour_means(self._graph, vectors, is_new, of_type.name, nodes)
-                rows[nodes] = unit_rows(means) * np.linalg.norm(rows[old], axis=1).mean()
 
     def _vectors(self, sample: Sample, rows: Floats) -> Floats:
         return self._passes.vectors(
@@ -233,7 +237,3 @@ class _Inference:
             values[places[places != NO_ROW]] = rows.tables[EMBEDDING][places != NO_ROW]
             found[places[places != NO_ROW]] = True
         return values, found
-
-
-def _units(vectors: Floats) -> Floats:
-    return unit_rows(vectors.reshape(-1, vectors.shape[-1])).reshape(vectors.shape)

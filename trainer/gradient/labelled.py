@@ -57,7 +57,7 @@ class Labelled:
             raise UserError(
                 config.labels, cause, "A line is an id, a tab and its label. Check label_type too."
             )
-        self.classes = list(names)
+        self.node_type, self.classes = node_type, list(names)
         self._all = LabelBatch(
             rows[found] + np.uint32(graph.summary.type(node_type).first), classes
         )

@@ -28,6 +28,8 @@ class Notes(msgspec.Struct):
     """Whether LightGCN's mean takes in a node's own row, beside its layers."""
     classes: list[str] = []
     """What a model that learns from labels predicts."""
+    label_type: str | None = None
+    """The nodes that it predicts them for."""
 
     @staticmethod
     def decode(text: str) -> "Notes":

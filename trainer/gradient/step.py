@@ -88,6 +88,7 @@ class GradientStep:
         normalisation = Normalisation.of(graph)
         labelled = Labelled(config, graph, recipe.is_full) if config.labels else None
         self._classes = labelled.classes if labelled else []
+        self._label_type = labelled.node_type if labelled else None
         self._split = Split(graph.summary, config.seed, holds_out=not labelled)
         self._lessons = labelled or Positives(config, graph, normalisation, recipe.negatives)
 
@@ -254,6 +255,7 @@ class GradientStep:
             power,
             keeps_own=self._recipe.keeps_own,
             classes=self._classes,
+            label_type=self._label_type,
         )
 
     @cached_property

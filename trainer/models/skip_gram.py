@@ -48,8 +48,9 @@ def _new_nodes(export: Export) -> Iterator[Vectors]:
                 VISITS: np.full((len(nodes), 1), np.median(first[VISITS]), np.float32)
             }
             for name in (INPUT, OUTPUT):
-                means, reached = neighbour_means(graph, tables[name], is_new, of_type.name, nodes)
+                means, counts = neighbour_means(graph, tables[name], is_new, of_type.name, nodes)
                 rows[name] = means + first[name].mean(axis=0)
+            reached = counts > 0
             values = embeddings_of(trained, of_type.name, rows)[reached]
             yield Vectors(
                 of_type.name,
