@@ -143,13 +143,13 @@ def _find_header(
             continue
         if fields == list(known_names) and not after_data:
             return at, False
-        if is_number(fields[0]) and len(fields) >= width:
+        below = [row for _, row in rows[at + 1 :] if row != fields and len(row) >= width]
+        # `user<TAB>ann` is a node, unless the rows below give their type second.
+        is_node = wanted.is_nodes and fields[0] in set(wanted.types) - set(_column(below, 1))
+        if is_node or (is_number(fields[0]) and len(fields) >= width):
             break
         if fields != list(known_names) and _has_known_names(fields, wanted):
             return at, False
-        below = [row for _, row in rows[at + 1 :] if row != fields and len(row) >= width]
-        if wanted.is_nodes and fields[0] in set(wanted.types) - set(_column(below, 1)):
-            break  # A type's only node stands out too.
         if guess is None and _stands_out(fields, below):
             guess = at
         elif len(fields) >= width and _fits_in(fields, below):
@@ -164,8 +164,6 @@ def _has_known_names(fields: list[str], wanted: Wanted) -> bool:
         return True
     # A type's name of a letter or two is as likely to be an id.
     usual = _USUAL_NAMES | {stem(name) for name in wanted.types if len(name) > 2}
-    if wanted.is_nodes and fields[0] in wanted.types:
-        return False
     known = sum(stem(field) in usual or is_id_name(field) for field in fields)
     is_sentence = len(fields) > 2 * known + 2 and not any(map(is_id_name, fields))
     return known >= 2 and not is_sentence and not any(map(is_number, fields))
