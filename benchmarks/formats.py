@@ -17,18 +17,40 @@ from graph_server.holder import load_store
 from shardwalk_core.config import make_config
 
 
-def write_files(folder: Path, edges: int) -> dict[str, Path]:
+def ids_by_kind(nodes: int) -> dict[str, pa.Array]:
+    scattered = np.random.default_rng(0).integers(0, 1 << 63, nodes)
+    return {
+        "Counted from 0": pa.array(np.arange(nodes)),
+        "64-bit": pa.array(scattered),
+        "Text": pa.array([f"n{number:016x}" for number in scattered]),
+    }
+
+
+def write_files(folder: Path, ids: pa.Array, edges: int) -> dict[str, Path]:
     chance = np.random.default_rng(0)
-    table = pa.table({name: chance.integers(0, edges // 50, edges) for name in ("user", "item")})
+    users, items = (ids.take(chance.integers(0, len(ids), edges)) for _ in range(2))
+    table = pa.table({"user": users, "item": items})
     names = ("edges.tsv", "edges.parquet", "edges.tsv.gz", "quoted.csv")
     tsv, parquet, packed, quoted = (folder / name for name in names)
-    pyarrow.csv.write_csv(
-        table, tsv, pyarrow.csv.WriteOptions(include_header=False, delimiter="\t")
-    )
+    plain = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    pyarrow.csv.write_csv(table, tsv, plain)
     pyarrow.parquet.write_table(table, parquet)
     packed.write_bytes(gzip.compress(tsv.read_bytes(), 1))
     pyarrow.csv.write_csv(table, quoted, pyarrow.csv.WriteOptions(quoting_style="all_valid"))
     return {"TSV": tsv, "Parquet": parquet, "TSV, gzip": packed, "CSV, all quoted": quoted}
+
+
+def loading_seconds(files: dict[str, Path], repeats: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in files}
+    fingerprints = set()
+    for _ in range(repeats):
+        for name, path in files.items():
+            settings = {"model": "deepwalk", "etype2files": {"user2item": str(path)}}
+            started = time.perf_counter()
+            fingerprints.add(load_store(make_config(settings, Path(), str)).fingerprint)
+            seconds[name].append(time.perf_counter() - started)
+    assert len(fingerprints) == 1, "the files gave different graphs"
+    return seconds
 
 
 @click.command(help=__doc__)
@@ -36,21 +58,13 @@ def write_files(folder: Path, edges: int) -> dict[str, Path]:
 @click.option("--repeats", default=3)
 def main(edges: int, repeats: int) -> None:
     print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        files = write_files(Path(folder), edges)
-        seconds: dict[str, list[float]] = {name: [] for name in files}
-        fingerprints = set()
-        for _ in range(repeats):
-            for name, path in files.items():
-                settings = {"model": "deepwalk", "etype2files": {"user2item": str(path)}}
-                started = time.perf_counter()
-                fingerprints.add(load_store(make_config(settings, Path(), str)).fingerprint)
-                seconds[name].append(time.perf_counter() - started)
-    assert len(fingerprints) == 1, "the files gave different graphs"
-    print_header("File", "Seconds to load", "Time against TSV")
-    for name, times in seconds.items():
-        ratio = statistics.median(times) / statistics.median(seconds["TSV"])
-        print_row(name, spread(times, 2), f"{ratio:.2f}")
+    print_header("Ids", "File", "Seconds to load", "Time against TSV")
+    for kind, ids in ids_by_kind(edges // 50).items():
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = loading_seconds(write_files(Path(folder), ids, edges), repeats)
+        for name, times in seconds.items():
+            ratio = statistics.median(times) / statistics.median(seconds["TSV"])
+            print_row(kind, name, spread(times, 2), f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,25 +22,16 @@ PEERS = Path(__file__).parent / "peers"
 class Timed:
     seconds: float
     result: dict[str, Any]
-    peak_bytes: int = 0
 
 
 def timed(argv: Sequence[object], folder: Path) -> Timed:
     """Runs a command whose last line of output is a JSON object."""
     started = time.perf_counter()
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(
-            list(map(str, argv)), cwd=folder, stdout=subprocess.PIPE, stderr=errors
-        ) as process,
-    ):
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        if status:
-            errors.seek(0)
-            sys.exit(errors.read())
-    return Timed(seconds, json.loads(output.splitlines()[-1]), usage.ru_maxrss << 10)
+    done = subprocess.run(list(map(str, argv)), cwd=folder, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(done.stderr)
+    return Timed(seconds, json.loads(done.stdout.splitlines()[-1]))
 
 
 def write_config(folder: Path, **settings: Any) -> Path:

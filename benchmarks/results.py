@@ -1,5 +1,6 @@
 """`eval` against plain metrics on the public data, and what `recommend` costs."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ FIGURES = ("recall", "ndcg", "hit_rate", "coverage")
 
 def lists_row(name: str, folder: Path, nodes: dict[str, int]) -> tuple[object, ...]:
     argv = shardwalk("recommend", "--conf", "job.yaml", "--output", "top.tsv", "--json")
-    run = timed(argv, folder)
+    run = timed([sys.executable, Path(__file__).with_name("with_peak.py"), *argv], folder)
     recall = run.result["index_recall"]
     search = "exact" if recall is None else f"FAISS, recall {recall:.3f}"
     return (
@@ -25,7 +26,7 @@ def lists_row(name: str, folder: Path, nodes: dict[str, int]) -> tuple[object, .
         f"{nodes['item']:,}",
         search,
         f"{run.seconds:.1f}",
-        run.peak_bytes >> 20,  # Linux starts a child's peak at its parent's.
+        run.result["peak_bytes"] >> 20,
     )
 
 
@@ -62,7 +63,7 @@ def main(data: Path) -> None:
         ).result
         lists.append(lists_row("generated", folder, result["nodes"]))
     print()
-    print_header("Top 20 for", "Users", "Items", "Search", "Seconds", "Peak MiB, at most")
+    print_header("Top 20 for", "Users", "Items", "Search", "Seconds", "Peak MiB")
     for row in lists:
         print_row(*row)
 

@@ -12,19 +12,19 @@ from measure import print_header, print_row
 
 from chaos.storm import Storm
 
+MODELS, EPOCHS = ("lightgcn", "metapath2vec"), 150
+
 
 @click.command(help=__doc__)
 @click.option("--faults", default=200)
 @click.option("--seed", default=0)
 def main(faults: int, seed: int) -> None:
     fired, repeats, started = Counter[str](), 0, time.monotonic()
-    for job, (model, epochs) in enumerate(
-        itertools.cycle([("lightgcn", 150), ("metapath2vec", 150)])
-    ):
+    for job, model in enumerate(itertools.cycle(MODELS)):
         # It stays if a check fails.
         folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-        with Storm(folder, model, epochs, seed + job) as storm:
-            while not storm.is_done:
+        with Storm(folder, model, EPOCHS, seed + job) as storm:
+            while not storm.is_done and storm.fired.total() < faults / len(MODELS):
                 storm.strike()
             assert storm.finish() == {"user": 480, "item": 320}, f"a node is lost in {folder}"
         assert not any("Traceback" in log.read_text() for log in folder.glob("logs/job/*")), folder
