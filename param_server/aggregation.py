@@ -179,7 +179,8 @@ class _Upstream:
                     ],
                     oldest_holder=max(one.oldest_holder for one in total.pushes),
                     rate=sum(one.rate for one in total.pushes) / count**0.5,
-                    momentum=first.momentum,
+                    # Old gradients must fade as fast as they would have over all those steps.
+                    momentum=first.momentum**count,
                     step=max(1, first.step // count),
                 )
                 with contextlib.suppress(Superseded, ShardwalkError):

@@ -221,6 +221,12 @@ def test_gradients_are_summed_and_no_part_is_ever_applied_twice():
     assert server.last_gradients[:3] == [1, 8, 2]
 
 
+def test_a_sum_of_two_steps_keeps_as_little_momentum_as_they_would():
+    aggregator, server = known_workers()
+    together(aggregator, *(push(stream, 3, [0], 4, momentum=0.5) for stream in (1, 2)))
+    assert server.last_gradients[0] == (1 - 0.5**2) * 4
+
+
 def test_what_does_not_fit_the_pool_goes_straight_on():
     aggregator, server = known_workers(pool_bytes=2 * 3 * 8)
     assert together(aggregator, push(1, 3, [0, 1], 2), push(2, 3, [2, 3], 4)) == [True, True]
