@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 from datasets import dataset
+from generator import Shop
 from hosts import HOSTS, running, two_hosts
 from measure import (
     Timed,
@@ -104,21 +105,23 @@ def aggregator(data: Path, epochs: int | None) -> None:
 
 
 @main.command()
-@data_folder
-def split(data: Path) -> None:
-    """The leader's peak memory, with vectors wide enough for the tables to be most of it."""
-    print_header("Workers", "Peak MiB of one", "Recall@20")
-    for workers in (1, 2, 3, 4):
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"model": "lightgcn", "propagation": "full", "embed_size": 250, "epochs": 1}
-            result = run_job(
-                Path(folder), "--workers", workers, **dataset(data, "gowalla"), **settings
-            ).result
-            print_row(
-                workers,
-                result["workers"][0]["tally"]["usage"]["peak_bytes"] >> 20,
-                f"{result['eval']['recall']:.5f}",
-            )
+def split() -> None:
+    """The leader's peak memory, and how much of it a job of 4 columns does not have."""
+    print_header("Workers", "Peak MiB of one", "MiB for the columns", "Loss")
+    with tempfile.TemporaryDirectory() as name:
+        edges = Shop.of(1_000_000, 600_000).write(Path(name, "edges.tsv"))
+        settings = {"model": "lightgcn", "propagation": "full", "epochs": 1, "output_format": "npy"}
+
+        def leader(workers: int, columns: int) -> dict[str, Any]:
+            own = {"etype2files": {"user2item": str(edges)}, "task_name": f"job{workers}-{columns}"}
+            run = run_job(Path(name), "--workers", workers, **settings, **own, embed_size=columns)
+            return run.result["workers"][0]["tally"]
+
+        base = leader(1, 4)["usage"]["peak_bytes"]
+        for workers in (1, 2, 3, 4):
+            tally = leader(workers, 130)
+            peak, loss = tally["usage"]["peak_bytes"], tally["loss_sum"] / tally["loss_count"]
+            print_row(workers, peak >> 20, (peak - base) >> 20, f"{loss:.5f}")
 
 
 if __name__ == "__main__":
