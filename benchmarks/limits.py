@@ -1,6 +1,7 @@
 """Where each main job's time goes, and how near its hot part comes to this machine's limit."""
 
 import os
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +19,6 @@ from measure import (
     print_row,
     run_job,
     shardwalk,
-    timed,
 )
 
 from graph_server.client import Graph
@@ -65,7 +65,7 @@ def machine_limits(folder: Path) -> dict[str, float]:
 def main(data: Path) -> None:
     def show(job: str, seconds: float, hot: float, waiting: float, bound: str, work: float) -> None:
         stages = (f"{one:.1f}" for one in (hot, waiting, seconds - hot - waiting))
-        print_row(job, *stages, bound, f"{work / hot / limits[bound]:.0%}")
+        print_row(job, *stages, bound, f"{work / hot / limits[bound]:.1%}")
 
     def show_run(job: str, run: Timed, bound: str, per_pair: float, more: float = 0) -> None:
         tallies = [worker["tally"] for worker in run.result["workers"]]
@@ -105,8 +105,10 @@ def main(data: Path) -> None:
         seconds = time.perf_counter() - started
         show("Loading its edges", seconds, seconds, 0, "memory", edges.stat().st_size)
         for form in ("npy", "tsv"):
-            argv = shardwalk("infer", "--conf", "job.yaml", f"--set=output_format={form}", "--json")
-            seconds = timed(argv, folder).seconds
+            argv = shardwalk("infer", "--conf", "job.yaml", f"--set=output_format={form}")
+            started = time.perf_counter()
+            subprocess.run(argv, cwd=folder, check=True, capture_output=True)
+            seconds = time.perf_counter() - started
             size = sum(file.stat().st_size for file in folder.glob("embeddings/job/*"))
             show(f"Infer and export, as {form}", seconds, seconds, 0, "disk", size)
     print(
