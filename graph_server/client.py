@@ -212,17 +212,12 @@ class Graph:
         tickets = np.clip(quantiles * 2**32, 0, 2**32 - 1).astype(np.uint32)
         number = self.summary.direction_number(direction)
         router = make_router(
-            self.fingerprint,
-            self.ownership,
-            self.servers,
-            self._calls,
-            self.packs_nodes,
-            pb.AskRequest.AT_QUANTILE,
+            self.fingerprint, self.ownership, self.servers, self._calls, self.packs_nodes
         )
         drawn = np.empty(len(nodes), np.uint32)
         for span in spans(0, len(nodes), MESSAGE_BYTES // 8):
             at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
-            drawn[at] = router.answer(_native.Ask.DRAW, nodes[at], directions, tickets[at])
+            drawn[at] = router.answer(_native.Ask.AT_QUANTILE, nodes[at], directions, tickets[at])
         return drawn
 
     def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:

@@ -22,7 +22,6 @@ def make_router(
     servers: Sequence[Endpoint],
     calls: Executor,
     packed: bool,
-    draw: pb.AskRequest.Kind = pb.AskRequest.DRAW,
 ) -> _native.Router:
     def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
         def put(server: Endpoint, parcel: Parcel) -> RowArray:
@@ -32,7 +31,7 @@ def make_router(
             packs = packed and not isinstance(server, Direct)
             request = pb.AskRequest(
                 graph=fingerprint,
-                kind=pb.AskRequest.HAS_EDGE if ask is _native.Ask.HAS_EDGE else draw,
+                kind=ask.name,
                 packed=packs,
                 nodes=encode_numbers(nodes, packs),
                 directions=encode_numbers(directions, packs),

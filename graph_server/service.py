@@ -161,11 +161,7 @@ class GraphService:
             if request.packed
             else unpack(request.directions, np.uint16)
         )
-        if request.kind == request.AT_QUANTILE:
-            answers = shard.neighbours_at(nodes, directions, arguments)
-        else:
-            ask = _native.Ask.HAS_EDGE if request.kind == request.HAS_EDGE else _native.Ask.DRAW
-            answers = shard.answer(ask, nodes, directions, arguments)
+        answers = shard.answer(_native.Ask(request.kind), nodes, directions, arguments)
         return pb.AskReply(answers=encode_numbers(answers, request.packed))
 
     def lists(self, request: pb.ListsRequest) -> pb.ListsReply:

@@ -82,6 +82,37 @@ void Shard::draw(const Questions& questions, Row* neighbours) const {
   }
 }
 
+void Shard::at_quantiles(const Questions& questions, Row* neighbours) const {
+  // A node's questions come together, so these are a few nodes ahead.
+  constexpr size_t kAhead = 32;
+  const auto nodes = questions.nodes, quantiles = questions.arguments;
+  const auto directions = questions.directions;
+  const auto start_of = [&](size_t i) -> const ListStart* {
+    if (i >= nodes.size() || nodes[i] == nodes[i - 1]) return nullptr;
+    const Adjacency& adjacency = this->adjacency(directions[i]);
+    return adjacency.holds(nodes[i]) ? &adjacency.starts[nodes[i] - adjacency.first_source]
+                                     : nullptr;
+  };
+  NeighbourList list{};
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (const ListStart* far = start_of(i + 2 * kAhead)) __builtin_prefetch(far);
+    if (const ListStart* near = start_of(i + kAhead)) {
+      __builtin_prefetch(this->adjacency(directions[i + kAhead]).bytes.data() + near->byte);
+    }
+    const Adjacency& adjacency = this->adjacency(directions[i]);
+    if (i == 0 || nodes[i] != nodes[i - 1] || directions[i] != directions[i - 1]) {
+      require(adjacency.holds(nodes[i]), "the node is not in this shard");
+      list = adjacency.list(nodes[i]);
+    }
+    neighbours[i] = kNoRow;
+    if (list.degree == 0) continue;
+    const uint64_t place = uint64_t{quantiles[i]} * list.degree;
+    auto index = static_cast<uint32_t>(place >> 32);
+    if (list.alias != nullptr) index = resolve({list.alias, list.degree}, index, place >> 8);
+    neighbours[i] = adjacency.first_destination + list.layout.at(list.bytes, index);
+  }
+}
+
 bool Shard::has_edge(Row node, Direction direction, Row other) const {
   const auto lists_other = [&](const Adjacency& adjacency) {
     const Row wanted = other - adjacency.first_destination;
@@ -99,6 +130,7 @@ void Shard::answer(Ask ask, const Questions& questions, uint32_t* answers) const
           "the questions' arrays differ in length");
   with_fast_bits([&] {
     if (ask == Ask::kDraw) return draw(questions, answers);
+    if (ask == Ask::kAtQuantile) return at_quantiles(questions, answers);
     for (size_t i = 0; i < questions.nodes.size(); ++i) {
       answers[i] = has_edge(questions.nodes[i], questions.directions[i], questions.arguments[i]);
     }

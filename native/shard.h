@@ -1,4 +1,4 @@
-// The two questions that walks and samples ask of a graph, and one shard's answers to them.
+// The questions that walks and samples ask of a graph, and one shard's answers to them.
 #pragma once
 
 #include "adjacency.h"
@@ -23,6 +23,9 @@ enum class Ask {
   kDraw,
   // 1 if the node has an edge to the row in the argument, else 0.
   kHasEdge,
+  // The neighbour at a quantile of the node's weight, given as a fraction of 2^32, or kNoRow.
+  // Evenly spaced quantiles cover the neighbours evenly. kAnyDirection is refused.
+  kAtQuantile,
 };
 
 class Graph {
@@ -48,6 +51,7 @@ class Shard final : public Graph {
   const Adjacency& holding(Row node, Direction direction) const;
   const Adjacency* pick_direction(Row node, uint64_t bits) const;
   void draw(const Questions& questions, Row* neighbours) const;
+  void at_quantiles(const Questions& questions, Row* neighbours) const;
   bool has_edge(Row node, Direction direction, Row other) const;
 
   std::vector<Adjacency> adjacencies_;

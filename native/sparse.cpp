@@ -19,48 +19,6 @@ Lists unpack_lists(const Adjacency& adjacency, Row begin, Row end, size_t most_e
   return lists;
 }
 
-namespace {
-
-void find_at_quantiles(const Shard& shard, const Questions& questions, Row* neighbours) {
-  // A node's questions come together, so these are a few nodes ahead.
-  constexpr size_t kAhead = 32;
-  const auto nodes = questions.nodes, quantiles = questions.arguments;
-  const auto directions = questions.directions;
-  const auto start_of = [&](size_t i) -> const ListStart* {
-    if (i >= nodes.size() || nodes[i] == nodes[i - 1]) return nullptr;
-    const Adjacency& adjacency = shard.adjacency(directions[i]);
-    return adjacency.holds(nodes[i]) ? &adjacency.starts[nodes[i] - adjacency.first_source]
-                                     : nullptr;
-  };
-  NeighbourList list{};
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (const ListStart* far = start_of(i + 2 * kAhead)) __builtin_prefetch(far);
-    if (const ListStart* near = start_of(i + kAhead)) {
-      __builtin_prefetch(shard.adjacency(directions[i + kAhead]).bytes.data() + near->byte);
-    }
-    const Adjacency& adjacency = shard.adjacency(directions[i]);
-    if (i == 0 || nodes[i] != nodes[i - 1] || directions[i] != directions[i - 1]) {
-      require(adjacency.holds(nodes[i]), "the node is not in this shard");
-      list = adjacency.list(nodes[i]);
-    }
-    neighbours[i] = kNoRow;
-    if (list.degree == 0) continue;
-    const uint64_t place = uint64_t{quantiles[i]} * list.degree;
-    auto index = static_cast<uint32_t>(place >> 32);
-    if (list.alias != nullptr) index = resolve({list.alias, list.degree}, index, place >> 8);
-    neighbours[i] = adjacency.first_destination + list.layout.at(list.bytes, index);
-  }
-}
-
-}  // namespace
-
-void neighbours_at(const Shard& shard, const Questions& questions, Row* neighbours) {
-  const auto& [nodes, directions, quantiles] = questions;
-  require(directions.size() == nodes.size() && quantiles.size() == nodes.size(),
-          "the questions' arrays differ in length");
-  with_fast_bits([&] { find_at_quantiles(shard, questions, neighbours); });
-}
-
 void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,
                         Matrix<const float> values, Matrix<float> sums, const Kernels& kernels) {
   require(values.rows >= size_t{adjacency.first_destination} + adjacency.destinations &&

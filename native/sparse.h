@@ -15,10 +15,6 @@ struct Lists {
 // The lists from `begin` on. It stops before `end` once it holds `most_edges`.
 Lists unpack_lists(const Adjacency& adjacency, Row begin, Row end, size_t most_edges);
 
-// For each node, the neighbour at a quantile of its weight, given as a fraction of 2^32, or kNoRow.
-// A uniform quantile draws by weight, and evenly spaced ones cover the neighbours evenly.
-void neighbours_at(const Shard& shard, const Questions& questions, Row* neighbours);
-
 // Adds, to each row of `sums`, `scale` times the weighted sum of that node's neighbours' rows in
 // `values`. `sums` starts at the node `begin`, and `values` has a row for every node.
 void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,

@@ -33,7 +33,10 @@ Router::Exchange through_python(Exchange exchange) {
 
 void bind_shards(nb::module_& module) {
   module.attr("ANY_DIRECTION") = kAnyDirection;
-  nb::enum_<Ask>(module, "Ask").value("DRAW", Ask::kDraw).value("HAS_EDGE", Ask::kHasEdge);
+  nb::enum_<Ask>(module, "Ask")
+      .value("DRAW", Ask::kDraw)
+      .value("HAS_EDGE", Ask::kHasEdge)
+      .value("AT_QUANTILE", Ask::kAtQuantile);
 
   nb::class_<Adjacency>(module, "Adjacency")
       .def(
@@ -77,14 +80,6 @@ void bind_shards(nb::module_& module) {
                               to_numpy<float>(std::move(lists.weights)));
           },
           "direction"_a, "begin"_a, "end"_a, "most_edges"_a)
-      .def("neighbours_at",
-           [](const Shard& shard, Vector<const Row> nodes, Vector<const Direction> directions,
-              Vector<const uint32_t> quantiles) {
-             std::vector<Row> neighbours(nodes.size());
-             const Questions questions{span_of(nodes), span_of(directions), span_of(quantiles)};
-             without_gil([&] { neighbours_at(shard, questions, neighbours.data()); });
-             return to_numpy<Row>(std::move(neighbours));
-           })
       .def(
           "add_neighbour_sums",
           [](const Shard& shard, Direction direction, Row begin, float scale,

@@ -33,7 +33,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const auto is_sound = [&](Row row) { return row < destinations || row == kNoRow; };
     shard.answer(Ask::kDraw, {nodes, directions, tickets}, answers.data());
     CHECK(std::ranges::all_of(answers, is_sound));
-    neighbours_at(shard, {nodes, directions, tickets}, answers.data());
+    shard.answer(Ask::kAtQuantile, {nodes, directions, tickets}, answers.data());
     CHECK(std::ranges::all_of(answers, is_sound));
     for (uint32_t& ticket : tickets) ticket %= destinations;
     shard.answer(Ask::kHasEdge, {nodes, directions, tickets}, answers.data());

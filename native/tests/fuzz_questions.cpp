@@ -24,7 +24,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     }
   });
 
-  const Ask ask = input.ConsumeBool() ? Ask::kDraw : Ask::kHasEdge;
+  const Ask ask = input.PickValueInArray({Ask::kDraw, Ask::kHasEdge, Ask::kAtQuantile});
   const size_t count = input.up_to<size_t>(150);
   const auto nodes = input.list<Row>(count, graph.nodes() - 1);
   auto directions = input.list<Direction>(count + (input.up_to(40) == 40), 2);
