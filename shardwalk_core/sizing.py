@@ -20,8 +20,6 @@ BIN_EDGES = 1 << 18
 _EDGES_PER_WRITE = 2048
 _MOST_LANES = 8
 _LOCAL_CHUNKS_PER_THREAD = 4
-# With fewer, partitions see too much between exchanges, and quality falls.
-_LEAST_EPISODES = 4
 _MOST_EPISODES = 24
 _EPISODE_NODES_PER_THREAD = 1 << 23
 _ROW_BYTES_PER_PAIR = 1.5
@@ -90,6 +88,11 @@ def local_walk_plan(walks: int, walk_len: int, nodes: int, threads: int) -> Plan
     return Plan(walks, max(1, visits // walk_len), probe_size=_probe_walks(nodes))
 
 
+def least_episodes(units: int) -> int:
+    """With fewer, partitions see too much between exchanges, and quality falls."""
+    return 4 if units <= 4 else 6
+
+
 def shared_walk_plan(
     walks: int,
     walk_len: int,
@@ -109,7 +112,7 @@ def shared_walk_plan(
     most = max(_MOST_EPISODES, walks * walk_len // (_EPISODE_NODES_PER_THREAD * workers * threads))
     affordable = min(most, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
-    episodes = max(_LEAST_EPISODES, affordable, needed)
+    episodes = max(least_episodes(units), affordable, needed)
     # Halved partitions cost a tenth more arithmetic once the table is out of cache. A worker with
     # few threads loses less than that by waiting for whole ones.
     halved = _is_small(nodes, columns) or threads > _FEW_THREADS

@@ -5,7 +5,7 @@ same rows, so the result is that of one process taking the pairs in another orde
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -105,7 +105,10 @@ class SkipGramStep:
                 in_lanes(input_rows, self._lanes) as sources,
                 in_lanes(output_rows, self._lanes) as targets,
             ):
-                for share in self._train_bucket(lease, chunks, sources, targets, session.tally):
+                rate_at = partial(self._rate_at, lease, done, outputs)
+                for share in self._train_bucket(
+                    lease, chunks, sources, targets, rate_at, session.tally
+                ):
                     session.share_done = (done + share) / outputs
 
     def review(self, lease: pb.Lease, session: Session) -> Verdict:
@@ -139,12 +142,22 @@ class SkipGramStep:
             self._samplers[first, count] = _native.NegativeSampler(weights, starts)
         return self._samplers[first, count]
 
+    def _rate_at(self, lease: pb.Lease, bucket: int, buckets: int, walk: float) -> float:
+        """Each bucket goes through the episode's walks again.
+
+        Falling with the walks alone, the rate would let the last bucket undo the others. Falling
+        with time alone, it would starve that bucket. Halfway between ranks best.
+        """
+        in_time = lease.first + (bucket * lease.count + walk - lease.first) / buckets
+        return self._rate * (1 - (walk + in_time) / 2 / lease.total)
+
     def _train_bucket(
         self,
         lease: pb.Lease,
         chunks: list[Chunk],
         inputs: list[Lane],
         outputs: list[Lane],
+        rate_at: Callable[[float], float],
         tally: Tally,
     ) -> Iterator[float]:
         """Yields the share of the bucket that is done."""
@@ -167,7 +180,7 @@ class SkipGramStep:
                 target.rows,
                 samplers[target.number],
                 config.neg_num or DEFAULT_NEGATIVES,
-                self._rate * (1 - walk / lease.total),
+                rate_at(walk),
                 key_of(config.seed, chunk.numbers.start, span.start, source.number, target.number),
                 self._kernels,
                 frozen.get((INPUT, source.number)),
