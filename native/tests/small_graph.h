@@ -1,6 +1,7 @@
 // A graph of one type that went through the whole load, beside its edges in plain form.
 #pragma once
 
+#include <latch>
 #include <map>
 #include <thread>
 
@@ -9,9 +10,17 @@
 
 namespace shardwalk::tests {
 
+// The threads start and end together: ThreadSanitizer can miss a race with one that has ended.
 void on_threads(size_t count, const auto& work) {
+  std::latch started(count), finished(count);
   std::vector<std::jthread> threads;
-  for (size_t i = 0; i < count; ++i) threads.emplace_back(work, i);
+  for (size_t i = 0; i < count; ++i) {
+    threads.emplace_back([&, i] {
+      started.arrive_and_wait();
+      work(i);
+      finished.arrive_and_wait();
+    });
+  }
 }
 
 // It has two directions: 0 as the lines are written, and 1 backwards.
