@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from graph_server.ownership import Ownership
@@ -11,7 +12,7 @@ from shardwalk_core import _native
 from shardwalk_core import graph_pb2 as pb
 from shardwalk_core.arrays import RowArray, pack
 from shardwalk_core.codecs import decode_numbers, encode_numbers
-from shardwalk_core.rpc import Direct, Endpoint
+from shardwalk_core.rpc import Endpoint
 
 Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 
@@ -19,26 +20,37 @@ Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 def make_router(
     fingerprint: str,
     ownership: Ownership,
-    servers: Sequence[Endpoint],
+    owners: Sequence[Endpoint | _native.Shard],
     calls: Executor,
     packed: bool,
 ) -> _native.Router:
-    def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
-        def put(server: Endpoint, parcel: Parcel) -> RowArray:
-            nodes, directions, arguments = parcel
-            if not len(nodes):
-                return nodes
-            packs = packed and not isinstance(server, Direct)
-            request = pb.AskRequest(
-                graph=fingerprint,
-                kind=ask.name,
-                packed=packs,
-                nodes=encode_numbers(nodes, packs),
-                directions=encode_numbers(directions, packs),
-                arguments=pack(arguments),
-            )
-            return decode_numbers(server.call("Ask", request).answers, packs)
+    """A server gives its own shard in place of its endpoint."""
 
-        return list(calls.map(put, servers, parcels))
+    def put(server: Endpoint, ask: _native.Ask, parcel: Parcel) -> RowArray:
+        nodes, directions, arguments = parcel
+        request = pb.AskRequest(
+            graph=fingerprint,
+            kind=ask.name,
+            packed=packed,
+            nodes=encode_numbers(nodes, packed),
+            directions=encode_numbers(directions, packed),
+            arguments=pack(arguments),
+        )
+        return decode_numbers(server.call("Ask", request).answers, packed)
+
+    def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
+        answers = [np.empty(0, np.uint32)] * len(parcels)
+        asked = [(i, owners[i], parcel) for i, parcel in enumerate(parcels) if len(parcel[0])]
+        coming = {
+            i: calls.submit(put, owner, ask, parcel)
+            for i, owner, parcel in asked
+            if not isinstance(owner, _native.Shard)
+        }
+        for i, owner, parcel in asked:
+            if isinstance(owner, _native.Shard):
+                answers[i] = owner.answer(ask, *parcel)
+        for i, future in coming.items():
+            answers[i] = future.result()
+        return answers
 
     return _native.Router(ownership.run_starts, ownership.run_owners, exchange)

@@ -23,7 +23,7 @@ from shardwalk_core.errors import Superseded
 from shardwalk_core.events import log
 from shardwalk_core.host import Host
 from shardwalk_core.machine import allowed_cores
-from shardwalk_core.rpc import Busy, Direct, Endpoint, Unreachable, require
+from shardwalk_core.rpc import Busy, Endpoint, Unreachable, require
 from shardwalk_core.settings import Config
 from shardwalk_core.units import size_text
 
@@ -51,13 +51,13 @@ class GraphService:
         """`peers` has an endpoint for each graph server, this one included."""
         self._holder, self._host, self._cluster_lines = holder, host, cluster_lines
         self._server_id = holder.placement.server_id
-        self._peers = [*peers[: self._server_id], Direct(self), *peers[self._server_id + 1 :]]
+        self._peers = peers
         threads = holder.config.threads or allowed_cores()
         # With peers, a walking thread spends about half of its time waiting for them.
-        walkers = threads if len(self._peers) == 1 else 2 * threads
+        walkers = 2 * threads if len(peers) > 1 else threads
         self._walking = threading.Semaphore(walkers)
         self._walk_calls = threading.Semaphore(_MOST_WALK_CALLS)
-        self._peer_calls = ThreadPoolExecutor(walkers * len(self._peers))
+        self._peer_calls = ThreadPoolExecutor(walkers * max(1, len(peers)))
         self._walk_cache = WalkCache()
         self._uploads = Uploads(threads)
         self._lock = threading.Lock()
@@ -209,8 +209,10 @@ class GraphService:
         graph: _native.Graph = store.shard
         group = _LOCAL_GROUP_NODES // max(1, asked.length)
         if len(self._peers) > 1:
+            owners: list[Endpoint | _native.Shard] = [*self._peers]
+            owners[self._server_id] = store.shard
             graph = make_router(
-                store.fingerprint, store.ownership, self._peers, self._peer_calls, request.packed
+                store.fingerprint, store.ownership, owners, self._peer_calls, request.packed
             )
             group = request.count
         with self._walking:
