@@ -69,9 +69,14 @@ def test_several_files_are_several_relations_and_a_config_is_never_written_over(
 
 
 @pytest.mark.slow
-def test_the_tutorial_s_commands_run():
+def test_the_tutorial_s_commands_run_after_the_readme_s():
+    readme = (ROOT / "README.md").read_text()
+    (config,) = re.findall(r"Name the files in `(.*?)`", readme)
+    (notebook,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     Path("toy_data").symlink_to(TOY)
+    Path(config).touch()
+    subprocess.run([sys.executable, "-c", notebook], capture_output=True, check=True)
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(
         ["bash", "-euc", "".join(blocks)], env=os.environ | path, capture_output=True, text=True
