@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from shardwalk_core import _native, machine, rpc
+from shardwalk_core import machine, rpc
 from shardwalk_core.cluster import Address, Member
 from shardwalk_core.command import Terminated
 from shardwalk_core.errors import JobError, ShardwalkError, Superseded, UserError
@@ -58,8 +58,6 @@ class Server(Host, grpc.GenericRpcHandler):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Serves until the block ends. Being told to stop is a server's normal end."""
-        # Otherwise each large message is copied to fresh pages, which the system must clear.
-        _native.reuse_freed_memory()
         self._server.start()
         try:
             yield

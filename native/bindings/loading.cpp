@@ -64,15 +64,9 @@ void bind_ids(nb::module_& module) {
 void bind_heap(nb::module_& module) {
 #ifdef __GLIBC__
   module.def("share_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
-  // As high as glibc would raise them by itself, had it seen a block that large.
-  module.def("reuse_freed_memory", [] {
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  });
   module.def("return_freed_memory", [] { malloc_trim(0); }, WithoutGil());
 #else
   module.def("share_one_heap", [] {});
-  module.def("reuse_freed_memory", [] {});
   module.def("return_freed_memory", [] {});
 #endif
 }
