@@ -46,6 +46,7 @@ def make_router(
             for i, owner, parcel in asked
             if not isinstance(owner, _native.Shard)
         }
+        # Its own parcel is answered while the others travel.
         for i, owner, parcel in asked:
             if isinstance(owner, _native.Shard):
                 answers[i] = owner.answer(ask, *parcel)
