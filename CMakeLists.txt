@@ -22,7 +22,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 # Built files land beside the sources, so `python -m` in the checkout works after any install.
-set(CORE ${CMAKE_SOURCE_DIR}/shardwalk_core)
+set(CORE ${CMAKE_SOURCE_DIR}/shardwalk)
 
 file(GLOB BINDINGS CONFIGURE_DEPENDS native/bindings/*.cpp)
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${BINDINGS})
@@ -34,17 +34,17 @@ nanobind_add_stub(_native_stub MODULE _native OUTPUT ${CORE}/_native.pyi PYTHON_
 file(GLOB PROTOS CONFIGURE_DEPENDS proto/*.proto)
 foreach(proto ${PROTOS})
   cmake_path(GET proto STEM name)
-  list(APPEND MESSAGES ${CORE}/${name}_pb2.py)
+  list(APPEND MESSAGES ${CORE}/rpc/${name}_pb2.py)
 endforeach()
 add_custom_command(
   OUTPUT ${MESSAGES}
-  COMMAND Python::Interpreter -m grpc_tools.protoc -Ishardwalk_core=${CMAKE_SOURCE_DIR}/proto
+  COMMAND Python::Interpreter -m grpc_tools.protoc -Ishardwalk/rpc=${CMAKE_SOURCE_DIR}/proto
           --python_out=${CMAKE_SOURCE_DIR} --pyi_out=${CMAKE_SOURCE_DIR} ${PROTOS}
   DEPENDS ${PROTOS})
 add_custom_target(messages ALL DEPENDS ${MESSAGES})
 
 if(NOT SKBUILD_STATE STREQUAL "editable")
-  install(TARGETS _native LIBRARY DESTINATION shardwalk_core)
-  install(FILES ${MESSAGES} DESTINATION shardwalk_core)
-  install(DIRECTORY user_configs toy_data DESTINATION shardwalk_core/bundled)
+  install(TARGETS _native LIBRARY DESTINATION shardwalk)
+  install(FILES ${MESSAGES} DESTINATION shardwalk/rpc)
+  install(DIRECTORY user_configs toy_data DESTINATION shardwalk/bundled)
 endif()

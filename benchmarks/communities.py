@@ -11,10 +11,10 @@ import numpy as np
 from generator import Shop
 from measure import print_header, print_machine, print_row, shardwalk, timed, write_config
 
+from shardwalk.formats.embeddings import read_vectors
 from shardwalk.launch.local import free_ports
-from shardwalk_core.embeddings import read_vectors
-from shardwalk_core.ranking import unit_rows
-from shardwalk_core.units import count_text, parse_count, size_text
+from shardwalk.serving.ranking import unit_rows
+from shardwalk.units import count_text, parse_count, size_text
 
 # Short, to keep the run to a few minutes.
 MODELS = {

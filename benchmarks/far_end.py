@@ -8,9 +8,9 @@ from generated import TimedShop, load_shop
 from generator import Numbers
 from measure import print_machine
 
-from graph_server.store import Store
-from shardwalk_core import _native
-from shardwalk_core.units import parse_count, size_text
+from shardwalk import _native
+from shardwalk.graph.store import Store
+from shardwalk.units import parse_count, size_text
 
 USERS, ITEMS, WATCHED, WALKS = 2_000, 20_000, 3, 3_000_000
 # Quick to draw, and each list lacks most of the items, so a wrong step would show.

@@ -13,8 +13,8 @@ import pyarrow.csv
 import pyarrow.parquet
 from measure import print_header, print_machine, print_row, spread
 
-from graph_server.holder import load_store
-from shardwalk_core.config import make_config
+from shardwalk.config.loading import make_config
+from shardwalk.graph.loader import load_store
 
 
 def ids_by_kind(nodes: int) -> dict[str, pa.Array]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from generator import Shop
 
-from graph_server.holder import Holder
-from graph_server.sources import Inputs
-from graph_server.store import Store
-from shardwalk_core._native import EdgeBatch
-from shardwalk_core.machine import memory_status
-from shardwalk_core.schema import Relation
-from shardwalk_core.settings import Config
+from shardwalk._native import EdgeBatch
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Config
+from shardwalk.data.sources import Inputs
+from shardwalk.graph.loader import Holder
+from shardwalk.graph.store import Store
+from shardwalk.machine import memory_status
 
 RELATION = "user2item"
 

@@ -15,10 +15,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwalk_core._native import EdgeBatch
-from shardwalk_core.machine import allowed_cores
-from shardwalk_core.parallel import Pool, spans
-from shardwalk_core.units import parse_count
+from shardwalk._native import EdgeBatch
+from shardwalk.machine import allowed_cores
+from shardwalk.parallel import Pool, spans
+from shardwalk.units import parse_count
 
 Numbers = NDArray[np.uint64]
 

@@ -6,7 +6,7 @@ import click
 from generated import Cost, TimedShop, load_shop
 from measure import print_header, print_machine, print_row
 
-from shardwalk_core.units import count_text, parse_count, size_text
+from shardwalk.units import count_text, parse_count, size_text
 
 
 def cost_of(shop: TimedShop, server_id: int, servers: int) -> tuple[Cost, int]:

@@ -21,10 +21,10 @@ from measure import (
     shardwalk,
 )
 
-from graph_server.client import Graph
-from shardwalk_core.machine import allowed_cores
-from shardwalk_core.parallel import Pool
-from shardwalk_core.settings import Config
+from shardwalk.config.settings import Config
+from shardwalk.graph.client import Graph
+from shardwalk.machine import allowed_cores
+from shardwalk.parallel import Pool
 
 DIM, NEGATIVES, SOFTMAX_NEGATIVES, PAIRS_SHARING = 64, 5, 512, 16
 GOWALLA_STORED_EDGES, LAYERS, STEPS_PER_EPOCH, EPOCHS = 2 * 810_128, 3, 24, 4

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from shardwalk_core.machine import allowed_cores, instruction_set
+from shardwalk.machine import allowed_cores, instruction_set
 
 PEERS = Path(__file__).parent / "peers"
 

@@ -10,12 +10,12 @@ import click
 from generator import Shop
 from measure import PEERS, print_header, print_machine, print_ratio, print_row, spread, timed
 
-from graph_server.client import Graph
-from shardwalk_core.parallel import Pool, spans
-from shardwalk_core.settings import Config
-from shardwalk_core.sizing import LOCAL_CHUNK_NODES
-from shardwalk_core.units import parse_count
-from trainer.walks import Walking
+from shardwalk.config.settings import Config
+from shardwalk.graph.client import Graph
+from shardwalk.models.walks import Walking
+from shardwalk.parallel import Pool, spans
+from shardwalk.sizing.limits import LOCAL_CHUNK_NODES
+from shardwalk.units import parse_count
 
 WALK_LEN, WALKS = 80, 250_000
 

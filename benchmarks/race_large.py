@@ -19,9 +19,9 @@ from measure import (
 )
 from scoring import peer_vectors
 
-from shardwalk_core.embeddings import read_vectors
-from shardwalk_core.ranking import unit_rows
-from shardwalk_core.units import parse_count
+from shardwalk.formats.embeddings import read_vectors
+from shardwalk.serving.ranking import unit_rows
+from shardwalk.units import parse_count
 
 DIM, WALK_LEN, WINDOW, THREADS = 64, 10, 2, 2
 JUDGED = 4000

@@ -12,7 +12,7 @@ from generator import Shop
 from measure import print_header, print_machine, print_row, write_config
 
 from shardwalk.launch.local import free_ports
-from shardwalk_core.units import parse_count, size_text
+from shardwalk.units import parse_count, size_text
 
 
 @click.command(help=__doc__)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shardwalk_core import command
+from shardwalk import command
 
 
 @click.command(context_settings=command.CONTEXT)
@@ -17,8 +17,8 @@ def main(
 ) -> None:
     """Load one shard of the graph, and serve walks and neighbours until stopped."""
     from graph_server.serve import serve
-    from shardwalk_core import ranks
-    from shardwalk_core.cluster import Role
+    from shardwalk.cluster import ranks
+    from shardwalk.cluster.ip_list import Role
 
     if shard_num:
         shared["overrides"] += (f"shard_num={shard_num}",)

@@ -3,16 +3,16 @@
 import dataclasses
 import threading
 
-from graph_server.client import SERVICE
-from graph_server.holder import Holder
-from graph_server.service import GraphService
-from shardwalk_core.cluster import Address, Role
-from shardwalk_core.command import Flags, note_toy_data, start_log
-from shardwalk_core.errors import UserError
-from shardwalk_core.events import log
-from shardwalk_core.monitoring import serving_metrics
-from shardwalk_core.rpc_server import Server
-from shardwalk_core.settings import Config
+from shardwalk.cluster.ip_list import Address, Role
+from shardwalk.command import Flags, note_toy_data, start_log
+from shardwalk.config.settings import Config
+from shardwalk.errors import UserError
+from shardwalk.events import log
+from shardwalk.graph.client import SERVICE
+from shardwalk.graph.loader import Holder
+from shardwalk.graph.service import GraphService
+from shardwalk.monitoring import serving_metrics
+from shardwalk.rpc.server import Server
 
 # Workers do the long waiting. A server that waited too would keep its threads from other calls.
 _PEER_PATIENCE = 5.0

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shardwalk_core import command
+from shardwalk import command
 
 
 @click.command(context_settings=command.CONTEXT)
@@ -14,8 +14,8 @@ from shardwalk_core import command
 def main(server_id: int | None, mode: str | None, bind: str | None, **shared: Any) -> None:
     """Hold a share of the rows, job after job, until stopped. Number 0 also leases out the work."""
     from param_server.serve import serve
-    from shardwalk_core import ranks
-    from shardwalk_core.cluster import Role
+    from shardwalk.cluster import ranks
+    from shardwalk.cluster.ip_list import Role
 
     flags = command.Flags(**shared)
     serve(flags, flags.config(), ranks.server_id(Role.PARAMETERS, server_id, mode), bind)

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
-from shardwalk_core import _native
-from shardwalk_core import params_pb2 as pb
-from shardwalk_core.arrays import Floats, RowArray
-from shardwalk_core.codecs import (
+from shardwalk import _native
+from shardwalk.arrays import Floats, RowArray
+from shardwalk.errors import ShardwalkError, Superseded
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, Busy, Endpoint, Unreachable, require
+from shardwalk.rpc.codecs import (
     columns_in,
     decode_numbers,
     decode_rows,
     encode_numbers,
     encode_rows,
 )
-from shardwalk_core.errors import ShardwalkError, Superseded
-from shardwalk_core.host import Host
-from shardwalk_core.rpc import MAX_MESSAGE_BYTES, Busy, Endpoint, Unreachable, require
+from shardwalk.rpc.host import Host
 
 POOL_BYTES = 512 << 20
 # A worker is waited for only while it keeps up, and for no longer than one of its steps takes.

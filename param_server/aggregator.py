@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from shardwalk_core import command
+from shardwalk import command
 
 
 @click.command(context_settings=command.CONTEXT)
@@ -14,13 +14,13 @@ from shardwalk_core import command
 @command.cluster_flags()
 def main(server_id: int | None, mode: str | None, bind: str | None, **shared: Any) -> None:
     """Sum nearby workers' gradients on their way to the parameter servers, until stopped."""
-    from param_server import client, detour
     from param_server.aggregation import AggregatorService
-    from shardwalk_core import ranks
-    from shardwalk_core.cluster import Address, Role
-    from shardwalk_core.events import log
-    from shardwalk_core.monitoring import serving_metrics
-    from shardwalk_core.rpc_server import Server
+    from shardwalk.cluster import ranks
+    from shardwalk.cluster.ip_list import Address, Role
+    from shardwalk.events import log
+    from shardwalk.monitoring import serving_metrics
+    from shardwalk.params import aggregator_client, client
+    from shardwalk.rpc.server import Server
 
     flags, number = command.Flags(**shared), ranks.server_id(Role.AGGREGATOR, server_id, mode)
     config = flags.config()
@@ -30,7 +30,7 @@ def main(server_id: int | None, mode: str | None, bind: str | None, **shared: An
     server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
     command.start_log(config, f"aggregator-{number}")
     holders = [network.connect(one, client.SERVICE) for one in cluster.of(Role.PARAMETERS)]
-    server.add(detour.SERVICE, AggregatorService(holders, server, number, cluster.lines))
+    server.add(aggregator_client.SERVICE, AggregatorService(holders, server, number, cluster.lines))
     with (
         server.running(),
         serving_metrics(config, "aggregator", number, lambda: server.usage().figures),

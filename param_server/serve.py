@@ -2,16 +2,16 @@
 
 import threading
 
-from param_server.client import COORDINATOR, SERVICE, Parameters
-from param_server.coordinator import LAST_SAVE_SECONDS, CoordinatorService
-from param_server.service import ParameterService
-from shardwalk_core.cluster import Address, Role
-from shardwalk_core.command import Flags, start_log
-from shardwalk_core.events import log
-from shardwalk_core.monitoring import serving_metrics
-from shardwalk_core.rpc import Direct
-from shardwalk_core.rpc_server import Server
-from shardwalk_core.settings import Config
+from shardwalk.cluster.ip_list import Address, Role
+from shardwalk.command import Flags, start_log
+from shardwalk.config.settings import Config
+from shardwalk.coordinator.service import LAST_SAVE_SECONDS, CoordinatorService
+from shardwalk.events import log
+from shardwalk.monitoring import serving_metrics
+from shardwalk.params.client import COORDINATOR, SERVICE, Parameters
+from shardwalk.params.service import ParameterService
+from shardwalk.rpc.calls import Direct
+from shardwalk.rpc.server import Server
 
 
 def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> None:

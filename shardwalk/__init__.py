@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardwalk.api import Embeddings, fit, load
-    from shardwalk.nearest import Neighbour
-    from shardwalk_core.errors import ShardwalkError
+    from shardwalk.errors import ShardwalkError
+    from shardwalk.serving.nearest import Neighbour
 
 __all__ = ["Embeddings", "Neighbour", "ShardwalkError", "fit", "load"]
 

@@ -1,3 +1,3 @@
-from shardwalk.cli import main
+from shardwalk.cli.main import main
 
 main()

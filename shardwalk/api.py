@@ -12,20 +12,20 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardwalk.frames import write_frame
-from shardwalk.job import check_job, run_alone
-from shardwalk.nearest import Neighbour, nearest
-from shardwalk_core import embeddings as stored
-from shardwalk_core._native import NO_ROW
-from shardwalk_core.config import make_config
-from shardwalk_core.errors import ShardwalkError, UserError, excerpt, nearest_hint
-from shardwalk_core.events import log, show_on_console
-from shardwalk_core.ids import IdIndex, Ids
-from shardwalk_core.machine import allowed_cores
-from shardwalk_core.parallel import Pool
-from shardwalk_core.publishing import drafting, named_folder, publish
-from shardwalk_core.schema import NodeType
-from shardwalk_core.settings import OutputFormat
+from shardwalk._native import NO_ROW
+from shardwalk.cli.run import check_job, run_alone
+from shardwalk.config.loading import make_config
+from shardwalk.config.schema import NodeType
+from shardwalk.config.settings import OutputFormat
+from shardwalk.data.frames import write_frame
+from shardwalk.errors import ShardwalkError, UserError, excerpt, nearest_hint
+from shardwalk.events import log, show_on_console
+from shardwalk.formats import embeddings as stored
+from shardwalk.formats.publishing import drafting, named_folder, publish
+from shardwalk.ids import IdIndex, Ids
+from shardwalk.machine import allowed_cores
+from shardwalk.parallel import Pool
+from shardwalk.serving.nearest import Neighbour, nearest
 
 Id = str | int
 Location = str | os.PathLike[str]

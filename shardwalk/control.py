@@ -8,20 +8,20 @@ from typing import Any
 
 import msgspec
 
-from graph_server.client import SERVICE as GRAPH
-from param_server.client import COORDINATOR
-from param_server.client import SERVICE as PARAMETERS
-from param_server.detour import SERVICE as AGGREGATOR
-from shardwalk_core import graph_pb2, params_pb2
-from shardwalk_core.cluster import Member, Role
-from shardwalk_core.errors import Failure, JobError
-from shardwalk_core.events import log
-from shardwalk_core.job import JobStatus
-from shardwalk_core.machine import Usage
-from shardwalk_core.rpc import Unreachable
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.units import count_text, plural, size_text
-from trainer.session import job_status
+from shardwalk.cluster.ip_list import Member, Role
+from shardwalk.errors import Failure, JobError
+from shardwalk.events import log
+from shardwalk.formats.job import JobStatus
+from shardwalk.graph.client import SERVICE as GRAPH
+from shardwalk.machine import Usage
+from shardwalk.params.aggregator_client import SERVICE as AGGREGATOR
+from shardwalk.params.client import COORDINATOR
+from shardwalk.params.client import SERVICE as PARAMETERS
+from shardwalk.rpc import graph_pb2, params_pb2
+from shardwalk.rpc.calls import Unreachable
+from shardwalk.rpc.client import Network
+from shardwalk.training.session import job_status
+from shardwalk.units import count_text, plural, size_text
 
 _STOP_SECONDS = 30.0
 

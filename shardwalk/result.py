@@ -2,9 +2,9 @@
 
 import msgspec
 
-from shardwalk_core.job import WorkerRecord
-from shardwalk_core.machine import Usage
-from trainer.warm.drift import WarmReport
+from shardwalk.formats.job import WorkerRecord
+from shardwalk.machine import Usage
+from shardwalk.training.warm.drift import WarmReport
 
 
 class RunResult(msgspec.Struct, kw_only=True):

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 from harness import config_of, write_edges
 
-from graph_server.client import Graph
-from trainer.walks import Walking
+from shardwalk.graph.client import Graph
+from shardwalk.models.walks import Walking
 
 
 def load_edges(edges, relation="a2b", **settings):

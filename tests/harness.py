@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from shardwalk.config.loading import load_config
 from shardwalk.launch.local import free_ports
-from shardwalk_core.config import load_config
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "toy_data"

@@ -12,10 +12,10 @@ from harness import config_of, shardwalk, write_config, write_edges
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_server import cache, holder
-from graph_server.client import Graph
-from graph_server.holder import Holder, graph_settings
-from shardwalk_core.errors import JobError, UserError
+from shardwalk.errors import JobError, UserError
+from shardwalk.graph import cache, loader
+from shardwalk.graph.client import Graph
+from shardwalk.graph.loader import Holder, graph_settings
 
 SHARD = Path("cache/job/shard-0-of-1.bin")
 FIXTURE = Path(__file__).parent / "fixtures" / "shard-format-1.bin"
@@ -29,8 +29,8 @@ def cached(**settings):
 @pytest.fixture
 def loads(monkeypatch):
     """Has an entry for each time that the files are really read."""
-    calls, real = [], holder.load
-    monkeypatch.setattr(holder, "load", lambda *given: calls.append(given) or real(*given))
+    calls, real = [], loader.load
+    monkeypatch.setattr(loader, "load", lambda *given: calls.append(given) or real(*given))
     return calls
 
 
@@ -126,9 +126,9 @@ def test_what_a_killed_writer_left_is_never_used(processes):
 
 def test_files_that_change_during_the_load_leave_no_cache(monkeypatch):
     write_edges("edges.tsv", EDGES)
-    real = holder.load
+    real = loader.load
     monkeypatch.setattr(
-        holder, "load", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
+        loader, "load", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
     )
     with pytest.raises(JobError, match="changed while"):
         Graph.load(cached())
@@ -196,9 +196,9 @@ def test_min_count_keeps_weights_says_what_it_left_out_and_is_in_the_fingerprint
 
 def test_a_store_that_cannot_show_a_change_is_always_read_again(loads, monkeypatch):
     write_edges("edges.tsv", EDGES)
-    real = holder.list_files
+    real = loader.list_files
     monkeypatch.setattr(
-        holder, "list_files", lambda path: [replace(f, version="None None") for f in real(path)]
+        loader, "list_files", lambda path: [replace(f, version="None None") for f in real(path)]
     )
     assert Graph.load(cached()).summary == Graph.load(cached()).summary
     assert len(loads) == 2

@@ -7,7 +7,7 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graph_server.cache import read_shard
+from shardwalk.graph.cache import read_shard
 
 WHOLE = (Path(__file__).parent / "fixtures" / "shard-format-1.bin").read_bytes()
 INDEX_START = len(WHOLE) - 32 - struct.unpack("<Q", WHOLE[-32:-24])[0]

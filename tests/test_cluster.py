@@ -22,8 +22,8 @@ from harness import (
     write_ip_list,
 )
 
-from shardwalk_core.cluster import Cluster
-from shardwalk_core.errors import UserError
+from shardwalk.cluster.ip_list import Cluster
+from shardwalk.errors import UserError
 
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from harness import ROOT, config_of, shardwalk, write_config, write_edges
 
-from shardwalk_core.config import find_config, load_config
-from shardwalk_core.errors import UserError
+from shardwalk.config.loading import find_config, load_config
+from shardwalk.errors import UserError
 
 HEAD = "model: deepwalk\netype2files: {u2i: edges.tsv}\n"
 

@@ -11,16 +11,16 @@ from graphs import names_of
 from harness import ROOT, config_of, read_tsv, shardwalk, write_config, write_edges
 from torch.nn import functional
 
-from graph_server.client import Graph
-from shardwalk.job import run_alone
-from shardwalk_core.checkpoint import open_checkpoint
-from shardwalk_core.errors import UserError
-from shardwalk_core.parallel import Pool
-from trainer.gradient.neighbours import NeighbourSampler
-from trainer.gradient.network import Shape
-from trainer.gradient.normalisation import Normalisation
-from trainer.gradient.propagators import FullPropagator
-from trainer.models import encoder_of
+from shardwalk.cli.run import run_alone
+from shardwalk.errors import UserError
+from shardwalk.formats.checkpoint import open_checkpoint
+from shardwalk.graph.client import Graph
+from shardwalk.models.gnn.model import Shape
+from shardwalk.models.gnn.neighbours import NeighbourSampler
+from shardwalk.models.gnn.normalisation import Normalisation
+from shardwalk.models.gnn.propagators import FullPropagator
+from shardwalk.models.registry import encoder_of
+from shardwalk.parallel import Pool
 
 POOL = Pool(1)
 LAYERED = ["graphsage", "gat", "gin", "gatne"]

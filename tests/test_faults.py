@@ -18,9 +18,9 @@ from harness import (
     write_config,
 )
 
-from shardwalk.supervise import MOST_RESTARTS
-from shardwalk_core.checkpoint import list_checkpoints
-from trainer.worker import train_alone
+from shardwalk.formats.checkpoint import list_checkpoints
+from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.training.worker import train_alone
 
 TASK = Path("checkpoints/job")
 # Long enough to be caught in the middle, on any machine.

@@ -19,9 +19,9 @@ from harness import (
 from test_faults import child, manifests
 from test_features import featured
 
-from shardwalk.job import run_alone
+from shardwalk.cli.run import run_alone
 from shardwalk.launch.local import free_ports
-from trainer.gradient import step
+from shardwalk.models.gnn import trainer
 
 SPLIT = {"propagation": "full", "embed_size": 11, "epochs": 3, "threads": 1}
 
@@ -103,7 +103,7 @@ def test_edges_that_do_not_fit_stream_from_the_cache(relation, monkeypatch, capl
         "cache_dir": "cache",
     }
     run_alone(config_of(**settings, task_name="held"))
-    monkeypatch.setattr(step, "allowed_memory", lambda: 1 << 20)
+    monkeypatch.setattr(trainer, "allowed_memory", lambda: 1 << 20)
     with caplog.at_level("INFO", "shardwalk"):
         run_alone(config_of(**settings))
     assert "stream from the cache" in caplog.text

@@ -21,11 +21,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_rpc import network
 
-from graph_server.client import Graph
-from shardwalk.job import infer_job, run_alone
-from shardwalk.news import News
-from shardwalk_core.command import Flags
-from shardwalk_core.errors import UserError
+from shardwalk.cli.run import infer_job, run_alone
+from shardwalk.command import Flags
+from shardwalk.errors import UserError
+from shardwalk.graph.client import Graph
+from shardwalk.training.new_data import News
 
 NEW = range(2000, 2080)
 

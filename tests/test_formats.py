@@ -25,9 +25,9 @@ from harness import config_of, write_edges
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from graph_server import parquet
-from graph_server.client import Graph
-from shardwalk_core.errors import UserError
+from shardwalk.data import parquet
+from shardwalk.errors import UserError
+from shardwalk.graph.client import Graph
 
 zstd = importlib.import_module(
     "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -221,7 +221,7 @@ def test_parquet_that_cannot_be_read_is_named(monkeypatch):
     Path("cut").write_bytes(Path("edges.parquet").read_bytes()[:-9])
     with pytest.raises(UserError, match="cut: cannot be read as Parquet"):
         load("cut")
-    monkeypatch.delitem(sys.modules, "graph_server.parquet")
+    monkeypatch.delitem(sys.modules, "shardwalk.data.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(UserError, match=r"needs pyarrow.*`parquet` extra"):
         load("edges.parquet")

@@ -7,13 +7,13 @@ import pytest
 import yaml
 from harness import TOY, shardwalk, shardwalk_json, write_edges
 
-from graph_server.client import Graph
-from shardwalk.job import run_alone
-from shardwalk.profile import profile_data
-from shardwalk_core.config import load_config
-from shardwalk_core.embeddings import read_vectors
-from shardwalk_core.errors import UserError
-from trainer.infer import check_output
+from shardwalk.cli.run import run_alone
+from shardwalk.config.loading import load_config
+from shardwalk.diagnostics.profile import profile_data
+from shardwalk.errors import UserError
+from shardwalk.formats.embeddings import read_vectors
+from shardwalk.graph.client import Graph
+from shardwalk.training.infer import check_output
 
 WALKS = {
     "task_name": "walks.0712",

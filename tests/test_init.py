@@ -11,7 +11,7 @@ import pytest
 import yaml
 from harness import ROOT, TOY, shardwalk, shardwalk_json, write_edges
 
-from shardwalk_core.embeddings import read_manifest
+from shardwalk.formats.embeddings import read_manifest
 
 PAIRS = [(n % 41, n * n % 53) for n in range(600)]
 

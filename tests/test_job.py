@@ -24,8 +24,8 @@ from harness import (
     write_edges,
 )
 
-from shardwalk_core.settings import Model
-from shardwalk_core.sizing import WALK_MODELS
+from shardwalk.config.settings import Model
+from shardwalk.sizing.limits import WALK_MODELS
 
 
 def marks_of(model, cluster):

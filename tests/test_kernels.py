@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from shardwalk_core import _native
-from shardwalk_core.lists import Lists
-from shardwalk_core.parallel import Pool
-from shardwalk_core.ranking import score_lists, top_k
+from shardwalk import _native
+from shardwalk.csr import Lists
+from shardwalk.parallel import Pool
+from shardwalk.serving.ranking import score_lists, top_k
 
 every_set = pytest.mark.parametrize("kernels", _native.instruction_sets())
 seeds = st.integers(0, 2**32)

@@ -9,9 +9,9 @@ import pytest
 import yaml
 from harness import ODD_NAME, ROOT, command, shardwalk, write_config
 
-from shardwalk_core.cluster import Cluster, Role
-from shardwalk_core.errors import UserError
-from shardwalk_core.ranks import Rank, find_rank
+from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.cluster.ranks import Rank, find_rank
+from shardwalk.errors import UserError
 
 
 def test_the_examples_in_deploy_are_current():

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from param_server.leases import Board, units_for
-from param_server.roster import SILENCE_SECONDS, Roster
-from param_server.tables import Tables
-from shardwalk_core import params_pb2 as pb
-from shardwalk_core.errors import Superseded
-from shardwalk_core.job import Layout, Plan, Position, TableSpec, Tally
-from shardwalk_core.parallel import Pool
-from shardwalk_core.summary import TypeRows
+from shardwalk.coordinator.leases import Board, units_for
+from shardwalk.coordinator.workers import SILENCE_SECONDS, Roster
+from shardwalk.errors import Superseded
+from shardwalk.formats.job import Layout, Plan, Position, TableSpec, Tally
+from shardwalk.formats.summary import TypeRows
+from shardwalk.parallel import Pool
+from shardwalk.params.tables import Tables
+from shardwalk.rpc import params_pb2 as pb
 
 
 def set_up(plan, position=None):

@@ -16,27 +16,27 @@ from harness import community_hit_rate, config_of, read_tsv, shardwalk, write_co
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_server import uploads
-from graph_server.client import Graph
-from param_server.tables import Tables
-from shardwalk_core import _native
-from shardwalk_core import params_pb2 as pb
-from shardwalk_core.checkpoint import list_checkpoints
-from shardwalk_core.errors import UserError
-from shardwalk_core.job import Layout, TableSpec
-from shardwalk_core.parallel import Pool
-from shardwalk_core.summary import EdgeCount, GraphSummary, TypeRows
-from trainer.export import Export
-from trainer.gradient import operations, schedule
-from trainer.gradient.network import Shape
-from trainer.gradient.normalisation import Normalisation
-from trainer.gradient.positives import Batch, Positives
-from trainer.gradient.propagators import FullPropagator, SampledPropagator
-from trainer.gradient.recipe import Recipe
-from trainer.gradient.split import Split
-from trainer.infer import infer
-from trainer.models.smoothers import LightGcn
-from trainer.worker import train_alone
+from shardwalk import _native
+from shardwalk.errors import UserError
+from shardwalk.formats.checkpoint import list_checkpoints
+from shardwalk.formats.job import Layout, TableSpec
+from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
+from shardwalk.graph import spmm_buffers
+from shardwalk.graph.client import Graph
+from shardwalk.models.export import Export
+from shardwalk.models.gnn import operations, schedule
+from shardwalk.models.gnn.encoders.decoupled import LightGcn
+from shardwalk.models.gnn.hyperparams import Recipe
+from shardwalk.models.gnn.model import Shape
+from shardwalk.models.gnn.normalisation import Normalisation
+from shardwalk.models.gnn.positives import Batch, Positives
+from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
+from shardwalk.models.gnn.validation_split import Split
+from shardwalk.parallel import Pool
+from shardwalk.params.tables import Tables
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.training.infer import infer
+from shardwalk.training.worker import train_alone
 
 POOL = Pool(2)
 every_set = pytest.mark.parametrize("kernels", _native.instruction_sets())
@@ -250,7 +250,7 @@ def test_a_pass_takes_each_edge_as_often_as_its_weight_asks(edges, turn):
 
 @pytest.mark.parametrize(("loss", "first_layer"), [("softmax", 1), ("bpr", 0)])
 def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch, loss, first_layer):
-    monkeypatch.setattr(uploads, "UPLOAD_BYTES", 1)
+    monkeypatch.setattr(spmm_buffers, "UPLOAD_BYTES", 1)
     relations = {
         "u2click2i": [(n % 7, n % 11, 1 + n % 3) for n in range(40)],
         "u2buy2i": [(1, 2, 1)],

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from shardwalk.approximate import Index
-from shardwalk_core.embeddings import (
+from shardwalk.csr import Lists
+from shardwalk.errors import HeldBack
+from shardwalk.formats.embeddings import (
     MANIFEST,
     EmbeddingsManifest,
     Vectors,
@@ -21,12 +22,11 @@ from shardwalk_core.embeddings import (
     read_vectors,
     write_embeddings,
 )
-from shardwalk_core.errors import HeldBack
-from shardwalk_core.ids import Ids
-from shardwalk_core.lists import Lists
-from shardwalk_core.parallel import Pool
-from shardwalk_core.publishing import drafting, publish
-from shardwalk_core.ranking import top_k
+from shardwalk.formats.publishing import drafting, publish
+from shardwalk.ids import Ids
+from shardwalk.parallel import Pool
+from shardwalk.serving.approximate import Index
+from shardwalk.serving.ranking import top_k
 
 HELD_OUT = {"test": str(TOY / "held_out.tsv"), "etype": "user2buy2item"}
 

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from harness import TOY, config_of, write_edges
 
-from shardwalk.profile import profile_data
-from shardwalk_core.errors import UserError
+from shardwalk.diagnostics.profile import profile_data
+from shardwalk.errors import UserError
 
 RING = [(n % 100, (n * 7 + n // 100) % 100) for n in range(400)]
 

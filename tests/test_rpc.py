@@ -25,19 +25,20 @@ from harness import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graph_server.client import SERVICE as GRAPH
-from graph_server.client import Graph
-from param_server.client import COORDINATOR, Move, Parameters, Partition
-from param_server.client import SERVICE as PARAMETERS
-from shardwalk_core import graph_pb2, params_pb2, rpc, rpc_client, rpc_server
-from shardwalk_core.cluster import Cluster
-from shardwalk_core.errors import JobError, ShardwalkError, Superseded, UserError
-from shardwalk_core.job import Layout, TableSpec
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.security import Security
-from shardwalk_core.summary import TypeRows
-from trainer.gradient.normalisation import Normalisation
-from trainer.gradient.propagators import SampledPropagator
+from shardwalk.cluster.ip_list import Cluster
+from shardwalk.errors import JobError, ShardwalkError, Superseded, UserError
+from shardwalk.formats.job import Layout, TableSpec
+from shardwalk.formats.summary import TypeRows
+from shardwalk.graph.client import SERVICE as GRAPH
+from shardwalk.graph.client import Graph
+from shardwalk.models.gnn.normalisation import Normalisation
+from shardwalk.models.gnn.propagators import SampledPropagator
+from shardwalk.params.client import COORDINATOR, Move, Parameters, Partition
+from shardwalk.params.client import SERVICE as PARAMETERS
+from shardwalk.rpc import calls, client
+from shardwalk.rpc import server as rpc_server
+from shardwalk.rpc.client import Network
+from shardwalk.rpc.security import Security
 
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
 LEASE = params_pb2.Lease(generation="g", number=1)
@@ -211,7 +212,7 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
                 remote.call(method.name, data.draw(messages(method.input_type, known)))
             except (ShardwalkError, Superseded) as error:
                 assert "Exception calling application" not in str(error)
-                assert not isinstance(error, rpc.Unreachable)
+                assert not isinstance(error, calls.Unreachable)
                 refused.add(method.name)
 
         for remote, method in calls:
@@ -265,8 +266,8 @@ def test_health_says_not_serving_until_the_shard_is_loaded():
 def test_another_protocol_version_is_named(monkeypatch):
     with serving(Describer()) as (_, member):
         remote = network().connect(member, GRAPH)
-        ours = rpc.PROTOCOL_VERSION
-        monkeypatch.setattr(rpc, "PROTOCOL_VERSION", "99")
+        ours = calls.PROTOCOL_VERSION
+        monkeypatch.setattr(calls, "PROTOCOL_VERSION", "99")
         with pytest.raises(UserError, match=f"the server speaks 99, but the caller {ours}"):
             remote.call("Describe", graph_pb2.DescribeRequest())
 
@@ -275,7 +276,7 @@ def test_a_long_silent_call_outlives_many_pings(monkeypatch):
     def hundredfold(options):
         return [(key, value // 100 if key.endswith("_ms") else value) for key, value in options]
 
-    monkeypatch.setattr(rpc_client, "_OPTIONS", hundredfold(rpc_client._OPTIONS))
+    monkeypatch.setattr(client, "_OPTIONS", hundredfold(client._OPTIONS))
     monkeypatch.setattr(rpc_server, "_OPTIONS", hundredfold(rpc_server._OPTIONS))
     with serving(service := Describer(seconds=2)) as (_, member):
         assert describe(member) == 7
@@ -284,7 +285,7 @@ def test_a_long_silent_call_outlives_many_pings(monkeypatch):
 
 def test_a_call_waits_for_a_late_server_unless_told_not_to():
     member = Cluster.read(Path(write_ip_list())).members[0]
-    with pytest.raises(rpc.Unreachable, match="no answer"):
+    with pytest.raises(calls.Unreachable, match="no answer"):
         describe(member, patience=0)
     answers = []
     caller = threading.Thread(target=lambda: answers.append(describe(member)))

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from graph_server.client import Graph
-from shardwalk.scoring.held_out import load_held_out
-from shardwalk_core._native import NO_ROW
-from shardwalk_core.schema import Relation
+from shardwalk._native import NO_ROW
+from shardwalk.config.schema import Relation
+from shardwalk.evaluation.queries import load_held_out
+from shardwalk.graph.client import Graph
 
 
 def skewed_pairs(count, users=150, items=60, seed=0):

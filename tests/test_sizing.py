@@ -22,18 +22,18 @@ from harness import (
     write_ip_list,
 )
 
-from graph_server import room
-from graph_server.holder import Holder
-from graph_server.sources import Inputs, inputs_of
-from graph_server.survey import survey
-from shardwalk.estimate import estimate, graph_size
-from shardwalk_core import machine
-from shardwalk_core.errors import UserError
-from shardwalk_core.graph_size import FeatureSize
-from shardwalk_core.parallel import Pool
-from shardwalk_core.schema import Relation
-from shardwalk_core.settings import Model
-from shardwalk_core.units import parse_size
+from shardwalk import machine
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Model
+from shardwalk.data.sources import Inputs, inputs_of
+from shardwalk.errors import UserError
+from shardwalk.estimate.calculator import estimate, graph_size
+from shardwalk.graph import memory_guard
+from shardwalk.graph.loader import Holder
+from shardwalk.graph.size_sample import survey
+from shardwalk.parallel import Pool
+from shardwalk.sizing.graph_size import FeatureSize
+from shardwalk.units import parse_size
 
 sys.path.append(str(ROOT / "benchmarks"))
 from generator import Shop
@@ -203,8 +203,8 @@ def test_a_graph_of_twice_the_limit_is_refused_with_a_count_of_servers_that_fits
     [(Shop.of(10**10, 1000), 1_000_000), (Shop.of(5_000_000, 10**9), 3_000_000)],
 )
 def test_too_many_edges_or_nodes_stop_a_load_early(shop, most_read, monkeypatch):
-    monkeypatch.setattr(room, "allowed_memory", lambda: 200 * MIB)
-    monkeypatch.setattr("graph_server.survey.THOROUGH_EDGES", 100_000)
+    monkeypatch.setattr(memory_guard, "allowed_memory", lambda: 200 * MIB)
+    monkeypatch.setattr("shardwalk.graph.size_sample.THOROUGH_EDGES", 100_000)
     counted = CountedShop(shop)
     with pytest.raises(UserError, match="the limit here is 200 MiB"):
         Holder(config_of(), 0, 1).load(Inputs({USER2ITEM: counted}))
@@ -212,7 +212,7 @@ def test_too_many_edges_or_nodes_stop_a_load_early(shop, most_read, monkeypatch)
 
 
 def test_one_process_counts_the_model_and_a_server_does_not(monkeypatch):
-    monkeypatch.setattr(room, "allowed_memory", lambda: 300 * MIB)
+    monkeypatch.setattr(memory_guard, "allowed_memory", lambda: 300 * MIB)
     write_edges("edges.tsv", [(n, n) for n in range(10_000)])
     config = config_of(etype2files=FILES, embed_size=4096, cache_dir="cache")
     assert Holder(config, 0, 1).load().stored_edges == 20_000
@@ -222,7 +222,7 @@ def test_one_process_counts_the_model_and_a_server_does_not(monkeypatch):
 
 def test_with_a_cache_the_lists_need_not_fit(monkeypatch):
     Path("edges.tsv").write_text(20 * "".join(f"{n % 499}\t{n % 503}\t2\n" for n in range(100_000)))
-    monkeypatch.setattr(room, "allowed_memory", lambda: 89 * MIB)
+    monkeypatch.setattr(memory_guard, "allowed_memory", lambda: 89 * MIB)
     settings = {"etype2files": FILES, "threads": 1, "walk_times": 1}
     with pytest.raises(UserError, match="set cache_dir, to run from disk"):
         Holder(config_of(**settings), 0, 1).load()

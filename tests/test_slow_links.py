@@ -20,10 +20,13 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from param_server.aggregation import AggregatorService
-from param_server.service import ParameterService
+from shardwalk.formats.job import Layout, TableSpec
+from shardwalk.formats.summary import TypeRows
 from shardwalk.launch.local import free_ports
-from shardwalk_core import params_pb2 as pb
-from shardwalk_core.codecs import (
+from shardwalk.params.service import ParameterService
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.calls import Direct
+from shardwalk.rpc.codecs import (
     PowerSgd,
     decode_numbers,
     decode_rows,
@@ -31,11 +34,8 @@ from shardwalk_core.codecs import (
     encode_rows,
     row_bytes,
 )
-from shardwalk_core.host import Host
-from shardwalk_core.job import Layout, TableSpec
-from shardwalk_core.rpc import Direct
-from shardwalk_core.summary import TypeRows
-from trainer.compression import wire_for
+from shardwalk.rpc.host import Host
+from shardwalk.training.compression import wire_for
 
 some_rows = arrays(
     np.float32,

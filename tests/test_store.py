@@ -12,11 +12,12 @@ from harness import config_of, write_edges
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_server import load, text
-from graph_server.client import Graph
-from graph_server.holder import Holder
-from shardwalk_core import _native
-from shardwalk_core.errors import UserError
+from shardwalk import _native
+from shardwalk.data import text
+from shardwalk.errors import UserError
+from shardwalk.graph import build
+from shardwalk.graph.client import Graph
+from shardwalk.graph.loader import Holder
 
 AWKWARD_IDS = [
     *("0", "7", "007", "-7", "-0", "+7", "7.0", "1e3", "NA", "null", "ü", "商品", "a b"),
@@ -63,7 +64,7 @@ def test_the_fingerprint_tells_graphs_apart():
 
 @pytest.mark.parametrize("destinations", [1, 3, 200, 70_000])
 def test_lists_of_every_length_survive_many_blocks_and_bins(destinations, monkeypatch):
-    monkeypatch.setattr(load, "BIN_EDGES", 500)
+    monkeypatch.setattr(build, "BIN_EDGES", 500)
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 3000)
     chance = random.Random(destinations)
     degrees = [1, 2, 55, 56, 57, 63, 64, 65, 128, 129, 1000, 5000]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from harness import read_tsv, shardwalk, write_config
 
-from shardwalk.job import infer_job
-from shardwalk.news import News
-from shardwalk_core.command import Flags
-from shardwalk_core.embeddings import read_vectors, side_files
+from shardwalk.cli.run import infer_job
+from shardwalk.command import Flags
+from shardwalk.formats.embeddings import read_vectors, side_files
+from shardwalk.training.new_data import News
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 

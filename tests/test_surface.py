@@ -10,9 +10,9 @@ import msgspec
 from harness import ROOT
 
 import shardwalk
-from shardwalk.cli import shardwalk as commands
+from shardwalk.cli.main import shardwalk as commands
+from shardwalk.config.settings import Config
 from shardwalk.result import RunResult
-from shardwalk_core.settings import Config
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 ROLES = (

@@ -9,9 +9,9 @@ import pytest
 from graphs import edges_of, weighted_edges
 from harness import config_of, shardwalk, write_config
 
-from graph_server import text
-from graph_server.client import Graph
-from shardwalk_core.errors import UserError
+from shardwalk.data import text
+from shardwalk.errors import UserError
+from shardwalk.graph.client import Graph
 
 EDGES = [("u1", "10", 1.0), ("u2", "11", 1.0), ("u1", "12", 1.0)]
 WEIGHTED = [("u1", "10", 1.5), ("u2", "11", 2.0), ("u1", "12", 1200.5)]

@@ -14,10 +14,9 @@ import pytest
 from graphs import edges_of
 from harness import ROOT, TOY, config_of, shardwalk, shardwalk_json, wait_until, write_config
 
-from graph_server.client import Graph
-from graph_server.files import list_files, version_digest
-from shardwalk.launch.local import free_ports
-from shardwalk_core.embeddings import (
+from shardwalk.data.files import list_files, version_digest
+from shardwalk.errors import UserError
+from shardwalk.formats.embeddings import (
     MANIFEST,
     EmbeddingsManifest,
     Vectors,
@@ -26,10 +25,11 @@ from shardwalk_core.embeddings import (
     read_vectors,
     write_embeddings,
 )
-from shardwalk_core.errors import UserError
-from shardwalk_core.ids import Ids
-from shardwalk_core.parallel import Pool
-from shardwalk_core.publishing import drafting, folder_at, publish, roll_back
+from shardwalk.formats.publishing import drafting, folder_at, publish, roll_back
+from shardwalk.graph.client import Graph
+from shardwalk.ids import Ids
+from shardwalk.launch.local import free_ports
+from shardwalk.parallel import Pool
 
 KEYS = {"accessKey": "dummy", "secretKey": "dummy-secret"}
 

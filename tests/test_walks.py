@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from graph_server.client import Graph
-from trainer.walks import Walking
+from shardwalk.graph.client import Graph
+from shardwalk.models.walks import Walking
 
 small_edges = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=30)
 

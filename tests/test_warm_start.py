@@ -17,12 +17,12 @@ from harness import (
     write_edges,
 )
 
-from shardwalk.job import Shape, run_job
-from shardwalk_core.command import Flags
-from shardwalk_core.errors import UserError
-from trainer.warm import vector_text
-from trainer.warm.drift import warm_report
-from trainer.worker import train_alone
+from shardwalk.cli.run import Shape, run_job
+from shardwalk.command import Flags
+from shardwalk.errors import UserError
+from shardwalk.graph4rec import vectors as vector_text
+from shardwalk.training.warm.drift import warm_report
+from shardwalk.training.worker import train_alone
 
 CLICKS = [tuple(line.split("\t")) for line in (TOY / "clicks.tsv").read_text().splitlines()]
 NEW_ITEMS = sorted({item for _, item in CLICKS}, key=int)[-16:]
@@ -143,7 +143,7 @@ def test_graph4rec_s_parts_are_matched_by_id_alone():
 )
 def test_vector_text_is_read_however_it_was_saved(saved):
     (path := Path("embedding.txt")).write_bytes(saved)
-    ((ids, values),) = vector_text.read(path, vector_text.count_columns([path]))
+    ((ids, values),) = vector_text.read(path, vectors.count_columns([path]))
     assert (list(ids), values.tolist()) == (["7", "007"], [[1, -2.5], [3, 4]])
 
 

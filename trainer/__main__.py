@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shardwalk_core import command
+from shardwalk import command
 
 
 @click.command(context_settings=command.CONTEXT)
@@ -20,9 +20,9 @@ from shardwalk_core import command
 @click.option("--run_id", default="", hidden=True)
 def main(worker_id: int | None, mode: str | None, workers: int, run_id: str, **shared: Any) -> None:
     """Train as one worker, and leave a checkpoint of part files."""
-    from shardwalk_core.cluster import Role
-    from shardwalk_core.ranks import find_rank
-    from trainer.session import Seat
+    from shardwalk.cluster.ip_list import Role
+    from shardwalk.cluster.ranks import find_rank
+    from shardwalk.training.session import Seat
     from trainer.standalone import train
 
     if worker_id is None and (rank := find_rank(Role.WORKER, needs_mpi=mode == "mpi")):

@@ -6,20 +6,20 @@ import socket
 
 import click
 
-from graph_server.client import Graph
-from shardwalk_core.checkpoint import Checkpoint
-from shardwalk_core.cluster import DEFAULT_LIST, Role
-from shardwalk_core.command import Flags, note_toy_data, start_log
-from shardwalk_core.errors import ShardwalkError, UserError
-from shardwalk_core.events import log
-from shardwalk_core.ranks import team_rank
-from shardwalk_core.rpc import Unreachable
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.settings import Config
-from shardwalk_core.units import plural
-from trainer.models import require_trainable
-from trainer.session import Seat
-from trainer.worker import job_is_running, train_alone, train_on_cluster
+from shardwalk.cluster.ip_list import DEFAULT_LIST, Role
+from shardwalk.cluster.ranks import team_rank
+from shardwalk.command import Flags, note_toy_data, start_log
+from shardwalk.config.settings import Config
+from shardwalk.errors import ShardwalkError, UserError
+from shardwalk.events import log
+from shardwalk.formats.checkpoint import Checkpoint
+from shardwalk.graph.client import Graph
+from shardwalk.models.registry import require_trainable
+from shardwalk.rpc.calls import Unreachable
+from shardwalk.rpc.client import Network
+from shardwalk.training.session import Seat
+from shardwalk.training.worker import job_is_running, train_alone, train_on_cluster
+from shardwalk.units import plural
 
 
 def train(flags: Flags, seat: Seat) -> None:
@@ -28,7 +28,7 @@ def train(flags: Flags, seat: Seat) -> None:
     start_log(config, f"worker-{name}")
     if config.propagation == "full" and not flags.names_a_cluster and (rank := team_rank()):
         require_trainable(config)
-        from trainer.splitting import train_in_team
+        from shardwalk.training.column_parallel import train_in_team
 
         result = train_in_team(config, rank)
         if rank.number:

@@ -9,10 +9,10 @@ from typing import Any
 
 import grpc
 
-from shardwalk_core import params_pb2, rpc
+from shardwalk.rpc import calls, params_pb2
 
 _OPTIONS = [
-    ("grpc.max_receive_message_length", rpc.MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", calls.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 200),

@@ -14,11 +14,11 @@ from pathlib import Path
 import yaml
 
 from chaos.proxy import WORK, Proxy
+from shardwalk.config.loading import BUNDLED
+from shardwalk.errors import ShardwalkError
+from shardwalk.formats.checkpoint import list_checkpoints
+from shardwalk.formats.embeddings import read_vectors
 from shardwalk.launch.local import free_ports
-from shardwalk_core.checkpoint import list_checkpoints
-from shardwalk_core.config import BUNDLED
-from shardwalk_core.embeddings import read_vectors
-from shardwalk_core.errors import ShardwalkError
 
 # Killing costs seconds, and a fault on the wire does not.
 WEIGHTS = {

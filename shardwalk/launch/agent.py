@@ -20,11 +20,11 @@ from pathlib import Path
 
 import msgspec
 
-from shardwalk.supervise import LocalProcess
-from shardwalk_core import events
-from shardwalk_core.cluster import Address
-from shardwalk_core.errors import ShardwalkError, UserError
-from shardwalk_core.rpc import PROTOCOL_VERSION
+from shardwalk import events
+from shardwalk.cluster.ip_list import Address
+from shardwalk.errors import ShardwalkError, UserError
+from shardwalk.launch.supervisor import LocalProcess
+from shardwalk.rpc.calls import PROTOCOL_VERSION
 
 WORDS = ["-P", "-m", "shardwalk.launch.agent"]
 READY = "The ports are free."
@@ -79,7 +79,7 @@ def _follow_launcher(stop: Callable[[], None]) -> None:
 
 
 def _hold(ports: list[str]) -> int:
-    from shardwalk_core.rpc_server import try_binding
+    from shardwalk.rpc.server import try_binding
 
     with contextlib.ExitStack() as stack:
         for address in (Address.parse(text, "ip_list.txt") for text in ports):

@@ -8,21 +8,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from shardwalk.check import require_open_port
+from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.command import Flags
+from shardwalk.config.settings import Config
+from shardwalk.diagnostics.check import require_open_port
+from shardwalk.errors import JobError, UserError
+from shardwalk.events import Event, log
 from shardwalk.launch.agent import READY, Order
-from shardwalk.launch.description import Description, Task
+from shardwalk.launch.remote_process import Tether
+from shardwalk.launch.spec import Description, Task
 from shardwalk.launch.supervised import run_supervised
-from shardwalk.launch.tether import Tether
+from shardwalk.launch.supervisor import CONNECTION_FAILED
 from shardwalk.result import RunResult
-from shardwalk.supervise import CONNECTION_FAILED
-from shardwalk_core.cluster import Cluster, Role
-from shardwalk_core.command import Flags
-from shardwalk_core.errors import JobError, UserError
-from shardwalk_core.events import Event, log
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.security import TOKEN_VARIABLE
-from shardwalk_core.settings import Config
-from shardwalk_core.small_files import read_typed_file
+from shardwalk.rpc.client import Network
+from shardwalk.rpc.security import TOKEN_VARIABLE
+from shardwalk.small_files import read_typed_file
 
 Reach = Callable[[str], list[str]]
 """The command that runs the agent on a host."""

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from graph_server.client import Graph
-from param_server.client import Parameters
-from shardwalk.finish import finish_on_cluster
+from shardwalk.config.settings import Config
+from shardwalk.errors import HeldBack, JobError, ShardwalkError, UserError
+from shardwalk.events import log
+from shardwalk.graph.client import Graph
 from shardwalk.launch.manifests import JOB_LABEL, Manifests, Object
+from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.params.client import Parameters
+from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
-from shardwalk.supervise import MOST_RESTARTS
-from shardwalk_core.errors import HeldBack, JobError, ShardwalkError, UserError
-from shardwalk_core.events import log
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.settings import Config
-from shardwalk_core.units import duration_text
-from trainer.worker import job_is_running
+from shardwalk.rpc.client import Network
+from shardwalk.training.worker import job_is_running
+from shardwalk.units import duration_text
 
 _POLL_SECONDS = 2.0
 _KINDS = "jobs,statefulsets,services,secrets,configmaps"

@@ -11,22 +11,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shardwalk.finish import Finish, graph_opener
-from shardwalk.launch.description import Description, Task, list_text
-from shardwalk.launch.needs import require_room_here
+from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.cluster.ranks import MEETING_VARIABLE
+from shardwalk.command import Flags, log_path
+from shardwalk.config.loading import find_config
+from shardwalk.config.settings import Config
+from shardwalk.launch.resources import require_room_here
+from shardwalk.launch.spec import Description, Task, list_text
 from shardwalk.launch.supervised import run_supervised, start_tasks
+from shardwalk.launch.supervisor import MOST_RESTARTS, LocalProcess, Process, Supervisor
+from shardwalk.machine import allowed_cores
+from shardwalk.pipeline import Finish, graph_opener
 from shardwalk.result import RunResult
-from shardwalk.supervise import MOST_RESTARTS, LocalProcess, Process, Supervisor
-from shardwalk_core.cluster import Cluster, Role
-from shardwalk_core.command import Flags, log_path
-from shardwalk_core.config import find_config
-from shardwalk_core.machine import allowed_cores
-from shardwalk_core.ranks import MEETING_VARIABLE
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.security import TOKEN_VARIABLE, Security
-from shardwalk_core.settings import Config
-from trainer.infer import output_folder
-from trainer.locate import locate_checkpoint
+from shardwalk.rpc.client import Network
+from shardwalk.rpc.security import TOKEN_VARIABLE, Security
+from shardwalk.training.infer import output_folder
+from shardwalk.training.locate import locate_checkpoint
 
 
 def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:

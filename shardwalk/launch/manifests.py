@@ -7,15 +7,15 @@ from typing import Any
 
 import yaml
 
-from param_server.coordinator import LAST_SAVE_SECONDS
-from shardwalk.launch.description import Description, Task, list_text
-from shardwalk.launch.needs import Needs
-from shardwalk.supervise import MOST_RESTARTS
-from shardwalk_core.cluster import GRAPH_PORT, PARAMETER_PORT, Role
-from shardwalk_core.errors import HeldBack, UserError
-from shardwalk_core.security import TOKEN_VARIABLE
-from shardwalk_core.settings import PATH_KEYS
-from shardwalk_core.summary import digest
+from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Role
+from shardwalk.config.settings import PATH_KEYS
+from shardwalk.coordinator.service import LAST_SAVE_SECONDS
+from shardwalk.errors import HeldBack, UserError
+from shardwalk.formats.summary import digest
+from shardwalk.launch.resources import Needs
+from shardwalk.launch.spec import Description, Task, list_text
+from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.rpc.security import TOKEN_VARIABLE
 
 Object = dict[str, Any]
 JOB_LABEL = "app.kubernetes.io/instance"

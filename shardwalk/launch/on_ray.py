@@ -9,21 +9,21 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.errors import JobError
+from shardwalk.events import log
 from shardwalk.launch.agent import Order
-from shardwalk.launch.description import Description, Task, list_text
-from shardwalk.launch.needs import Counts, needs_of
+from shardwalk.launch.resources import Counts, needs_of
+from shardwalk.launch.spec import Description, Task, list_text
 from shardwalk.launch.supervised import run_supervised
+from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.paths import missing_extra
 from shardwalk.result import RunResult
-from shardwalk.supervise import MOST_RESTARTS
-from shardwalk_core.cluster import Cluster, Role
-from shardwalk_core.errors import JobError
-from shardwalk_core.events import log
-from shardwalk_core.footprint import MIB
-from shardwalk_core.machine import allowed_cores, allowed_memory
-from shardwalk_core.paths import missing_extra
-from shardwalk_core.rpc_client import Network
-from shardwalk_core.security import TOKEN_VARIABLE, Security
-from shardwalk_core.units import duration_text, size_text
+from shardwalk.rpc.client import Network
+from shardwalk.rpc.security import TOKEN_VARIABLE, Security
+from shardwalk.sizing.shard_footprint import MIB
+from shardwalk.units import duration_text, size_text
 
 Bundles = dict[Task, dict[str, float]]
 _SERVERS_SHARE = 0.25

@@ -13,7 +13,7 @@ import ray
 
 from shardwalk.launch import agent
 from shardwalk.launch.local import free_ports
-from shardwalk.launch.tether import Tether
+from shardwalk.launch.remote_process import Tether
 
 _POLL_SECONDS = 1.0
 

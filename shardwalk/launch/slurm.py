@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Role
+from shardwalk.command import Flags, log_path
+from shardwalk.config.settings import Config
+from shardwalk.errors import UserError
+from shardwalk.events import log
 from shardwalk.launch import agent
-from shardwalk.launch.description import Description
 from shardwalk.launch.hosts import OnHosts
-from shardwalk.launch.needs import Needs
-from shardwalk_core.cluster import GRAPH_PORT, PARAMETER_PORT, Role
-from shardwalk_core.command import Flags, log_path
-from shardwalk_core.errors import UserError
-from shardwalk_core.events import log
-from shardwalk_core.settings import Config
+from shardwalk.launch.resources import Needs
+from shardwalk.launch.spec import Description
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import shlex
 
+from shardwalk.command import Flags
+from shardwalk.config.settings import Config
+from shardwalk.errors import UserError
 from shardwalk.launch import agent
 from shardwalk.launch.hosts import OnHosts
-from shardwalk_core.command import Flags
-from shardwalk_core.errors import UserError
-from shardwalk_core.settings import Config
 
 # ssh keeps an option's first value, so the user's words come before these.
 _OPTIONS = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10", "ServerAliveCountMax=3"]

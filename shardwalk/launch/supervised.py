@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from shardwalk.finish import finish_on_cluster
-from shardwalk.launch.description import Description, Task
+from shardwalk.cluster.ip_list import Role
+from shardwalk.command import log_path
+from shardwalk.events import log
+from shardwalk.launch.spec import Description, Task
+from shardwalk.launch.supervisor import Process, Running, Supervisor
+from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
-from shardwalk.supervise import Process, Running, Supervisor
-from shardwalk_core.cluster import Role
-from shardwalk_core.command import log_path
-from shardwalk_core.events import log
-from shardwalk_core.rpc_client import Network
+from shardwalk.rpc.client import Network
 
 Starter = Callable[[Task], Running]
 

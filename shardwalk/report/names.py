@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from graph_server.sources import two_columns
-from shardwalk_core._native import NO_ROW
-from shardwalk_core.ids import Ids
+from shardwalk._native import NO_ROW
+from shardwalk.data.sources import two_columns
+from shardwalk.ids import Ids
 
 
 def read_names(path: str, encoding: str, wanted: Iterable[str] = ()) -> dict[str, str]:

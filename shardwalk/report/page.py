@@ -7,21 +7,21 @@ from pathlib import Path
 import jinja2
 from msgspec.structs import replace
 
-from shardwalk.estimate import footprint_of
+from shardwalk import units
+from shardwalk.config.settings import Config
+from shardwalk.estimate.calculator import footprint_of
+from shardwalk.evaluation.scores import BASELINES, Scores
+from shardwalk.formats.checkpoint import Manifest
+from shardwalk.formats.embeddings import EmbeddingsManifest
+from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.models.gnn.schedule import Notes
 from shardwalk.report import charts
 from shardwalk.report.names import read_names
 from shardwalk.report.sample import Sampler
 from shardwalk.result import RunResult
-from shardwalk.scoring.scores import BASELINES, Scores
-from shardwalk_core import units
-from shardwalk_core.checkpoint import Manifest
-from shardwalk_core.embeddings import EmbeddingsManifest
-from shardwalk_core.graph_size import GraphSize
-from shardwalk_core.job_footprint import Deployment
-from shardwalk_core.machine import allowed_cores, allowed_memory
-from shardwalk_core.settings import Config
-from trainer.account import advice
-from trainer.gradient.schedule import Notes
+from shardwalk.sizing.graph_size import GraphSize
+from shardwalk.sizing.job_footprint import Deployment
+from shardwalk.training.stats import advice
 
 REPORT = "report.html"
 

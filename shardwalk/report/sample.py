@@ -1,8 +1,8 @@
 """Keeps what the report shows of the vectors, as they go by on their way to the files."""
 
-from shardwalk.nearest import Nearest
-from shardwalk_core.embeddings import Vectors
-from shardwalk_core.schema import NodeType
+from shardwalk.config.schema import NodeType
+from shardwalk.formats.embeddings import Vectors
+from shardwalk.serving.nearest import Nearest
 
 _MAPPED_NODES = 800
 _PROBES = 3

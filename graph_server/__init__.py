@@ -1,1 +1,0 @@
-"""Loads a shard of the graph, and serves walks and neighbours from it."""

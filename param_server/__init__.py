@@ -1,1 +1,0 @@
-"""Holds rows, leases out work, and writes part files."""

@@ -1,0 +1,1 @@
+"""The `shardwalk` command: its flags, and the work of each subcommand."""

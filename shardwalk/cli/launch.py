@@ -1,0 +1,184 @@
+"""`shardwalk launch`. Each subcommand imports its work late, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardwalk.cli.flags import PROCESSES, graph_counts, json_flag, print_result, role_counts
+from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
+from shardwalk.units import parse_size
+
+if TYPE_CHECKING:
+    from shardwalk.launch.resources import Counts, Needs
+    from shardwalk.launch.spec import Description
+
+_dry_run = click.option("--dry_run", is_flag=True, help="Print what would run, and start nothing.")
+_python = click.option(
+    "--python",
+    default=sys.executable,
+    metavar="PATH",
+    help="The interpreter there. By default, this one's path.",
+)
+_workers = click.option("--workers", type=PROCESSES, help="By default, one for each `worker` line.")
+_memory = click.option(
+    "--memory",
+    type=parse_size,
+    metavar="SIZE",
+    help="A worker's machine's. By default, this one's.",
+)
+_sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
+
+
+def _described(given: dict[str, Any], machines: int = 1) -> tuple["Description", "Counts"]:
+    from shardwalk.errors import UserError
+    from shardwalk.launch.resources import Counts
+    from shardwalk.launch.spec import Description
+
+    if given["param_servers"] == 0:
+        raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
+    roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
+    config = Flags(given["conf"], given["overrides"]).config()
+    return Description.of(config, *roles), Counts(given["edges"], given["nodes"])
+
+
+def _needs(job: "Description", counts: "Counts", memory: int | None) -> "Needs":
+    from shardwalk.launch.resources import needs_of
+    from shardwalk.machine import allowed_cores, allowed_memory
+
+    return needs_of(job, counts, allowed_cores(), memory or allowed_memory())
+
+
+@click.group()
+def launch() -> None:
+    """Run a whole job on a cluster, from its servers to its embeddings."""
+
+
+@launch.command()
+@config_flags()
+@cluster_flags()
+@_workers
+@_python
+@click.option(
+    "--ssh", "program", default="ssh", metavar="WORDS", help="Such as 'ssh -p 2222 -l me'."
+)
+@click.option(
+    "--remote_dir", default="~/shardwalk", show_default=True, help="The hosts' working folder."
+)
+@_dry_run
+@json_flag
+def ssh(
+    workers: int | None,
+    python: str,
+    program: str,
+    remote_dir: str,
+    dry_run: bool,
+    as_json: bool,
+    **shared: Any,
+) -> None:
+    """On the hosts of an ip_list.txt, through the system's ssh and its config."""
+    from shardwalk.cli.run import launched
+    from shardwalk.cluster.ip_list import DEFAULT_LIST
+    from shardwalk.launch.ssh import plan
+
+    shared["ip_config"] = shared["ip_config"] or DEFAULT_LIST
+    flags = Flags(**shared)
+    planned = plan(flags, flags.config(), workers, program, python, remote_dir)
+    if dry_run:
+        click.echo(planned)
+    else:
+        print_result(launched(planned.job.config, planned.run), as_json, quiet=True)
+
+
+@launch.command()
+@_sized_job
+@click.option("--address", help="Ray's. By default, a running cluster, or else a new local one.")
+@json_flag
+def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None:
+    """On Ray, in one placement group."""
+    from shardwalk.cli.run import launched
+    from shardwalk.launch import on_ray
+
+    job, counts = _described(given)
+    if dry_run:
+        click.echo(on_ray.describe(job, counts))
+    else:
+        result = launched(job.config, lambda: on_ray.run(job, counts, address))
+        print_result(result, as_json, quiet=True)
+
+
+@launch.command()
+@_sized_job
+@click.option("--machines", type=PROCESSES, help="Slurm nodes. By default, one for each worker.")
+@_memory
+@_python
+@click.argument("sbatch_options", nargs=-1, metavar="[-- SBATCH_OPTIONS]")
+def slurm(
+    machines: int | None,
+    memory: int | None,
+    python: str,
+    sbatch_options: tuple[str, ...],
+    dry_run: bool,
+    **given: Any,
+) -> None:
+    """On Slurm. It submits a batch script and waits, or with --dry_run prints the script."""
+    from shardwalk.launch.slurm import Batch
+
+    machines = machines or given["workers"] or 1
+    job, counts = _described(given, machines)
+    batch = Batch(job, _needs(job, counts, memory), machines, python)
+    if dry_run:
+        click.echo(batch.script, nl=False)
+    else:
+        raise click.exceptions.Exit(batch.submit(sbatch_options))
+
+
+@launch.command()
+@_sized_job
+@click.option(
+    "--image", default="shardwalk", show_default=True, help="Built from deploy/Dockerfile."
+)
+@click.option(
+    "--volume", default="shardwalk", show_default=True, help="A claim that all pods share."
+)
+@click.option("--namespace", help="By default, kubectl's.")
+@_memory
+def k8s(
+    image: str, volume: str, namespace: str | None, memory: int | None, dry_run: bool, **given: Any
+) -> None:
+    """On Kubernetes. It applies manifests and waits, or with --dry_run prints them."""
+    from shardwalk.launch.kubernetes import Kubectl
+    from shardwalk.launch.manifests import Manifests
+
+    job, counts = _described(given)
+    manifests = Manifests(job, _needs(job, counts, memory), image, volume)
+    click.echo(manifests) if dry_run else Kubectl(manifests, namespace).run()
+
+
+@launch.command(hidden=True)
+@config_flags()
+@click.option("--ip_config", type=PATH, required=True)
+@_workers
+def srun(conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | None) -> None:
+    """What the batch script runs."""
+    from shardwalk.cli.run import launched
+    from shardwalk.launch.slurm import plan_in_allocation
+
+    flags = Flags(conf, overrides, ip_config)
+    planned = plan_in_allocation(flags, flags.config(), workers, sys.executable)
+    launched(planned.job.config, planned.run)
+
+
+@launch.command(hidden=True)
+@config_flags()
+@cluster_flags()
+@click.option("--run_id", required=True)
+def finish(run_id: str, **shared: Any) -> None:
+    """What the infer pod runs."""
+    from shardwalk.cli.run import launched
+    from shardwalk.launch.kubernetes import finish_after
+
+    flags = Flags(**shared)
+    config = flags.config()
+    launched(config, lambda: finish_after(run_id, config, flags.network(config)))

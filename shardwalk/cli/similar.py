@@ -1,0 +1,46 @@
+"""`shardwalk similar`: one node's nearest neighbours in an embeddings folder."""
+
+from pathlib import Path
+
+import msgspec
+
+from shardwalk.config.schema import NodeType
+from shardwalk.errors import UserError, excerpt, nearest_hint
+from shardwalk.formats.embeddings import Vectors, read_manifest, vector_pieces, vectors_of
+from shardwalk.ids import Ids
+from shardwalk.report.names import read_names
+from shardwalk.serving.nearest import Neighbour, nearest
+
+
+class Similar(msgspec.Struct, frozen=True):
+    neighbours: list[Neighbour]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            "\t".join(filter(None, [f"{one.type}:{one.id}", f"{one.score:.4f}", one.name]))
+            for one in self.neighbours
+        )
+
+
+def similar(folder: Path, node: str, among: str | None, k: int, names: str | None) -> Similar:
+    """It reads the vectors a piece at a time, so it is exact at any size."""
+    types = read_manifest(folder).nodes
+    named, colon, node_id = node.partition(":")
+    if not (colon and named in types):
+        if len(types) > 1:
+            remedy = f"Write TYPE:ID. {nearest_hint(named, types)}"
+            raise UserError(folder, f"{excerpt(node)} does not start with a node type", remedy)
+        named, node_id = next(iter(types)), node
+    # Bytes that are not UTF-8 can be no id.
+    ids = Ids.of([node_id.encode(errors="replace").decode()])
+    values, found = vectors_of(folder, NodeType(named), ids)
+    if not found[0]:
+        remedy = (
+            "Ids are matched exactly as they were written, and a node with no edge has no vector."
+        )
+        raise UserError(folder, f"there is no vector for the {named} {excerpt(node_id)}", remedy)
+    best = nearest(
+        Vectors(NodeType(named), ids, values), vector_pieces(folder, NodeType(among or named)), k
+    )
+    shown = read_names(names, "utf-8", (one.id for one in best)) if names else {}
+    return Similar([msgspec.structs.replace(one, name=shown.get(one.id)) for one in best])

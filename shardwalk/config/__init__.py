@@ -1,0 +1,1 @@
+"""Declares the config keys, and loads a config from YAML."""

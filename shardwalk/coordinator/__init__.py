@@ -1,0 +1,1 @@
+"""Runs a job: leases its work to the workers, and saves its checkpoints."""

@@ -1,0 +1,146 @@
+"""Who works on what. This module reads no clock and does no I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardwalk.errors import Superseded
+from shardwalk.formats.job import MAX_UNITS, Plan, Position
+from shardwalk.rpc import params_pb2 as pb
+
+# Past this ratio of speeds, units are cut finer so that fast workers can take more of them.
+_UNEVEN = 1.6
+_EPISODES_IN_A_LIMIT = 10
+
+
+@dataclass
+class Held:
+    kind: pb.Lease.Kind
+    number: int
+    request: int
+    unit: int = 0
+    share_done: float = 0.0
+    claims: dict[int, int] = field(default_factory=dict)
+    """The number of the claim on each output partition."""
+
+
+def units_for(plan: Plan, workers: int, speeds: Sequence[float]) -> int:
+    uneven = len(speeds) > 1 and max(speeds) > _UNEVEN * min(speeds)
+    return min(MAX_UNITS, max(plan.least_units, workers * (2 if uneven else 1)))
+
+
+class Board:
+    """One generation of a job: set-up, then episodes, each with its units and perhaps a review."""
+
+    def __init__(self, plan: Plan, position: Position, is_timed: bool = False) -> None:
+        self.plan, self.position = plan, position
+        self._episode_size = (
+            min(plan.probe_size, plan.episode_size) if is_timed else plan.episode_size
+        )
+        self._affordable: int | None = None
+        self.is_set_up = False
+        self.held: dict[str, Held] = {}
+        self.oldest_holder = 0
+        self._last_number = 0
+
+    @property
+    def total(self) -> int:
+        """The items that the model wants, or fewer if there is no time for them."""
+        return min(self.position.total, self._affordable or self.position.total)
+
+    @property
+    def finished(self) -> bool:
+        return self.is_set_up and self.position.first >= self.total
+
+    def fit_to_time(
+        self, items_per_second: float, seconds_left: float, whole_seconds: float
+    ) -> None:
+        """Call between episodes. They stay short, so that a wrong speed is soon corrected."""
+        self._affordable = self.position.first + max(0, int(items_per_second * seconds_left))
+        size = self._episode_size
+        longest = max(1, items_per_second * whole_seconds / _EPISODES_IN_A_LIMIT)
+        # Sizes change by whole factors and seldom, because workers fetch the next episode ahead.
+        size = size * 4 if size * 4 <= longest else size * 2 if size * 2 <= longest else size
+        self._episode_size = min(self.plan.episode_size, size // 2 if size > 2 * longest else size)
+
+    @property
+    def share_done(self) -> float:
+        at = self.position
+        under_way = sum(
+            held.share_done for held in self.held.values() if held.kind == pb.Lease.TRAIN
+        )
+        return self.share_kept + at.count * under_way / max(1, at.units) / self.total
+
+    @property
+    def share_kept(self) -> float:
+        """The share that a checkpoint would record as done."""
+        at = self.position
+        return (at.first + at.count * len(at.units_done) / max(1, at.units)) / self.total
+
+    def episode_size(self, first: int) -> int:
+        return max(0, min(self._episode_size, self.total - first))
+
+    def lease(self, worker: str, request: int, units: int) -> Held | None:
+        """`units` is how to cut the next episode, if this starts one. With 0, training waits."""
+        if (held := self.held.get(worker)) and held.request == request:
+            return held
+        self.release(worker)
+        at = self.position
+        if not self.is_set_up:
+            return None if self.held else self._grant(worker, pb.Lease.SET_UP, request)
+        if self.finished or not units:
+            return None
+        if not at.count:
+            at.count, at.units, at.units_done = self.episode_size(at.first), units, set()
+        if len(at.units_done) == at.units:
+            return None if self.held else self._grant(worker, pb.Lease.REVIEW, request)
+        taken = at.units_done | {other.unit for other in self.held.values()}
+        free = next((unit for unit in range(at.units) if unit not in taken), None)
+        return None if free is None else self._grant(worker, pb.Lease.TRAIN, request, free)
+
+    def claim(
+        self, worker: str, lease: int, released: Sequence[int], wanted: Sequence[int]
+    ) -> tuple[int, int] | None:
+        """Returns a partition and its claim's number, if one of those wanted is free."""
+        held = self.holding(worker, lease)
+        held.claims = {part: number for part, number in held.claims.items() if part not in released}
+        for part in held.claims.keys() & set(wanted):
+            return part, held.claims[part]
+        taken = {part for other in self.held.values() for part in other.claims}
+        free = next((part for part in wanted if part not in taken), None)
+        if free is None:
+            return None
+        held.claims[free] = self._next_number()
+        return free, held.claims[free]
+
+    def complete(self, worker: str, lease: int, total: int = 0, notes: str = "") -> None:
+        held, at = self.holding(worker, lease), self.position
+        self.release(worker)
+        if held.kind == pb.Lease.SET_UP:
+            self.is_set_up, at.total, at.notes = True, total or at.total, at.notes or notes
+        elif held.kind == pb.Lease.REVIEW:
+            at.total, at.notes = total or at.total, notes
+        else:
+            at.units_done.add(held.unit)
+            if len(at.units_done) < at.units:
+                return
+        # Whoever still works under an older number has been given up for lost.
+        self.oldest_holder = self._last_number + 1
+        if held.kind == pb.Lease.REVIEW or (held.kind == pb.Lease.TRAIN and not self.plan.reviewed):
+            at.first, at.count, at.units, at.units_done = at.first + at.count, 0, 0, set()
+
+    def holding(self, worker: str, lease: int) -> Held:
+        held = self.held.get(worker)
+        if held is None or held.number != lease:
+            raise Superseded("the lease has run out")
+        return held
+
+    def release(self, worker: str) -> None:
+        self.held.pop(worker, None)
+
+    def _grant(self, worker: str, kind: pb.Lease.Kind, request: int, unit: int = 0) -> Held:
+        self.held[worker] = Held(kind, self._next_number(), request, unit)
+        return self.held[worker]
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        return self._last_number

@@ -1,0 +1,68 @@
+"""Which workers a job has, and which are still alive. This module reads no clock."""
+
+from itertools import count
+
+from shardwalk.formats.job import Tally, WorkerRecord
+
+HEARTBEAT_SECONDS = 0.5
+SILENCE_SECONDS = 15.0
+# Speeds from less arithmetic than this are mostly noise.
+_SETTLED_SECONDS = 1.0
+_LOSS_SAMPLES = 2000
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.records: dict[str, WorkerRecord] = {}
+        """Of every process that has ever worked on the job."""
+        self.last_heard: dict[str, float] = {}
+        """Of those that are alive."""
+        self.heartbeats = 0
+        self.loss: float | None = None
+        self._loss_mark = (0.0, 0)
+
+    @property
+    def alive(self) -> list[WorkerRecord]:
+        return sorted(
+            (self.records[worker] for worker in self.last_heard), key=lambda r: r.worker_id
+        )
+
+    @property
+    def pairs(self) -> int:
+        return sum(record.tally.pairs for record in self.records.values())
+
+    @property
+    def speeds(self) -> list[float]:
+        tallies = [record.tally for record in self.alive]
+        settled = [t for t in tallies if t.pairs and t.arithmetic_seconds > _SETTLED_SECONDS]
+        return [tally.pairs / tally.arithmetic_seconds for tally in settled]
+
+    def with_id(self, worker_id: int) -> list[str]:
+        return [worker for worker in self.last_heard if self.records[worker].worker_id == worker_id]
+
+    def admit(self, worker: str, worker_id: int | None, host: str, threads: int, now: float) -> int:
+        if worker not in self.last_heard:
+            if worker_id is None:
+                worker_id = next(number for number in count() if not self.with_id(number))
+            tally = self.records[worker].tally if worker in self.records else Tally()
+            self.records[worker] = WorkerRecord(worker_id, host, threads, tally)
+        self.last_heard[worker] = now
+        return self.records[worker].worker_id
+
+    def hear(self, worker: str, tally: Tally, now: float) -> None:
+        self.last_heard[worker] = now
+        self.heartbeats += 1
+        if tally.pairs >= self.records[worker].tally.pairs:
+            self.records[worker].tally = tally
+        # The loss is that of the latest samples, not of the whole run.
+        loss_sum = sum(record.tally.loss_sum for record in self.records.values())
+        samples = sum(record.tally.loss_count for record in self.records.values())
+        fresh = samples - self._loss_mark[1]
+        if fresh >= _LOSS_SAMPLES or (fresh > 0 and self._loss_mark[1] == 0):
+            self.loss = (loss_sum - self._loss_mark[0]) / fresh
+            self._loss_mark = (loss_sum, samples)
+
+    def silent(self, now: float) -> list[str]:
+        return [
+            worker for worker, heard in self.last_heard.items() if now - heard > SILENCE_SECONDS
+        ]

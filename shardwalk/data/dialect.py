@@ -1,0 +1,209 @@
+"""Finds a text table's separator and header in its first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+
+from shardwalk._native import first_rows
+from shardwalk.config.settings import SEPARATORS, Separator
+from shardwalk.data import columns
+from shardwalk.data.columns import Head, Wanted, folded, is_id_name, is_number, stem
+from shardwalk.errors import UserError
+
+_SAMPLE_ROWS = 100
+_MOST_TITLES = 30
+_USUAL_NAMES = {
+    *columns.SOURCE_NAMES,
+    *columns.DESTINATION_NAMES,
+    *columns.WEIGHT_NAMES,
+    *("user", "item", "uid", "iid", "id", "type", "ntype", "nodetype", "timestamp"),
+} - {"w"}
+# Ids that a program writes for "no value", and that no one gives to a column.
+_NOT_NAMES = {"na", "n/a", "nan", "null", "none", "\\n"}
+_NAME = re.compile(r"[#%:]? ?[^\W\d][\w .:/#%()\[\]-]*")
+
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: Separator
+    head: Head
+    skip: int
+    """The lines before the first row of data."""
+    header_line: int | None = None
+    """From 1."""
+    is_guess: bool = False
+    """Only its difference from the rows below makes the header one."""
+
+    def __str__(self) -> str:
+        header = f"header on line {self.header_line}" if self.header_line else "no header"
+        return f"separator {self.separator}, {header}"
+
+
+def find_layout(
+    text: str,
+    place: str,
+    wanted: Wanted,
+    separator: Separator | None,
+    header: bool | None,
+    lead: Head | None,
+) -> Layout:
+    """`lead` is of another part of the same input. No rows in the result means none in `text`."""
+    separator = separator or _find_separator(text, lead.separator if lead else None, place)
+    found = first_rows(text, SEPARATORS[separator], _SAMPLE_ROWS)
+    rows = [(line, _filled(fields) or [""]) for line, fields in found]
+    width = _usual_width(rows)
+    comments = _leading_comments(rows, width)[: _SAMPLE_ROWS - 2]
+    skip, rows = comments[-1][0] + 1 if comments else 0, rows[len(comments) :]
+    at, is_guess = None, False
+    if header is not False:
+        at, is_guess = _find_header(rows, wanted, lead.names if lead else (), width)
+    if header and at is None and rows:
+        at = next((i for i, row in enumerate(rows[:_MOST_TITLES]) if len(row[1]) >= width), 0)
+    if at is None:
+        if wanted.columns:
+            # The last columns may be empty in most rows, and still be columns.
+            width = _usual_width(found)
+        return Layout(separator, Head((), [fields for _, fields in rows], width, separator), skip)
+    line, names = rows[at]
+    below = [fields for _, fields in rows[at + 1 :]]
+    head = Head(names, [row for row in below if row != names] or below, len(names), separator)
+    skip = line + 1 + sum(name.count("\n") for name in names)
+    return Layout(separator, head, skip, line + 1, is_guess and not header)
+
+
+def _find_separator(text: str, likely: Separator | None, place: str) -> Separator:
+    """Of those that split most rows, the one that splits them most evenly."""
+    shares: dict[Separator, tuple[float, float]] = {}
+    for name in sorted(SEPARATORS, key=lambda name: name != likely or name == "space"):
+        shares[name] = _split_shares(first_rows(text, SEPARATORS[name], _SAMPLE_ROWS))
+        if shares[name][0] > 0.5 and name in ("hive", "tab", likely) and name != "space":
+            return name
+    marks = [name for name in shares if name != "space" and shares[name][0] > 0.5]
+    if not marks:
+        return max(shares, key=lambda name: (shares[name][0], name == "tab"))
+    best: list[Separator] = [
+        name for name in marks if shares[name][1] == max(shares[mark][1] for mark in marks)
+    ]
+    lines = [",".join(fields) for _, fields in first_rows(text, ",", _SAMPLE_ROWS)]
+    if len(best) > 1 and not any(re.search(r"\D,|,\D", line) for line in lines):
+        best = [name for name in best if name != "comma"]  # They are decimal commas.
+    if best == ["comma"] and all(re.fullmatch(r"([^\s,]+ +){2}\d+(,\d+)?", one) for one in lines):
+        best.append("space")
+    if len(best) > 1:
+        cause = f"its fields may be separated by {best[0]}s or by {best[1]}s"
+        raise UserError(place, cause, f"Set `separator` to {best[0]} or to {best[1]}.")
+    return best[0]
+
+
+def _split_shares(rows: list[Row]) -> tuple[float, float]:
+    """The share of rows that have several fields, and that have the usual number of them.
+
+    Early rows count less, since they may be titles.
+    """
+    by_width: Counter[int] = Counter()
+    for number, (_, fields) in enumerate(rows, 1):
+        cuts_quotation = re.search(r'[,;|]"[^"\0]*\0[^"]*"(\0|$)', "\0".join(fields))
+        if any(fields[1:]) and not cuts_quotation:
+            by_width[len(fields)] += number
+    total = max(1, sum(range(len(rows) + 1)))
+    return by_width.total() / total, max(by_width.values(), default=0) / total
+
+
+def _filled(fields: list[str]) -> list[str]:
+    return list(dropwhile(lambda field: not field, reversed(fields)))[::-1]
+
+
+def _usual_width(rows: list[Row]) -> int:
+    widths = Counter(len(fields) for _, fields in rows[len(rows) // 3 :] if len(fields) > 1)
+    return widths.most_common(1)[0][0] if widths else 2
+
+
+def _leading_comments(rows: list[Row], width: int) -> list[Row]:
+    """An id may start with `#` or `%`, as a hashtag does, but then its row fits the table."""
+
+    def is_comment(row: Row) -> bool:
+        first, fits = row[1][0], len(row[1]) == width
+        return first.startswith(("#", "%")) and not (fits and re.match("#|%[^% ]", first))
+
+    return list(takewhile(is_comment, rows))
+
+
+def _find_header(
+    rows: list[Row], wanted: Wanted, known_names: Sequence[str], width: int
+) -> tuple[int | None, bool]:
+    """The row, and whether it is a guess. Only titles may stand above a header."""
+    guess, after_data = None, False
+    for at, (line, fields) in enumerate(rows[:_MOST_TITLES]):
+        # Rows that could be data are titles only if an empty line sets the header apart.
+        if after_data and line == rows[at - 1][0] + 1:
+            continue
+        if fields == list(known_names) and not after_data:
+            return at, False
+        below = [row for _, row in rows[at + 1 :] if row != fields and len(row) >= width]
+        # `user<TAB>ann` is a node, unless the rows below give their type second.
+        is_node = wanted.is_nodes and fields[0] in set(wanted.types) - set(_column(below, 1))
+        if is_node or (is_number(fields[0]) and len(fields) >= width):
+            break
+        if fields != list(known_names) and _has_known_names(fields, wanted):
+            return at, False
+        if guess is None and _stands_out(fields, below):
+            guess = at
+        elif len(fields) >= width and _fits_in(fields, below):
+            if guess is not None or (at and after_data):
+                break
+            after_data = True
+    return guess, guess is not None
+
+
+def _has_known_names(fields: list[str], wanted: Wanted) -> bool:
+    if wanted.names and set(wanted.names) <= set(map(folded, fields)):
+        return True
+    # A type's name of a letter or two is as likely to be an id.
+    usual = _USUAL_NAMES | {stem(name) for name in wanted.types if len(name) > 2}
+    known = sum(stem(field) in usual or is_id_name(field) for field in fields)
+    is_sentence = len(fields) > 2 * known + 2 and not any(map(is_id_name, fields))
+    return known >= 2 and not is_sentence and not any(map(is_number, fields))
+
+
+def _kind(value: str) -> int:
+    """0 for words, 1 for text with digits, and 2 for a number."""
+    return 2 if is_number(value) else int(any(map(str.isdigit, value)))
+
+
+def _column(rows: list[list[str]], at: int) -> list[str]:
+    return [row[at] for row in rows if at < len(row) and row[at]]
+
+
+def _fits_in(fields: list[str], below: list[list[str]]) -> bool:
+    """Whether the row could be data."""
+    if len(fields) > max(map(len, below), default=len(fields)):
+        return False
+    return all(
+        _kind(field) in map(_kind, _column(below, at)) for at, field in enumerate(fields[:2])
+    )
+
+
+def _stands_out(fields: list[str], below: list[list[str]]) -> bool:
+    """Whether the row is names, over a column whose values are all of another kind."""
+    names = fields[1:] if fields[0] == "" else fields
+    if len(names) < 2 or len(fields) != max(map(len, below), default=0):
+        return False
+    if not all(_NAME.fullmatch(name) for name in names):
+        return False
+    if any(name.casefold() in _NOT_NAMES for name in names):
+        return False
+    differences = []
+    for at, field in enumerate(fields):
+        values = _column(below, at)
+        # `u1` over `u2` is data, whatever stands beside it.
+        if re.sub(r"\d+", "0", field) in {re.sub(r"\d+", "0", value) for value in values}:
+            return False
+        if field and values:
+            kind = min(map(_kind, values))
+            differences.append(kind if _kind(field) < kind else 0)
+    # A few texts may all have digits by chance.
+    return 2 in differences or (any(differences) and (all(differences) or len(below) >= 10))

@@ -1,0 +1,1 @@
+"""Checks a config, its data and its cluster without training."""

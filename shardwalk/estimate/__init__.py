@@ -1,0 +1,1 @@
+"""Estimates the memory, time and machines that a job needs."""

@@ -1,0 +1,211 @@
+"""The memory calculator: what a job needs, from counts or from a sample of its files."""
+
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from shardwalk._native import NO_ROW
+from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.config.loading import find_config, load_config
+from shardwalk.config.schema import Schema
+from shardwalk.config.settings import Config, Model
+from shardwalk.data.sources import inputs_of
+from shardwalk.errors import UserError, excerpt, nearest_hint
+from shardwalk.estimate.machines import Layout, listed_machines, smallest_layout
+from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
+from shardwalk.graph.admission import second_worker
+from shardwalk.graph.size_sample import survey, survey_features
+from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.models.gnn.footprint import GradientFootprint
+from shardwalk.models.skipgram.footprint import WalkFootprint
+from shardwalk.parallel import Pool
+from shardwalk.sizing.graph_size import GraphSize, RelationSize
+from shardwalk.sizing.job_footprint import Deployment, JobFootprint
+from shardwalk.sizing.limits import is_skip_gram
+from shardwalk.units import count_text
+
+_MOST_EDGES = 10**15
+_LONGEST_INTEGER_ID = 20
+
+
+def estimate(
+    *,
+    conf: str | None = None,
+    overrides: tuple[str, ...] = (),
+    edges: int | None = None,
+    nodes: int | None = None,
+    dim: int | None = None,
+    model: str | None = None,
+    weighted: bool = False,
+    graph_servers: int | None = None,
+    param_servers: int | None = None,
+    workers: int | None = None,
+    ip_config: Path | None = None,
+    memory: int | None = None,
+) -> Estimate:
+    """With `conf`, whatever else is given replaces what the config and its files say."""
+    config = _config(conf, overrides, dim, model)
+    cluster = Cluster.read(ip_config) if ip_config else None
+    on = _deployment(config, cluster, graph_servers, param_servers, workers, memory)
+    _check_counts(conf, edges, nodes)
+    graph, basis = graph_size(config, bool(conf), edges, nodes)
+    if weighted:
+        relations = {name: replace(one, weighted=True) for name, one in graph.relations.items()}
+        graph = replace(graph, relations=relations)
+    if config.min_count > 1:
+        basis += " This is before min_count, so the job will need less."
+
+    job = footprint_of(config, graph, on)
+    layout = listed_machines(job, cluster) if cluster else Layout.on_one_machine(job)
+    smallest = smallest_layout(job, memory) if memory else None
+    if smallest and not (cluster or graph_servers or workers or param_servers is not None):
+        layout = smallest
+    return _result(layout, basis, memory, smallest)
+
+
+def graph_size(
+    config: Config,
+    from_files: bool,
+    edges: int | None = None,
+    nodes: int | None = None,
+    most_edges: int | None = None,
+) -> tuple[GraphSize, str]:
+    """Also says what the size rests on."""
+    graph, basis = _sampled(config, most_edges) if from_files else _assumed(config)
+    if edges or nodes:
+        graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
+        basis += " The totals are those given." * from_files
+    return graph, basis
+
+
+def footprint_of(
+    config: Config, graph: GraphSize, on: Deployment, mapped: bool = False
+) -> JobFootprint:
+    kind = WalkFootprint if is_skip_gram(config) else GradientFootprint
+    return kind(config, graph, on, mapped)
+
+
+def _config(
+    conf: str | None, overrides: tuple[str, ...], dim: int | None, model: str | None
+) -> Config:
+    if model is not None and (model := model.lower()) not in get_args(Model):
+        remedy = nearest_hint(model, get_args(Model))
+        raise UserError("--model", f"{excerpt(model)} is not a model", remedy)
+    chosen = {"embed_size": dim, "model": model}
+    overrides = (*overrides, *(f"{key}={value}" for key, value in chosen.items() if value))
+    if conf:
+        return load_config(find_config(conf), overrides)
+    relation = "node2node" if model in ("deepwalk", "node2vec") else "user2item"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "counts.yaml")
+        encoder = "encoder: unread.py:Encoder\n" * (model == "custom")
+        path.write_text(f"model: metapath2vec\netype2files: {{{relation}: edges}}\n{encoder}")
+        return load_config(path, overrides)
+
+
+def _check_counts(conf: str | None, edges: int | None, nodes: int | None) -> None:
+    if not (conf or (edges and nodes)):
+        missing = "--nodes" if edges else "--edges" if nodes else "the graph"
+        remedy = "Pass --conf, or counts such as --edges 10B --nodes 20M --dim 64."
+        raise UserError("estimate", f"{missing} is not given", remedy)
+    for flag, count, most in (("--edges", edges, _MOST_EDGES), ("--nodes", nodes, NO_ROW - 1)):
+        if count and count > most:
+            raise UserError(flag, f"the limit is {most:,}", "Check the count.")
+    if edges and nodes and nodes > 2 * edges:
+        cause = f"{edges:,} edges cannot join {nodes:,} nodes"
+        raise UserError("--nodes", cause, "Count only nodes that have an edge.")
+
+
+def _deployment(
+    config: Config,
+    cluster: Cluster | None,
+    graph_servers: int | None,
+    param_servers: int | None,
+    workers: int | None,
+    memory: int | None,
+) -> Deployment:
+    if cluster:
+        if graph_servers or param_servers is not None:
+            remedy = "Leave out --graph_servers and --param_servers."
+            raise UserError(cluster.path, "the list already says which servers there are", remedy)
+        listed = Counter(member.role for member in cluster.members)
+        graph_servers, param_servers = listed[Role.GRAPH], listed[Role.PARAMETERS]
+        workers = workers or listed[Role.WORKER]
+    on = Deployment(
+        graph_servers or 1,
+        1 if param_servers is None else param_servers,
+        workers or 1,
+        allowed_cores(),
+        memory or allowed_memory(),
+        one_machine=cluster is None,
+    )
+    if on.workers > 1 and not on.param_servers:
+        raise second_worker(
+            cluster.path if cluster else "--param_servers 0", f"{on.workers} are given"
+        )
+    if on.graph_servers > config.shard_num:
+        cause = f"{config.shard_num} virtual shards cannot fill {on.graph_servers} graph servers"
+        raise UserError("shard_num", cause, "Raise it, or use fewer graph servers.")
+    return on
+
+
+def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
+    inputs = inputs_of(config, whole=True)
+    with Pool(config.threads or allowed_cores()) as pool:
+        found = survey(inputs, config.symmetry, pool, most_edges)
+    size = replace(found.size, features=survey_features(inputs.features.values(), config))
+    if found.edges_read == size.edges:
+        return size, "Counted in the files."
+    return size, (
+        f"Projected from the first {count_text(found.edges_read)} edges. "
+        "Nodes are the least sure: pass --nodes if you know them."
+    )
+
+
+def _assumed(config: Config) -> tuple[GraphSize, str]:
+    """The dearest make of graph, at any scale."""
+    schema = Schema.of(config)
+    relations = dict.fromkeys(schema.relations, RelationSize(1, weighted=False))
+    types = dict.fromkeys(schema.types, 1)
+    graph = GraphSize(types, relations, config.symmetry, _LONGEST_INTEGER_ID)
+    return graph, "Assumes 64-bit ids, types of equal size and no skew. Real data needs less."
+
+
+def _result(layout: Layout, basis: str, memory: int | None, smallest: Layout | None) -> Estimate:
+    job = layout.job
+    on, graph = job.on, job.graph
+    roles = {
+        "graph_server": RolePeak(on.graph_servers, job.graph_server),
+        "param_server": RolePeak(on.param_servers, job.param_server if on.param_servers else 0),
+        "worker": RolePeak(on.workers, job.worker),
+        "infer": RolePeak(1, job.infer),
+    }
+    return Estimate(
+        model=job.config.model,
+        dim=job.config.embed_size,
+        edges=graph.edges,
+        stored_edges=graph.stored_edges,
+        nodes=graph.nodes,
+        basis=basis,
+        **roles,
+        total_bytes=sum(role.count * role.peak_bytes for role in roles.values()),
+        one_process_bytes=job.one_process,
+        machines=_machines(layout),
+        disk=Disk(
+            spill_bytes=job.shard.spill,
+            cache_bytes=job.shard.at_rest if job.config.cache_dir else 0,
+            checkpoint_bytes=job.checkpoints_at_once,
+            output_bytes=job.output * (2 + job.config.keep_outputs),
+        ),
+        projection=Projection(
+            on.cores, round(job.load_seconds), round(job.train_seconds), job.wire_bytes
+        ),
+        memory_bytes=memory,
+        proposal=Proposal(_machines(smallest), smallest.ip_list) if smallest else None,
+    )
+
+
+def _machines(layout: Layout) -> list[Machine]:
+    return [Machine(host, dict(roles), layout.peak(roles)) for host, roles in layout.hosts.items()]

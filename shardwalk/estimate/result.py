@@ -1,0 +1,153 @@
+"""What the calculator answers, as JSON and as text."""
+
+from itertools import groupby
+
+import msgspec
+
+from shardwalk.units import count_text, duration_text, plural, size_text
+
+_ROLES = {
+    "graph_server": "graph server",
+    "param_server": "parameter server",
+    "worker": "worker",
+    "infer": "infer",
+}
+
+
+class RolePeak(msgspec.Struct, frozen=True):
+    count: int
+    peak_bytes: int
+    """Of one process."""
+
+
+class Machine(msgspec.Struct, frozen=True):
+    host: str
+    processes: dict[str, int]
+    peak_bytes: int
+
+
+class Disk(msgspec.Struct, frozen=True):
+    spill_bytes: int
+    cache_bytes: int
+    checkpoint_bytes: int
+    output_bytes: int
+
+
+class Projection(msgspec.Struct, frozen=True):
+    cores: int
+    load_seconds: int
+    train_seconds: int
+    wire_bytes: int
+
+
+class Proposal(msgspec.Struct, frozen=True):
+    machines: list[Machine]
+    ip_list: str
+
+
+class Estimate(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    dim: int
+    edges: int
+    stored_edges: int
+    nodes: int
+    basis: str
+    graph_server: RolePeak
+    param_server: RolePeak
+    worker: RolePeak
+    infer: RolePeak
+    total_bytes: int
+    one_process_bytes: int
+    machines: list[Machine]
+    disk: Disk
+    projection: Projection
+    memory_bytes: int | None
+    proposal: Proposal | None
+
+    def __str__(self) -> str:
+        graph = (
+            f"{self.model} in {self.dim} dimensions, on {count_text(self.edges)} edges "
+            f"({count_text(self.stored_edges)} stored) and {count_text(self.nodes)} nodes"
+        )
+        sections = [[graph, self.basis], self._processes(), self._disk(), self._projection()]
+        if self.memory_bytes:
+            sections.append(self._advice(self.memory_bytes))
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+    def _processes(self) -> list[str]:
+        peaks: list[tuple[str, RolePeak]] = [(_ROLES[key], getattr(self, key)) for key in _ROLES]
+        return [
+            "Peak memory per process. Each one needs this much for itself.",
+            *(_row(one.peak_bytes, f"{name}, x {one.count}") for name, one in peaks if one.count),
+            "",
+            "Summed for each machine",
+            *_machine_rows(self.machines, self.memory_bytes),
+            "",
+            "Or the whole job as one process, which is plain `shardwalk run`",
+            _row(
+                self.one_process_bytes,
+                "one process" + _over(self.one_process_bytes, self.memory_bytes),
+            ),
+        ]
+
+    def _disk(self) -> list[str]:
+        rows = {
+            "spills of each loading graph server, in cache_dir or TMPDIR": self.disk.spill_bytes,
+            "cache on each graph server": self.disk.cache_bytes,
+            "checkpoints at most, divided among the parameter servers": self.disk.checkpoint_bytes,
+            "embeddings, with the draft and the earlier ones that are kept": self.disk.output_bytes,
+        }
+        return ["Disk", *(_row(size, what) for what, size in rows.items() if size)]
+
+    def _projection(self) -> list[str]:
+        projection, cores = self.projection, plural(self.projection.cores, "core")
+        return [
+            f"Time and traffic: a rough projection, for {cores} a machine",
+            f"{duration_text(projection.load_seconds):>11}  loading",
+            f"{duration_text(projection.train_seconds):>11}  training",
+            _row(projection.wire_bytes, "over the network"),
+        ]
+
+    def _advice(self, memory: int) -> list[str]:
+        lines, limit = [], size_text(memory)
+        if self.one_process_bytes <= memory:
+            lines.append(f"The job fits on one machine of {limit}, as one process.")
+        if self.proposal is None:
+            return lines or [
+                f"No cluster of {limit} machines fits, because some of a process's memory grows "
+                "with all the nodes. Use larger machines, or fewer nodes with min_count."
+            ]
+        machines = self.proposal.machines
+        return [
+            *lines,
+            f"The smallest cluster that fits is {plural(len(machines), 'machine')} of {limit}.",
+            *_machine_rows(machines, memory),
+            "",
+            "# ip_list.txt. Replace each HOST with a machine's address.",
+            self.proposal.ip_list.rstrip(),
+        ]
+
+
+def _row(size: int, what: str) -> str:
+    return f"{size_text(size):>11}  {what}"
+
+
+def _over(size: int, memory: int | None) -> str:
+    return f", which does not fit in {size_text(memory)}" if memory and size > memory else ""
+
+
+def _machine_rows(machines: list[Machine], memory: int | None) -> list[str]:
+    rows = []
+    for processes, group in groupby(machines, lambda machine: machine.processes):
+        first, *others = group
+        hosts = ", ".join(machine.host for machine in (first, *others))
+        if len(others) > 2:
+            hosts = f"{len(others) + 1} machines, {first.host} to {others[-1].host}"
+        roles = " + ".join(
+            plural(count, _ROLES[role]).removeprefix("1 ") for role, count in processes.items()
+        )
+        each = "each of " * bool(others)
+        rows.append(
+            _row(first.peak_bytes, f"{each}{hosts}: {roles}{_over(first.peak_bytes, memory)}")
+        )
+    return rows

@@ -1,0 +1,146 @@
+"""Scores an embeddings folder on the config's held-out data."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk._native import NO_ROW
+from shardwalk.arrays import Floats, RowArray
+from shardwalk.config.settings import Config
+from shardwalk.csr import Lists
+from shardwalk.errors import UserError
+from shardwalk.evaluation.baselines import item_to_item, most_popular
+from shardwalk.evaluation.labels import score_labels
+from shardwalk.evaluation.queries import Questions, scored_relation
+from shardwalk.evaluation.scores import Baseline, DegreeGroup, EdgeScores, Scores
+from shardwalk.events import log
+from shardwalk.formats.embeddings import read_manifest, read_vectors, vectors_of
+from shardwalk.graph.client import Graph
+from shardwalk.models.base import GraphOpener
+from shardwalk.parallel import Pool, spans
+from shardwalk.serving.ranking import hits_in, looked_up, places_of, score_lists, top_k
+
+_AUC_COMPARISONS = 400_000
+_DEGREE_GROUPS = 5
+
+
+def evaluate(config: Config, folder: Path, open_graph: GraphOpener, pool: Pool) -> Scores:
+    if config.eval is None:
+        remedy = "Add `eval: {test: held_out.tsv}` to it."
+        raise UserError("eval", "the config names no held-out data", remedy)
+    manifest, edges = read_manifest(folder), None
+    if config.eval.has_edges:
+        log.info(
+            "Scoring on %s", config.eval.test or f"the {config.eval.hold_out:.0%} of edges held out"
+        )
+        with open_graph() as graph:
+            if config.eval.hold_out and manifest.graph != graph.fingerprint:
+                cause = (
+                    "these vectors were not trained on today's edges with this eval.hold_out, "
+                    "so they may have seen the answers"
+                )
+                raise UserError(folder, cause, "Run `shardwalk run` with this config.")
+            edges = _score_edges(config, folder, graph, pool)
+    return Scores(edges, score_labels(config, folder) if config.eval.labels else None)
+
+
+def _score_edges(config: Config, folder: Path, graph: Graph, pool: Pool) -> EdgeScores:
+    """Ranks every destination for each held-out source. A node with no vector is a miss."""
+    assert config.eval is not None
+    relation, k = scored_relation(config), config.eval.k
+    items = read_vectors(folder, relation.destination)
+    questions = Questions.of(config, graph, items.ids)
+    values, found = vectors_of(folder, relation.source, questions.ids)
+    numbers = questions.items.positions_of(items.ids)
+    places = places_of(numbers, len(questions.items))
+    seen, answers = questions.seen.renumbered(places), questions.answers
+
+    best = looked_up(numbers, top_k(values, items.values, seen, k, pool))
+    best[~found] = NO_ROW
+    everyone = np.arange(len(best))
+    lists = {
+        "popularity": (everyone, most_popular(graph, relation, questions, k, pool)),
+        "item_to_item": item_to_item(graph, relation, questions, k, pool),
+    }
+    catalogue = max(len(items.ids), graph.summary.type(relation.destination).count)
+
+    def ranking(asked: NDArray[np.intp], ranked: RowArray) -> dict[str, float]:
+        listed = int(np.count_nonzero(np.bincount(ranked[ranked != NO_ROW])))
+        return asdict(score_lists(ranked, answers.take(asked))) | {"coverage": listed / catalogue}
+
+    ours = _recalls(everyone, best, answers)
+    baselines = {
+        name: Baseline(
+            **ranking(asked, ranked), queries=len(asked), vectors_recall=float(ours[asked].mean())
+        )
+        for name, (asked, ranked) in lists.items()
+    }
+    theirs = {name: _recalls(asked, ranked, answers) for name, (asked, ranked) in lists.items()}
+    known = np.flatnonzero(found)
+    figures: dict[str, Any] = ranking(everyone, best)
+    return EdgeScores(
+        **figures,
+        queries=len(best),
+        etype=str(relation),
+        k=k,
+        link_auc=_link_auc(
+            values[known], items.values, answers.renumbered(places).take(known), seen.take(known)
+        ),
+        queries_without_vector=len(best) - len(known),
+        items_without_vector=len(np.unique(answers.members[places[answers.members] == NO_ROW])),
+        pairs_in_training=questions.pairs_in_training,
+        baselines=baselines,
+        by_degree=_by_degree(questions.degrees, ours, theirs),
+    )
+
+
+def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Lists) -> NDArray[np.float64]:
+    """For each question, or NaN for one that was not asked."""
+    recalls = np.full(len(answers), np.nan)
+    recalls[asked] = hits_in(ranked, answers.take(asked)).sum(axis=1) / answers.sizes[asked]
+    return recalls
+
+
+def _by_degree(
+    degrees: NDArray[np.int64], ours: NDArray[np.float64], theirs: dict[str, NDArray[np.float64]]
+) -> list[DegreeGroup]:
+    """Groups of about one size, and one for the sources that training never saw."""
+    cuts = np.quantile(
+        degrees[degrees > 0] if degrees.any() else degrees,
+        np.arange(1, _DEGREE_GROUPS) / _DEGREE_GROUPS,
+    )
+    numbers = np.searchsorted([0, *cuts], degrees)
+    groups = []
+    for number in np.unique(numbers):
+        within = numbers == number
+        others = {
+            name: float(np.nanmean(of[within]))
+            for name, of in theirs.items()
+            if not np.isnan(of[within]).all()
+        }
+        least, most = int(degrees[within].min()), int(degrees[within].max())
+        groups.append(
+            DegreeGroup(least, most, int(within.sum()), float(ours[within].mean()), others)
+        )
+    return groups
+
+
+def _link_auc(sources: Floats, items: Floats, answers: Lists, seen: Lists) -> float | None:
+    """How often a held-out item outscores a random one that its source has no edge to."""
+    if not len(answers.members):
+        return None
+    random = np.random.default_rng(0)
+    pairs = random.integers(len(answers.members), size=_AUC_COMPARISONS)
+    owners, rivals = answers.owners[pairs], random.integers(len(items), size=len(pairs))
+    fair = ~(answers.holds(owners, rivals) | seen.holds(owners, rivals))
+    owners, rights, rivals = owners[fair], answers.members[pairs][fair], rivals[fair]
+    signs = 0.0
+    for span in spans(0, len(owners), (1 << 19) // items.shape[1]):
+        at = slice(span.start, span.stop)
+        signs += np.sign(
+            np.einsum("ij,ij->i", sources[owners[at]], items[rights[at]] - items[rivals[at]])
+        ).sum()
+    return float(1 + signs / len(owners)) / 2 if len(owners) else None

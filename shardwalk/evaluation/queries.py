@@ -1,0 +1,113 @@
+"""The held-out data: a check before training, and the questions that it asks afterwards."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk._native import NO_ROW
+from shardwalk.arrays import RowArray
+from shardwalk.config.schema import Relation, Schema
+from shardwalk.config.settings import Config
+from shardwalk.csr import Lists
+from shardwalk.data.sources import Inputs, held_out_source
+from shardwalk.errors import UserError
+from shardwalk.evaluation.labels import read_labels
+from shardwalk.events import log
+from shardwalk.graph.client import Graph
+from shardwalk.ids import IdIndex, Ids
+from shardwalk.units import plural
+
+
+def check_held_out(config: Config) -> None:
+    """Now a mistake costs seconds, and after training a night."""
+    if config.eval and config.eval.labels:
+        read_labels(config)
+    if config.eval and config.eval.test:
+        source = held_out_source(config, scored_relation(config))
+        if not sum(len(parse()) for _, parse in source.batches()):
+            raise UserError(config.eval.test, "there is no edge here", "Check eval.test.")
+
+
+def scored_relation(config: Config) -> Relation:
+    return Schema.of(config).relation(config.eval.etype if config.eval else "", "eval.etype")
+
+
+def load_held_out(config: Config) -> Graph:
+    # A node that is rare in this file may well have a vector.
+    one_way = msgspec.structs.replace(config, min_count=1, meta_path=[], symmetry=False)
+    relation = scored_relation(config)
+    return Graph.load(one_way, Inputs({relation: held_out_source(config, relation)}))
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Sources to rank for. Items are numbered as the graph has them, and then the others."""
+
+    ids: Ids
+    rows: RowArray
+    """In the graph, or NO_ROW."""
+    items: Ids
+    answers: Lists
+    seen: Lists
+    """What must not be ranked: a source's own edges, and itself."""
+    degrees: NDArray[np.int64]
+    pairs_in_training: int
+
+    @staticmethod
+    def of(config: Config, graph: Graph, more_items: Ids) -> "Questions":
+        assert config.eval is not None
+        relation, test = scored_relation(config), load_held_out(config)
+        asking = np.flatnonzero(test.strengths(relation))
+        if len(asking) > config.eval.max_queries:
+            log.info(
+                "Scoring a sample of %s of the %s",
+                f"{config.eval.max_queries:,}",
+                plural(len(asking), "source"),
+            )
+            # Rows are in the order of their ids' hashes.
+            asking = asking[: config.eval.max_queries]
+        ids, held = test.ids_of(relation.source).take(asking), test.lists_of(relation, asking)
+        held_ids = test.ids_of(relation.destination)
+        items, places = Ids.join(
+            [graph.ids_of(relation.destination), more_items, held_ids]
+        ).distinct()
+        answers = Lists.of_pairs(held.owners, places[-len(held_ids) :][held.members], len(ids))
+
+        rows = graph.ids_of(relation.source).positions_of(ids)
+        own = graph.lists_of(relation, rows)
+        own = Lists.of_pairs(own.owners, own.members, len(ids))
+        is_known = own.holds(answers.owners, answers.members)
+        seen = own
+        if relation.source == relation.destination:
+            seen = own.with_pairs(np.arange(len(ids)), IdIndex(items).positions_of(ids))
+        if config.eval.hold_out:
+            # A pair that comes again after the cut is nothing to find.
+            answers = Lists.of_pairs(
+                answers.owners[~is_known], answers.members[~is_known], len(ids)
+            )
+        elif is_known.any():
+            pairs = plural(int(is_known.sum()), "held-out edge")
+            log.warning(
+                "the training edges hold %s. They are never ranked, and count as misses.", pairs
+            )
+        kept = np.flatnonzero(answers.sizes)
+        if not np.any(rows[kept] != NO_ROW):
+            remedy = (
+                f"Check that its columns are a {relation.source} and then a {relation.destination}."
+            )
+            if config.eval.hold_out:
+                remedy = "Hold out another share, or leave eval.time_column out."
+            raise UserError(
+                config.eval.test or "eval.hold_out", "none of its sources has a vector", remedy
+            )
+        return Questions(
+            ids.take(kept),
+            rows[kept],
+            items,
+            answers.take(kept),
+            seen.take(kept),
+            own.sizes[kept],
+            int(is_known.sum()),
+        )

@@ -1,0 +1,205 @@
+"""One stream of events, and the console and log file that read it.
+
+The stream is a standard logger. A record with a `progress` attribute redraws a bar on a terminal,
+and anywhere else becomes a plain line now and then.
+"""
+
+import json
+import logging
+import logging.handlers
+import os
+import sys
+import time
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from shardwalk.units import duration_text
+
+log = logging.getLogger("shardwalk")
+# A full disk loses log lines, and must not add a traceback for each.
+logging.raiseExceptions = False
+
+JSON_VARIABLE = "SHARDWALK_JSON_LOGS"
+_LOG_FILE_BYTES = 5 << 20
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How far an activity has come."""
+
+    activity: str
+    share: float
+    figures: str
+    seconds: float
+    ended: bool
+
+    def __str__(self) -> str:
+        return f"{self.activity}: {self.share:.0%} {self.figures}".rstrip()
+
+
+@dataclass(frozen=True)
+class Event:
+    """A record as a child process hands it to its supervisor, in one line of JSON."""
+
+    level: int
+    text: str
+    progress: Stage | None = None
+    measures: dict[str, float] | None = None
+    """Figures for a chart, with its x as `step`. They are not shown as text."""
+
+    @staticmethod
+    def decode(line: bytes) -> "Event":
+        """Anything else that a process prints is kept as text."""
+        import msgspec
+
+        try:
+            return msgspec.json.decode(line, type=Event)
+        except (msgspec.DecodeError, UnicodeError):
+            return Event(logging.INFO, line.decode(errors="replace").rstrip())
+
+    def emit(self, stream: logging.Logger = log) -> None:
+        stream.log(
+            self.level,
+            "%s",
+            self.text,
+            extra={"progress": self.progress, "measures": self.measures},
+        )
+
+
+def measure(step: int, **figures: float) -> None:
+    Event(logging.INFO, "measures", measures={"step": step, **figures}).emit()
+
+
+class Progress:
+    """Reports a long activity."""
+
+    def __init__(self, activity: str, share: float = 0.0) -> None:
+        self._started, self._first_share = time.monotonic(), share
+        self.detail = ""
+        self.stage = Stage(activity, share, "", 0.0, ended=False)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def update(self, share: float, detail: str) -> None:
+        self.detail, gained = detail, share - self._first_share
+        left = self.seconds * max(0.0, 1 - share) / gained if gained > 0 else None
+        self._report(share, "" if left is None else f"{duration_text(left)} left", ended=False)
+
+    def end(self) -> None:
+        self._report(1.0, duration_text(self.seconds), ended=True)
+
+    def _report(self, share: float, timing: str, ended: bool) -> None:
+        figures = ", ".join(filter(None, [self.detail, timing]))
+        self.stage = Stage(self.stage.activity, min(share, 1.0), figures, self.seconds, ended)
+        Event(logging.INFO, str(self.stage), self.stage).emit()
+
+
+class _Thinned(logging.Filter):
+    """Lets progress through at first each few seconds, and later each minute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_line = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        progress: Stage | None = getattr(record, "progress", None)
+        if progress is None or progress.ended:
+            return True
+        now = time.monotonic()
+        if min(now - self._last_line, progress.seconds) < min(2 + progress.seconds / 5, 60):
+            return False
+        self._last_line = now
+        return True
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return super().formatMessage(record) + label + record.message
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        progress, measures = (getattr(record, name, None) for name in ("progress", "measures"))
+        event = asdict(Event(record.levelno, super().format(record), progress, measures))
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        known = {name: value for name, value in event.items() if value is not None}
+        return json.dumps({"time": when, "severity": record.levelname.lower(), **known})
+
+
+def _is_words(record: logging.LogRecord) -> bool:
+    return getattr(record, "measures", None) is None
+
+
+def _formatted(handler: logging.Handler, prefix: str) -> logging.Handler:
+    if os.environ.get(JSON_VARIABLE):
+        handler.setFormatter(_Json())
+    else:
+        handler.setFormatter(_Lines(prefix))
+        handler.addFilter(_is_words)
+    return handler
+
+
+class _Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        progress: Stage | None = getattr(record, "progress", None)
+        if progress is not None and not progress.ended:
+            if self._bar is None:
+                layout = "{desc}: {percentage:3.0f}%|{bar:20}| {unit}"
+                # Some terminals give their size as 0, and tqdm would then draw nothing.
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 100
+                self._bar = tqdm(
+                    desc=progress.activity,
+                    total=1.0,
+                    bar_format=layout,
+                    leave=False,
+                    ncols=width,
+                    nrows=20,
+                )
+            self._bar.unit = progress.figures
+            self._bar.update(progress.share - self._bar.n)
+            return
+        if self._bar is not None and (progress is not None or record.levelno >= logging.ERROR):
+            self._bar.close()
+            self._bar = None
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def show_on_console(supervised: bool) -> logging.Handler:
+    """Replaces what an earlier call set up."""
+    handler: logging.Handler = logging.StreamHandler()
+    if supervised:
+        handler.setFormatter(_Json())
+    elif sys.stderr.isatty() and not os.environ.get(JSON_VARIABLE):
+        handler = _formatted(_Terminal(), "%(message).0s")
+    else:
+        _formatted(handler, "%(message).0s").addFilter(_Thinned())
+    log.handlers = [other for other in log.handlers if other.name != "console"]
+    handler.name = "console"
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    return handler
+
+
+def keep_in_file(path: Path, stream: logging.Logger = log) -> None:
+    """Also writes the stream to a file, which rolls over so that it stays small."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = logging.handlers.RotatingFileHandler(
+            path, maxBytes=_LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
+        )
+    except OSError as error:
+        log.warning("no log file at %s: %s. Set log_dir to keep one.", path, error.strerror)
+        return
+    handler.addFilter(_Thinned())
+    stream.addHandler(_formatted(handler, "%(asctime)s "))

@@ -1,0 +1,1 @@
+"""Reads and writes what users keep: checkpoints and embeddings."""

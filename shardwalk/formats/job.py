@@ -1,0 +1,141 @@
+"""What a job trains, how far it has come, and what that cost, for calls and manifests."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from shardwalk.config.settings import FOLDER_NAME, differences
+from shardwalk.formats.summary import GraphSummary, TypeRows, digest
+from shardwalk.machine import Usage
+
+MAX_UNITS = 4096
+
+
+class TableSpec(msgspec.Struct, frozen=True):
+    """A table with one row for each node."""
+
+    name: Annotated[str, Meta(pattern=r"^\w[\w.]{0,99}\Z")]
+    columns: Annotated[int, Meta(ge=1, le=65_536)]
+    init_scale: float = 0.0
+    """Rows start uniform within plus and minus this."""
+    padded: bool = False
+    """Held as wide as the skip-gram kernel needs."""
+
+
+def moments_of(table: str) -> tuple[str, str]:
+    """The names of the tables that hold Adam's state for one that takes gradients."""
+    return f"{table}.mean", f"{table}.square"
+
+
+class Layout(msgspec.Struct, frozen=True):
+    types: list[TypeRows]
+    tables: list[TableSpec]
+    seed: Annotated[int, Meta(ge=0)]
+
+    @property
+    def nodes(self) -> int:
+        return sum(rows.count for rows in self.types)
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """A job is `total` items, walks or steps, in episodes. An episode's units are leased out."""
+
+    total: Annotated[int, Meta(ge=1)]
+    episode_size: Annotated[int, Meta(ge=1)]
+    least_units: Annotated[int, Meta(ge=1, le=MAX_UNITS)] = 1
+    output_shift: Annotated[int, Meta(ge=0, le=1)] = 0
+    """With 1, output partitions are halved, so that one can travel while another is trained."""
+    probe_size: Annotated[int, Meta(ge=1)] = 1
+    """Under a time limit, an episode this small first shows the speed."""
+    reviewed: bool = False
+    """After each episode one worker judges the model, and may change the total."""
+
+
+class JobSpec(msgspec.Struct, frozen=True):
+    task: Annotated[str, Meta(pattern=FOLDER_NAME)]
+    settings: dict[str, str]
+    graph: GraphSummary
+    layout: Layout
+    plan: Plan
+    save_seconds: Annotated[float, Meta(gt=0)]
+    max_seconds: Annotated[float, Meta(gt=0)] | None = None
+    inputs: dict[str, str] = {}
+    """A quick digest of each relation's files."""
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.settings, self.graph.fingerprint])
+
+    def differences(self, other: "JobSpec", where: str) -> str:
+        ours, theirs = (
+            self.settings | self.graph.contents(),
+            other.settings | other.graph.contents(),
+        )
+        return differences(ours, theirs, where)
+
+
+class Turnover(msgspec.Struct, frozen=True):
+    """One type's nodes, against those that a warm start found."""
+
+    kept: int
+    new: int
+    dropped: int
+    table: str
+    """The table that this type's drift is measured in."""
+
+
+class WarmStart(msgspec.Struct, frozen=True):
+    source: str
+    types: dict[str, Turnover]
+
+
+class Position(msgspec.Struct):
+    """The work that is left."""
+
+    total: int
+    first: int = 0
+    """Items before this are done."""
+    count: int = 0
+    """The size of the episode under way, or 0 between episodes."""
+    units: int = 0
+    units_done: set[int] = set()
+    notes: str = ""
+    """What the model's last review wants to remember."""
+    warm_start: WarmStart | None = None
+    losses: list[tuple[int, float]] = []
+    """Pairs trained and the loss then, at up to a few hundred points."""
+
+
+class Tally(msgspec.Struct):
+    """One worker process's totals."""
+
+    pairs: int = 0
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    sampling_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    idle_seconds: float = 0.0
+    arithmetic_seconds: float = 0.0
+    usage: Usage = Usage()
+
+
+class WorkerRecord(msgspec.Struct):
+    worker_id: int
+    host: str
+    threads: int
+    tally: Tally
+
+
+class JobStatus(msgspec.Struct, frozen=True):
+    job_id: str
+    task: str
+    state: Literal["running", "finished", "stopped"]
+    share_done: float
+    pairs: int
+    loss: float | None
+    workers: list[WorkerRecord]
+    """Those that are alive."""
+    heartbeats: int
+    notices: list[str]
+    """What the coordinator has had to say, such as that the job resumes."""

@@ -1,0 +1,112 @@
+"""What a loaded graph holds, in the form that handshakes and manifests carry."""
+
+import msgspec
+import xxhash
+
+from shardwalk.config.schema import NodeType, Relation
+from shardwalk.units import plural
+
+
+class TypeRows(msgspec.Struct, frozen=True):
+    name: NodeType
+    first: int
+    count: int
+    without_edges: int = 0
+    """Nodes that the input names but that have no edge, and so no row."""
+
+    @property
+    def rows(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+class EdgeCount(msgspec.Struct, frozen=True):
+    name: str
+    edges: int
+    weighted: bool
+    digest: str = ""
+
+    @property
+    def relation(self) -> Relation:
+        return Relation.parse(self.name)
+
+
+class TypeFeatureSummary(msgspec.Struct, frozen=True):
+    loose: int
+    """Nodes that have features, but no edge and so no row."""
+    slot_entries: int
+    means: list[float]
+    spreads: list[float]
+    """Of each dense feature."""
+
+
+class FeatureSummary(msgspec.Struct, frozen=True):
+    slot_values: int
+    types: dict[str, TypeFeatureSummary]
+    digest: str
+
+
+class GraphSummary(msgspec.Struct, frozen=True):
+    """The same on every server, however many there are."""
+
+    types: list[TypeRows]
+    relations: list[EdgeCount]
+    directions: list[EdgeCount]
+    shard_num: int
+    features: FeatureSummary | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(
+            [
+                self.relations,
+                self.directions,
+                self.shard_num,
+                *([self.features.digest] if self.features else []),
+            ]
+        )
+
+    @property
+    def nodes(self) -> int:
+        return sum(rows.count for rows in self.types)
+
+    @property
+    def edges(self) -> int:
+        return sum(relation.edges for relation in self.relations)
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether every edge is stored both ways."""
+        return sum(direction.edges for direction in self.directions) == 2 * self.edges
+
+    def type(self, name: NodeType) -> TypeRows:
+        return next(rows for rows in self.types if rows.name == name)
+
+    def direction_number(self, direction: Relation) -> int:
+        return [known.name for known in self.directions].index(str(direction))
+
+    def roles(self) -> tuple[set[NodeType], set[NodeType]]:
+        """The types that are ranked for, and those that are ranked. One type may be in both."""
+        declared = {counted.relation for counted in self.relations}
+        one_way = [relation for relation in declared if relation.reversed not in declared]
+        return {r.source for r in one_way}, {r.destination for r in one_way}
+
+    def contents(self) -> dict[str, str]:
+        """Each relation in words, to say where two graphs differ."""
+        edges = {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}
+        return edges | ({"the features' digest": self.features.digest} if self.features else {})
+
+    def __str__(self) -> str:
+        nodes = ", ".join(f"{rows.count:,} {rows.name}" for rows in self.types)
+        edges = ", ".join(
+            f"{r.edges:,} {r.name}{' (weighted)' if r.weighted else ''}" for r in self.relations
+        )
+        slots = (
+            f"; slot values: {self.features.slot_values:,}"
+            if self.features and self.features.slot_values
+            else ""
+        )
+        return f"nodes: {nodes}; edges: {edges}{slots}"
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(value, order="deterministic"))

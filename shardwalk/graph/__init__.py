@@ -1,0 +1,1 @@
+"""Builds and stores a shard of the graph, and serves walks and neighbours from it."""

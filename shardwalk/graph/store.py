@@ -1,0 +1,90 @@
+"""A loaded shard: plain arrays, and the native view of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk import _native
+from shardwalk.arrays import Floats
+from shardwalk.formats.summary import GraphSummary
+from shardwalk.graph.feature_store import FeatureStore
+from shardwalk.graph.ownership import Ownership
+from shardwalk.ids import Ids
+from shardwalk.sizing.graph_size import GraphSize
+
+
+@dataclass(frozen=True)
+class PackedLists:
+    """The owned sources of one direction. native/adjacency.h gives the layout."""
+
+    starts: NDArray[np.uint64]
+    packed: NDArray[np.uint8]
+    alias: NDArray[np.uint64]
+
+    @property
+    def edges(self) -> int:
+        return int(self.starts[-2])
+
+    @property
+    def size(self) -> int:
+        return self.starts.nbytes + self.packed.nbytes + self.alias.nbytes
+
+
+@dataclass(frozen=True)
+class Store:
+    summary: GraphSummary
+    ownership: Ownership
+    server_id: int
+    ids: Ids
+    """Of every node, owned or not."""
+    lists: list[PackedLists]
+    strengths: dict[str, Floats]
+    """Each source's total weight, by direction. Destinations' are those of the reverse direction
+    with symmetry, and otherwise stand under `<direction>.in`."""
+    features: FeatureStore | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.summary.fingerprint
+
+    @cached_property
+    def shard(self) -> _native.Shard:
+        adjacencies = []
+        for number, (direction, lists) in enumerate(
+            zip(self.summary.directions, self.lists, strict=True)
+        ):
+            source = self.summary.type(direction.relation.source)
+            destination = self.summary.type(direction.relation.destination)
+            owned = self.ownership.rows(source, self.server_id)
+            strengths = self.strengths_of(number, incoming=False)
+            adjacencies.append(
+                _native.Adjacency(
+                    owned.start,
+                    destination.first,
+                    destination.count,
+                    lists.starts,
+                    lists.packed,
+                    lists.alias,
+                    strengths[owned.start - source.first : owned.stop - source.first],
+                )
+            )
+        return _native.Shard(adjacencies)
+
+    def strengths_of(self, direction: int, incoming: bool) -> Floats:
+        counted = self.summary.directions[direction]
+        key = f"{counted.name}.in" if incoming else counted.name
+        return self.strengths[key if key in self.strengths else str(counted.relation.reversed)]
+
+    @property
+    def size(self) -> GraphSize:
+        return GraphSize.of(self.summary, len(self.ids.text) / len(self.ids))
+
+    @property
+    def stored_edges(self) -> int:
+        return sum(lists.edges for lists in self.lists)
+
+    @property
+    def adjacency_bytes(self) -> int:
+        return sum(lists.size for lists in self.lists)

@@ -1,0 +1,245 @@
+"""Starts processes, watches them, and leaves none behind."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from shardwalk.command import LIFELINE_VARIABLE, Terminated
+from shardwalk.coordinator.service import LAST_SAVE_SECONDS
+from shardwalk.errors import JobError, ShardwalkError, UserError
+from shardwalk.events import Event, keep_in_file, log
+
+Result = TypeVar("Result")
+
+MOST_RESTARTS = 3
+# ssh's own exit code.
+CONNECTION_FAILED = 255
+_POLL_SECONDS = 0.02
+_TAIL_LINES = 5
+_GRACE_SECONDS = 2.0
+
+
+class Running(Protocol):
+    """A process, here or on another machine. Exit codes are as Popen gives them."""
+
+    def lines(self) -> Iterable[bytes]:
+        """Its standard error, to the end."""
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class LocalProcess(subprocess.Popen[bytes]):
+    def __init__(
+        self, argv: list[str], environment: dict[str, str], folder: str | None = None
+    ) -> None:
+        super().__init__(
+            argv,
+            # The child exits when this pipe closes, which it does even if we are killed.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=os.environ | environment | {LIFELINE_VARIABLE: "1"},
+            # Ctrl-C reaches us alone, and we end the children in order.
+            start_new_session=True,
+        )
+
+    def lines(self) -> Iterable[bytes]:
+        assert self.stderr is not None
+        return self.stderr
+
+
+@dataclass(frozen=True)
+class Process:
+    """What to start."""
+
+    name: str
+    start: Callable[[], Running]
+    log: Path
+    is_worker: bool = False
+    speaks: bool = False
+    """Its messages are shown as they come."""
+    stops_first: bool = False
+    """It may need the others while it stops."""
+    is_remote: bool = False
+    """Its log is written here, from what it says."""
+
+
+class _Child:
+    def __init__(self, process: Process, restarts: int = 0) -> None:
+        self.process, self.restarts = process, restarts
+        self.muted = not process.speaks
+        self._tail: deque[Event] = deque(maxlen=_TAIL_LINES)
+        self.running = process.start()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        gathered = logging.Logger(self.process.name)
+        gathered.addHandler(logging.NullHandler())
+        if self.process.is_remote:
+            keep_in_file(self.process.log, gathered)
+        for data in self.running.lines():
+            event = Event.decode(data)
+            event.emit(gathered)
+            if not (event.progress or event.measures):
+                self._tail.append(event)
+            # An error is shown once, by whoever catches failure().
+            if event.measures or (not self.muted and event.level < logging.ERROR):
+                event.emit()
+        for handler in gathered.handlers:
+            handler.close()
+
+    def drain(self) -> None:
+        self._reader.join(timeout=1)
+
+    @property
+    def errors(self) -> list[str]:
+        self.drain()
+        return [event.text for event in self._tail if event.level >= logging.ERROR]
+
+    @property
+    def death(self) -> str:
+        code = self.running.poll() or 0
+        if code == -signal.SIGKILL:
+            return "it was killed by SIGKILL, and too little memory is a likely cause"
+        if code == CONNECTION_FAILED:
+            return f"it exited with {code}, so the connection to its machine has likely failed"
+        return (
+            f"it was ended by {signal.Signals(-code).name}"
+            if code < 0
+            else f"it exited with {code}"
+        )
+
+    def failure(self) -> ShardwalkError:
+        name, see_log = self.process.name, f"Its log is {self.process.log}"
+        if self.errors:
+            kind = UserError if self.running.poll() == UserError.exit_code else JobError
+            return kind(name, self.errors[0].rstrip("."), see_log)
+        last_words = "".join(f"\n  {event.text}" for event in self._tail)
+        cause = (
+            f"{self.death}. It was restarted {self.restarts} times, and last said:{last_words}\n"
+        )
+        return JobError(name, cause, f"See `shardwalk estimate` for its memory. {see_log}")
+
+
+class Supervisor:
+    """A child that dies is restarted. One that ends with an error of its own ends the job."""
+
+    def __init__(self) -> None:
+        self._children: list[_Child] = []
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def start(self, process: Process) -> None:
+        self._children.append(_Child(process))
+
+    def wait_for_workers(self) -> None:
+        """Returns once the job is done. Workers that are then still stuck are left for the end."""
+        workers_done: float | None = None
+        while True:
+            self._mend()
+            codes = [child.running.poll() for child in self._children if child.process.is_worker]
+            # A worker exits with 0 only once the job's last checkpoint is whole.
+            if workers_done is None and 0 in codes:
+                workers_done = time.monotonic()
+            if workers_done and (
+                None not in codes or time.monotonic() > workers_done + _GRACE_SECONDS
+            ):
+                break
+            time.sleep(_POLL_SECONDS)
+        for child in self._children:
+            if child.running.poll() == 0:
+                child.drain()
+
+    def wait_for_team(self, may_restart: bool) -> bool:
+        """For children that stand or fall together. False if one died, and all must restart."""
+        while True:
+            codes = [child.running.poll() for child in self._children]
+            if any(codes) or None not in codes:
+                break
+            time.sleep(_POLL_SECONDS)
+        for child in self._children:
+            if child.running.poll() is not None:
+                child.drain()
+        # The others only report that they have lost the one that ended first.
+        failed = [child for child in self._children if child.running.poll()]
+        first = min(
+            failed,
+            key=lambda child: (bool(child.errors), "the team" in "".join(child.errors)),
+            default=None,
+        )
+        if first and (first.errors or not may_restart):
+            raise first.failure()
+        if first:
+            log.warning("%s: %s. Restarting them all.", first.process.name, first.death)
+        return first is None
+
+    def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([outcome], _POLL_SECONDS).done:
+            self._mend(servers_only=True)
+        return outcome.result()
+
+    def _mend(self, servers_only: bool = False) -> None:
+        ended = [
+            child
+            for child in self._children
+            if child.running.poll() is not None
+            and not (child.process.is_worker and (servers_only or child.running.poll() == 0))
+        ]
+        if hopeless := [
+            child for child in ended if child.errors or child.restarts == MOST_RESTARTS
+        ]:
+            # A server's trouble is a cause, and a worker's is more likely its effect.
+            raise min(hopeless, key=lambda child: child.process.is_worker).failure()
+        for child in ended:
+            restarts = child.restarts + 1
+            count = f"{restarts} of at most {MOST_RESTARTS}"
+            log.warning("%s: %s. Restarting it (%s).", child.process.name, child.death, count)
+            self._children[self._children.index(child)] = _Child(child.process, restarts)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Only a job that is pre-empted has a checkpoint worth waiting for.
+        grace = LAST_SAVE_SECONDS if kind is Terminated else _GRACE_SECONDS
+        deadline = time.monotonic() + grace
+        try:
+            first = [child for child in self._children if child.process.stops_first]
+            for group in (first, self._children):
+                for child in group:
+                    child.muted = True
+                    child.running.terminate()
+                for child in group:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        child.running.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for child in self._children:
+                child.running.kill()
+            for child in self._children:
+                child.running.wait()
+                child.drain()

@@ -1,0 +1,111 @@
+"""What this process may use, and what it has used."""
+
+import math
+import os
+import resource
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from shardwalk import _native
+from shardwalk.errors import UserError, nearest_hint
+
+_KERNELS_VARIABLE = "SHARDWALK_KERNELS"
+_CGROUPS = Path("/sys/fs/cgroup")
+
+# By default glibc keeps a heap for each thread, and each keeps the large buffers that it has freed.
+# A peak would then depend on the cores, and on which threads happened to take which calls.
+if "MALLOC_ARENA_MAX" not in os.environ:
+    _native.share_one_heap()
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """A process's totals since it started."""
+
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {
+            "peak_memory_bytes": self.peak_bytes,
+            "sent_bytes_total": self.sent_bytes,
+            "received_bytes_total": self.received_bytes,
+        }
+
+    def since(self, earlier: "Usage") -> "Usage":
+        if self.cpu_seconds < earlier.cpu_seconds:
+            # The process has restarted.
+            return self
+        return Usage(
+            self.cpu_seconds - earlier.cpu_seconds,
+            self.peak_bytes,
+            self.sent_bytes - earlier.sent_bytes,
+            self.received_bytes - earlier.received_bytes,
+        )
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
+    """The words of one file in our cgroup and each above it. Version 2's controller is ""."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            ours = Path(path.lstrip("/"))
+            for folder in (ours, *ours.parents):
+                file = _CGROUPS / controller / folder / name
+                if file.exists():
+                    yield file.read_text().split()
+
+
+def allowed_cores() -> int:
+    version_1 = zip(
+        _cgroup_values("cpu", "cpu.cfs_quota_us"),
+        _cgroup_values("cpu", "cpu.cfs_period_us"),
+        strict=True,
+    )
+    quotas = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min([len(os.sched_getaffinity(0)), *limits])
+
+
+def allowed_memory(shared: bool = False) -> int:
+    """With `shared`, what this process and its children may use together."""
+    values = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # Batch schedulers and `ulimit` state a job's memory in these.
+    kinds = () if shared else (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_RSS)
+    limits = {resource.getrlimit(kind)[0] for kind in kinds} - {resource.RLIM_INFINITY}
+    return min([physical, *limits, *(int(limit) for (limit,) in values if limit.isdigit())])
+
+
+def is_held_in_memory(folder: Path) -> bool:
+    """Whether files there count as memory, as those in /tmp do on many systems."""
+    device = folder.stat().st_dev
+    numbers = f" {os.major(device)}:{os.minor(device)} ".encode()
+    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return any(numbers in mount and b" - tmpfs " in mount for mount in mounts)
+
+
+def memory_status(field: str) -> int:
+    """A size from /proc/self/status, such as VmHWM or RssAnon, in bytes."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
+
+
+def usage(sent_bytes: int = 0, received_bytes: int = 0) -> Usage:
+    return Usage(time.process_time(), memory_status("VmHWM"), sent_bytes, received_bytes)
+
+
+def instruction_set() -> str:
+    """The fastest kernels that this CPU can run, unless the environment names others."""
+    usable = _native.instruction_sets()
+    name = os.environ.get(_KERNELS_VARIABLE, usable[-1])
+    if name not in usable:
+        raise UserError(
+            _KERNELS_VARIABLE, f"this CPU cannot run {name}", nearest_hint(name, usable)
+        )
+    return name

@@ -1,0 +1,1 @@
+"""The models, and the interface that the training loop expects from each."""

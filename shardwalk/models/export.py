@@ -1,0 +1,118 @@
+"""What infer gives a model: a checkpoint's rows, in the order of a graph that may have grown."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk._native import NO_ROW
+from shardwalk.arrays import Floats
+from shardwalk.config.schema import NodeType
+from shardwalk.config.settings import Config, differences
+from shardwalk.durable import writing_to
+from shardwalk.events import log
+from shardwalk.formats.checkpoint import Checkpoint, PartRows
+from shardwalk.graph.client import Graph
+from shardwalk.ids import IdIndex, Ids
+from shardwalk.models.base import GraphOpener
+from shardwalk.parallel import Pool, spans
+
+_PIECE_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of one type's nodes. One that training never saw has rows of zeros."""
+
+    node_type: NodeType
+    rows: range
+    ids: Ids
+    tables: dict[str, Floats]
+    is_new: NDArray[np.bool_]
+
+
+@dataclass
+class Export:
+    config: Config
+    """With the settings that it was trained with."""
+    checkpoint: Checkpoint
+    open_graph: GraphOpener
+    pool: Pool
+    expects_news: bool = False
+    """The files have changed, so even a model that needs no graph should look at it."""
+    has_changed: bool = False
+
+    @contextlib.contextmanager
+    def graph(self) -> Iterator[Graph]:
+        trained = self.checkpoint.manifest.job.graph
+        with self.open_graph() as graph:
+            self.has_changed = graph.fingerprint != trained.fingerprint
+            if self.has_changed:
+                changes = differences(graph.summary.contents(), trained.contents(), "in training")
+                log.info(
+                    "The graph has changed, so new nodes get inferred vectors: %s",
+                    changes or "its settings differ",
+                )
+            yield graph
+
+    def parts_of(self, types: Sequence[str]) -> Iterator[PartRows]:
+        return (
+            self.checkpoint.read(part)
+            for part in self.checkpoint.manifest.parts
+            if part.node_type in types
+        )
+
+    def pieces(self, graph: Graph, tables: Sequence[str]) -> Iterator[Piece]:
+        """Every node of the graph, in its order."""
+        if not self.has_changed:
+            for rows in self.parts_of([one.name for one in graph.summary.types]):
+                run = range(rows.part.first_row, rows.part.first_row + len(rows.ids))
+                yield Piece(
+                    rows.part.node_type, run, rows.ids, rows.tables, np.zeros(len(run), bool)
+                )
+            return
+        placed, is_new = self.placed(graph, tables)
+        for node_type, run, ids in runs_of(graph, self.config.embed_size):
+            at = slice(run.start, run.stop)
+            yield Piece(
+                node_type,
+                run,
+                ids,
+                {name: np.array(table[at]) for name, table in placed.items()},
+                is_new[at],
+            )
+
+    def placed(
+        self, graph: Graph, tables: Sequence[str]
+    ) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
+        """The tables with a row for each node of the graph, on disk, and which nodes are new."""
+        widths = {spec.name: spec.columns for spec in self.checkpoint.manifest.job.layout.tables}
+        placed = {name: on_disk(graph.summary.nodes, widths[name]) for name in tables}
+        is_new = np.ones(graph.summary.nodes, bool)
+        for of_type in graph.summary.types:
+            index = IdIndex(graph.ids_of(of_type.name))
+            for rows in self.parts_of([of_type.name]):
+                places = index.positions_of(rows.ids)
+                found = places != NO_ROW
+                is_new[places[found] + of_type.first] = False
+                for name, table in placed.items():
+                    table[places[found] + of_type.first] = rows.tables[name][found]
+        return placed, is_new
+
+
+def runs_of(graph: Graph, columns: int) -> Iterator[tuple[NodeType, range, Ids]]:
+    for of_type in graph.summary.types:
+        for run in spans(of_type.first, of_type.rows.stop, max(1, _PIECE_VALUES // columns)):
+            yield of_type.name, run, graph.all_ids(run)
+
+
+def on_disk(rows: int, columns: int) -> Floats:
+    """Zeros in a temporary file, which gives way when memory is short."""
+    with writing_to(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
+        # A full disk is then an error now, and not a bus error later.
+        os.posix_fallocate(file.fileno(), 0, 4 * rows * columns)
+        return np.memmap(file, np.float32, "r+", shape=(rows, columns)).view(np.ndarray)

@@ -1,0 +1,43 @@
+"""The one weighted graph that several relations make together."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwalk.arrays import Floats
+from shardwalk.config.schema import Relation
+from shardwalk.graph.client import Graph
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """An edge from v to u has the value scale · weight · factor[v] · factor[u].
+
+    With one relation this is LightGCN's D^-1/2 A D^-1/2.
+    """
+
+    scales: dict[Relation, float]
+    """For each direction, in the graph's order."""
+    strengths: dict[Relation, Floats]
+    factors: Floats
+
+    @staticmethod
+    def of(graph: Graph) -> "Normalisation":
+        summary = graph.summary
+        strengths = {one.relation: graph.strengths(one.relation) for one in summary.directions}
+        degrees, scales = np.zeros(summary.nodes, np.float64), {}
+        for counted in summary.directions:
+            direction = counted.relation
+            # A rare relation, such as purchases beside views, says more with each of its edges.
+            scales[direction] = counted.edges**0.5 / float(
+                strengths[direction].sum(dtype=np.float64)
+            )
+            ends = [(direction.source, strengths[direction])]
+            ends.append((direction.destination, graph.strengths(direction, incoming=True)))
+            for node_type, weights in ends:
+                rows = summary.type(node_type).rows
+                degrees[rows.start : rows.stop] += (
+                    scales[direction] / (1 + summary.is_symmetric) * weights.astype(np.float64)
+                )
+        factors = np.maximum(degrees, np.finfo(np.float32).tiny) ** -0.5
+        return Normalisation(scales, strengths, factors.astype(np.float32))

@@ -1,0 +1,54 @@
+"""The validation split: some edges of the first few sources of each relation.
+
+Rows are in hash order, so those sources are a random sample. Whether an edge is held out follows
+from its two rows alone, so every worker agrees without being told.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk.arrays import RowArray
+from shardwalk.config.schema import Relation
+from shardwalk.formats.summary import GraphSummary
+from shardwalk.models.skipgram.walk_loader import key_of
+
+HELD_SHARE = 0.15
+MOST_SOURCES = 4000
+MOST_EDGES = 250_000
+# Fewer held-out edges than this say too little to steer by.
+_FEWEST_HELD = 200
+
+
+class Split:
+    def __init__(self, summary: GraphSummary, seed: int, holds_out: bool = True) -> None:
+        self._summary, self._seed = summary, seed
+        self.sources: dict[Relation, int] = {}
+        """How many sources of each relation hold edges out."""
+        for counted in summary.relations if holds_out else ():
+            available = summary.type(counted.relation.source).count
+            degree = counted.edges / available
+            count = max(1, int(min(available * 0.6, MOST_SOURCES, MOST_EDGES / degree)))
+            if count * degree * HELD_SHARE >= _FEWEST_HELD:
+                self.sources[counted.relation] = count
+
+    def is_held(
+        self, direction: Relation, sources: RowArray, targets: RowArray
+    ) -> NDArray[np.bool_]:
+        """An edge is held out in both of its directions."""
+        forwards = self._is_held_as(direction, sources, targets)
+        return forwards | self._is_held_as(direction.reversed, targets, sources)
+
+    def _is_held_as(
+        self, relation: Relation, sources: RowArray, targets: RowArray
+    ) -> NDArray[np.bool_]:
+        if relation not in self.sources:
+            return np.zeros(len(sources), bool)
+        held = sources < self._summary.type(relation.source).first + self.sources[relation]
+        asked = np.flatnonzero(held)
+        bits = sources[asked].astype(np.uint64) << np.uint64(32) | targets[asked]
+        bits ^= np.uint64(key_of(self._seed, self._summary.direction_number(relation)))
+        for _ in range(2):
+            bits *= np.uint64(0x9E3779B97F4A7C15)
+            bits ^= bits >> np.uint64(29)
+        held[asked] = bits < np.uint64(HELD_SHARE * 2**64)
+        return held

@@ -1,0 +1,44 @@
+"""The rows of a job's tables: the graph's nodes, and after them what else a model learns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from shardwalk.config.schema import NodeType
+from shardwalk.formats.summary import TypeRows
+from shardwalk.graph.client import Graph
+from shardwalk.ids import Ids
+from shardwalk.parallel import spans
+
+# No node type can have these names. As rows with ids, they are saved, resumed and warm started as
+# nodes are.
+SLOTS, WEIGHTS = NodeType("@slots"), NodeType("@weights")
+_IDS_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Numbering:
+    graph: Graph
+    others: dict[NodeType, Ids] = field(default_factory=dict)
+
+    @cached_property
+    def types(self) -> list[TypeRows]:
+        types = list(self.graph.summary.types)
+        for name, ids in self.others.items():
+            if len(ids):
+                types.append(TypeRows(name, types[-1].rows.stop, len(ids)))
+        return types
+
+    @property
+    def count(self) -> int:
+        return self.types[-1].rows.stop
+
+    def rows_of(self, name: NodeType) -> range:
+        return next((one.rows for one in self.types if one.name == name), range(0))
+
+    def ids(self, rows: range) -> Iterator[Ids]:
+        yield from self.graph.ids(range(rows.start, min(rows.stop, self.graph.summary.nodes)))
+        for name, ids in self.others.items():
+            own = self.rows_of(name)
+            for span in spans(max(rows.start, own.start), min(rows.stop, own.stop), _IDS_AT_ONCE):
+                yield ids.slice(span.start - own.start, span.stop - own.start)

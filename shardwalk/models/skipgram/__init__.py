@@ -1,0 +1,1 @@
+"""Skip-gram over random walks: deepwalk, node2vec and metapath2vec."""

@@ -1,0 +1,1 @@
+"""Holds the embedding tables and their optimiser, and serves their rows."""

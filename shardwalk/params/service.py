@@ -1,0 +1,158 @@
+"""The Parameters service. proto/params.proto states each call's contract."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from shardwalk.arrays import MESSAGE_BYTES, padded_width
+from shardwalk.config.settings import FOLDER_NAME, Config
+from shardwalk.durable import writing_to
+from shardwalk.errors import Superseded, UserError
+from shardwalk.events import log
+from shardwalk.formats import checkpoint
+from shardwalk.formats.job import Layout
+from shardwalk.ids import Ids
+from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.parallel import Pool
+from shardwalk.params.tables import Tables
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.calls import require
+from shardwalk.rpc.host import Host
+from shardwalk.units import size_text
+
+# The rest is for ids, messages, parts being written and the interpreter.
+_TABLE_SHARE = 0.85
+
+
+class ParameterService:
+    def __init__(
+        self,
+        config: Config,
+        host: Host,
+        server_id: int = 0,
+        servers: int = 1,
+        cluster_lines: Sequence[str] = (),
+    ) -> None:
+        self._config, self._host, self._cluster_lines = config, host, cluster_lines
+        self._server_id, self._servers = server_id, servers
+        self._pool = Pool(config.threads or allowed_cores())
+        self._open: tuple[str, Tables] | None = None
+
+    def tables(self, generation: str) -> Tables:
+        held = self._open
+        if held is None or held[0] != generation:
+            raise Superseded("its tables have been rebuilt")
+        return held[1]
+
+    def figures(self) -> dict[str, float]:
+        held = self._open
+        return self._host.usage().figures | {"table_bytes": held[1].size if held else 0}
+
+    def describe(self, _: pb.DescribeRequest) -> pb.Description:
+        held = self._open
+        return pb.Description(
+            server_id=self._server_id,
+            cluster=self._cluster_lines,
+            generation=held[0] if held else "",
+            table_bytes=held[1].size if held else 0,
+            usage=msgspec.json.encode(self._host.usage()),
+        )
+
+    def open(self, request: pb.OpenRequest) -> pb.Empty:
+        require(bool(request.generation), "a generation is needed")
+        held = self._open
+        if not request.layout:
+            if held and held[0] == request.generation:
+                self._open = None
+        elif not held or held[0] != request.generation:
+            layout = msgspec.json.decode(request.layout, type=Layout)
+            self._check_fit(layout)
+            self._open = held = None
+            tables = Tables(layout, self._server_id, self._servers, self._pool)
+            self._open = request.generation, tables
+        return pb.Empty()
+
+    def put_ids(self, request: pb.PutIdsRequest) -> pb.Empty:
+        ids = Ids.unpack(request.id_text, request.id_offsets)
+        self.tables(request.generation).put_ids(request.first_row, ids)
+        return pb.Empty()
+
+    def pull(self, request: pb.Slice) -> pb.Rows:
+        return pb.Rows(values=self.tables(request.generation).pull(request))
+
+    def overwrite(self, request: pb.OverwriteRequest) -> pb.Empty:
+        self.tables(request.slice.generation).overwrite(request.slice, request.values)
+        return pb.Empty()
+
+    def gather(self, request: pb.GatherRequest) -> pb.Rows:
+        return self.tables(request.generation).gather(request)
+
+    def assign(self, request: pb.AssignRequest) -> pb.Empty:
+        self.tables(request.rows.generation).assign(request)
+        return pb.Empty()
+
+    def push(self, request: pb.PushRequest) -> pb.PushReply:
+        return pb.PushReply(applied=self.tables(request.rows.generation).push(request, self._pool))
+
+    def copy(self, request: pb.CopyRequest) -> pb.Empty:
+        self.tables(request.generation).copy(request)
+        return pb.Empty()
+
+    def save(self, request: pb.SaveRequest) -> pb.PartList:
+        folder = self._folder(request.task, request.checkpoint)
+        with writing_to(folder, "save_dir"):
+            parts = self.tables(request.generation).save(folder)
+        if self._cluster_lines:
+            log.info("Wrote %s of parts to %s", size_text(sum(part.size for part in parts)), folder)
+        return pb.PartList(parts=msgspec.json.encode(parts))
+
+    def verify(self, request: pb.PartList) -> pb.PartList:
+        folder = self._folder(request.task, request.checkpoint)
+        parts = msgspec.json.decode(request.parts, type=list[checkpoint.Part])
+        intact = [part for part in parts if checkpoint.is_intact(folder, part)]
+        return pb.PartList(parts=msgspec.json.encode(intact))
+
+    def prune(self, request: pb.PruneRequest) -> pb.Empty:
+        self.tables(request.generation)
+        checkpoint.prune(self._folder(request.task), request.keep)
+        return pb.Empty()
+
+    def manifests(self, request: pb.ManifestsRequest) -> pb.ManifestsReply:
+        found = checkpoint.list_checkpoints(self._folder(request.task))
+        return pb.ManifestsReply(
+            manifests=[msgspec.json.encode(one.manifest) for one in found],
+            folder=str(self._folder(request.task)),
+        )
+
+    def read_part(self, request: pb.ReadPartRequest) -> pb.ReadPartReply:
+        require(bool(re.search(checkpoint.PART_NAME, request.part)), "not a part's name")
+        path = self._folder(request.task, request.checkpoint) / request.part
+        if not path.exists() or request.offset >= path.stat().st_size:
+            return pb.ReadPartReply()
+        with path.open("rb") as file:
+            file.seek(request.offset)
+            return pb.ReadPartReply(data=file.read(MESSAGE_BYTES))
+
+    def stop(self, _: pb.Empty) -> pb.Empty:
+        self._host.stop()
+        return pb.Empty()
+
+    def _folder(self, task: str, name: str | None = None) -> Path:
+        """Always inside this server's own save_dir."""
+        require(bool(re.search(FOLDER_NAME, task)), "not a task's name")
+        require(name is None or bool(re.search(checkpoint.NAME, name)), "not a checkpoint's name")
+        return Path(self._config.save_dir, task, name or "")
+
+    def _check_fit(self, layout: Layout) -> None:
+        widths = [padded_width(t.columns) if t.padded else t.columns for t in layout.tables]
+        whole, limit = 4 * layout.nodes * sum(widths), allowed_memory()
+        if whole / self._servers > _TABLE_SHARE * limit:
+            raise UserError(
+                "memory",
+                f"this process's rows need {size_text(whole / self._servers)}, "
+                f"and it may use {size_text(limit)} in all",
+                f"Use {int(whole / (_TABLE_SHARE * limit)) + 1} parameter servers with that much "
+                "each, or lower embed_size.",
+            )

@@ -1,0 +1,213 @@
+"""One server's share of a job's tables."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from shardwalk import _native
+from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
+from shardwalk.durable import sync_file
+from shardwalk.errors import JobError, Superseded
+from shardwalk.formats import checkpoint
+from shardwalk.formats.job import Layout, moments_of
+from shardwalk.ids import Ids
+from shardwalk.parallel import Pool, share, spans
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
+from shardwalk.rpc.codecs import decode_numbers, decode_rows, encode_rows, row_bytes
+
+_ROWS_PER_TASK = 1 << 12
+
+
+@dataclass(frozen=True)
+class Move:
+    """One step of Adam."""
+
+    rate: float
+    momentum: float
+    step: int
+
+
+class Tables:
+    def __init__(self, layout: Layout, server_id: int, servers: int, pool: Pool) -> None:
+        self.layout, self.server_id = layout, server_id
+        self.rows = share(layout.nodes, server_id, servers)
+        self.padded: dict[str, Floats] = {}
+        self.values: dict[str, Floats] = {}
+        for spec in layout.tables:
+            width = padded_width(spec.columns) if spec.padded else spec.columns
+            self.padded[spec.name] = aligned_zeros(len(self.rows), width)
+            self.values[spec.name] = self.padded[spec.name][:, : spec.columns]
+            if spec.init_scale:
+                key = xxhash.xxh3_64_intdigest(spec.name.encode(), seed=layout.seed)
+                self._randomise(self.values[spec.name], key, spec.init_scale, pool)
+        self._id_pieces: dict[int, Ids] = {}
+        self._ids: Ids | None = None
+        self._holders: dict[tuple[str, int, int], int] = {}
+        self._oldest_holder = self._version = 0
+        self._last_pushed: dict[int, int] = {}
+        self._lock = threading.Lock()
+        self._partition_locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
+
+    @property
+    def size(self) -> int:
+        return sum(values.nbytes for values in self.padded.values())
+
+    def put_ids(self, first_row: int, ids: Ids) -> None:
+        require(self.rows.start <= first_row <= self.rows.stop - len(ids), "not this server's rows")
+        with self._lock:
+            if self._ids is not None:
+                return
+            self._id_pieces[first_row] = ids
+            if sum(map(len, self._id_pieces.values())) == len(self.rows):
+                self._ids = Ids.join([self._id_pieces.pop(row) for row in sorted(self._id_pieces)])
+
+    def pull(self, wanted: pb.Slice) -> bytes:
+        rows = self._rows(wanted)
+        with self._hold(wanted):
+            self._fence(wanted)
+            return encode_rows(rows, wanted.form)
+
+    def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
+        rows = self._rows(wanted)
+        require(
+            len(values) == row_bytes(len(rows), rows.shape[1], wanted.form), "the values do not fit"
+        )
+        with self._hold(wanted):
+            self._fence(wanted)
+            decode_rows(values, wanted.form, rows)
+
+    def gather(self, wanted: pb.GatherRequest) -> pb.Rows:
+        version, values = self._version, self.values[wanted.table]
+        rows = np.take(values, self._places(wanted), axis=0)
+        return pb.Rows(values=encode_rows(rows, wanted.form), version=version)
+
+    def assign(self, request: pb.AssignRequest) -> None:
+        table, places = self.values[request.rows.table], self._places(request.rows)
+        values = np.empty((len(places), table.shape[1]), np.float32)
+        decode_rows(request.values, request.rows.form, values)
+        with self._lock:
+            self._refuse_below(request.holder, request.holder)
+            table[places] = values
+
+    def push(self, request: pb.PushRequest, pool: Pool) -> bool:
+        name, places = request.rows.table, self._places(request.rows)
+        require(all(table in self.values for table in moments_of(name)), "it takes no gradients")
+        gradients = np.empty((len(places), self.values[name].shape[1]), np.float32)
+        decode_rows(request.gradients, request.rows.form, gradients)
+        require(bool(np.isfinite(gradients).all()), "the gradients are not finite")
+        sound = 0 <= request.momentum < 1 and 0 <= request.rate < np.inf and request.step > 0
+        require(sound, "bad optimiser settings")
+        if applies := self._admit(request):
+            self.move(
+                name, places, gradients, Move(request.rate, request.momentum, request.step), pool
+            )
+        return applies
+
+    def move(self, table: str, places: RowArray, gradients: Floats, by: Move, pool: Pool) -> None:
+        tables = [self.values[name] for name in (table, *moments_of(table))]
+
+        def move_run(run: range) -> None:
+            at = slice(run.start, run.stop)
+            _native.apply_adam(by.rate, by.momentum, by.step, places[at], gradients[at], *tables)
+
+        pool.each(move_run, spans(0, len(places), _ROWS_PER_TASK))
+
+    def copy(self, request: pb.CopyRequest) -> None:
+        source, target = self.values[request.source], self.values[request.target]
+        require(source.shape == target.shape, "the tables differ in shape")
+        with self._lock:
+            self._refuse_below(request.holder, request.holder)
+        target[...] = source
+
+    def save(self, folder: Path) -> list[checkpoint.Part]:
+        """Rows may move meanwhile. A part then holds a little more training than is recorded."""
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = list(self._write_parts(folder))
+        sync_file(folder)
+        sync_file(folder.parent)
+        return parts
+
+    def _admit(self, request: pb.PushRequest) -> bool:
+        """Records a push as applied, unless it is a repeat or too stale."""
+        origins = [(one.stream, one.sequence) for one in request.summed or [request]]
+        with self._lock:
+            self._refuse_below(min(origins)[0], request.oldest_holder)
+            if any(sequence <= self._last_pushed.get(stream, 0) for stream, sequence in origins):
+                return False
+            self._last_pushed.update(origins)
+            if request.HasField("staleness"):
+                if self._version - request.staleness.version > request.staleness.most_missed:
+                    return False
+                self._version += 1
+            return True
+
+    def _write_parts(self, folder: Path) -> Iterator[checkpoint.Part]:
+        step = max(1, checkpoint.PART_BYTES // sum(4 * spec.columns for spec in self.layout.tables))
+        runs = [
+            (of_type.name, run)
+            for of_type in self.layout.types
+            for run in spans(
+                max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step
+            )
+        ]
+        for number, (node_type, run) in enumerate(runs):
+            require(self._ids is not None, "the rows have no ids yet")
+            assert self._ids is not None
+            begin, end = run.start - self.rows.start, run.stop - self.rows.start
+            tables = {name: values[begin:end].copy() for name, values in self.values.items()}
+            if not all(np.isfinite(values).all() for values in tables.values()):
+                cause = "some vectors are no longer finite, so they were not saved"
+                raise JobError("training", cause, "Lower lr. The last good checkpoint is kept.")
+            path = folder / f"part-{self.server_id:05}-{number:05}.safetensors"
+            yield checkpoint.write_part(
+                path, node_type, run.start, self._ids.slice(begin, end), tables
+            )
+
+    def _randomise(self, values: Floats, key: int, scale: float, pool: Pool) -> None:
+        def fill(run: range) -> None:
+            _native.randomise_rows(values[run.start : run.stop], self.rows[run.start], key, scale)
+
+        pool.each(fill, spans(0, len(values), _ROWS_PER_TASK))
+
+    def _rows(self, wanted: pb.Slice) -> Floats:
+        require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
+        first = wanted.first_row - self.rows.start
+        rows = self.values[wanted.table][first :: wanted.partitions][: wanted.count]
+        require(len(rows) == wanted.count, "not this server's rows")
+        require(rows.nbytes < MAX_MESSAGE_BYTES, "too many rows for one call")
+        return rows
+
+    def _hold(self, wanted: pb.Slice) -> threading.Lock:
+        with self._lock:
+            return self._partition_locks[_partition(wanted)]
+
+    def _places(self, wanted: pb.GatherRequest) -> RowArray:
+        places = decode_numbers(wanted.rows, wanted.packed) - np.uint32(self.rows.start)
+        require(not len(places) or places.max() < len(self.rows), "not this server's rows")
+        size = len(places) * self.values[wanted.table].shape[1] * 4
+        require(size < MAX_MESSAGE_BYTES, "too many rows for one call")
+        return places
+
+    def _fence(self, wanted: pb.Slice) -> None:
+        with self._lock:
+            self._refuse_below(wanted.holder, wanted.oldest_holder)
+            if wanted.holder < self._holders.get(_partition(wanted), 0):
+                raise Superseded("the partition has a later holder")
+            self._holders[_partition(wanted)] = wanted.holder
+
+    def _refuse_below(self, holder: int, oldest_holder: int) -> None:
+        if oldest_holder > self._oldest_holder:
+            self._oldest_holder = oldest_holder
+            self._last_pushed = {s: n for s, n in self._last_pushed.items() if s >= oldest_holder}
+        if holder < self._oldest_holder:
+            raise Superseded("the lease has run out")
+
+
+def _partition(wanted: pb.Slice) -> tuple[str, int, int]:
+    return wanted.table, wanted.partitions, wanted.first_row % wanted.partitions

@@ -1,0 +1,1 @@
+"""Carries calls between roles, directly or over gRPC."""

@@ -1,0 +1,1 @@
+"""Answers queries from an embeddings folder alone."""

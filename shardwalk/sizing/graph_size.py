@@ -1,0 +1,176 @@
+"""The few numbers about a graph that decide what it costs, whether counted or projected."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk import _native
+from shardwalk.config.schema import NodeType, Relation, directions_of
+from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
+from shardwalk.parallel import spans
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """How a relation's edges fall on the nodes at one end."""
+
+    skew: float = 1.0
+    """The degree of a typical edge's node, as a geometric mean, over the mean degree."""
+    largest_share: float = 0.0
+
+    @staticmethod
+    def of(degrees: NDArray[np.uint64], nodes: int) -> "Degrees":
+        edges, logarithms = int(degrees.sum()), 0.0
+        for span in spans(0, len(degrees), 1 << 16):
+            piece = degrees[span.start : span.stop].astype(np.float64)
+            logarithms += float((piece * np.log(np.maximum(piece, 1))).sum())
+        return Degrees(math.exp(logarithms / edges) * nodes / edges, int(degrees.max()) / edges)
+
+
+@dataclass(frozen=True)
+class RelationSize:
+    edges: int
+    weighted: bool
+    ends: tuple[Degrees, Degrees] = (Degrees(), Degrees())
+
+
+@dataclass(frozen=True)
+class DirectionSize:
+    sources: int
+    destinations: int
+    edges: int
+    weighted: bool
+    largest_degree: int
+    packed_bytes: int
+
+
+@dataclass(frozen=True)
+class FeatureSize:
+    """Totals over all nodes."""
+
+    slot_entries: int = 0
+    slot_values: int = 0
+    """The distinct ones, each of which has a row."""
+    dense_values: int = 0
+
+    @staticmethod
+    def of(summary: GraphSummary) -> "FeatureSize":
+        if summary.features is None:
+            return FeatureSize()
+        types = summary.features.types
+        return FeatureSize(
+            sum(one.slot_entries for one in types.values()),
+            summary.features.slot_values,
+            sum(len(one.means) * summary.type(NodeType(name)).count for name, one in types.items()),
+        )
+
+    def scaled(self, factor: float) -> "FeatureSize":
+        entries, dense = round(self.slot_entries * factor), round(self.dense_values * factor)
+        return FeatureSize(entries, min(entries, self.slot_values), dense)
+
+
+@dataclass(frozen=True)
+class GraphSize:
+    types: dict[NodeType, int]
+    relations: dict[Relation, RelationSize]
+    symmetry: bool
+    id_length: float
+    """The mean, in bytes of text."""
+    text_ids: float = 0.0
+    """The share of the ids that are not plain integers."""
+    features: FeatureSize = FeatureSize()
+
+    @staticmethod
+    def of(summary: GraphSummary, id_length: float) -> "GraphSize":
+        """As if the graph had no skew."""
+        return GraphSize(
+            {rows.name: rows.count for rows in summary.types},
+            {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
+            sum(one.edges for one in summary.directions) > summary.edges,
+            id_length,
+            features=FeatureSize.of(summary),
+        )
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.types.values())
+
+    @property
+    def edges(self) -> int:
+        return sum(one.edges for one in self.relations.values())
+
+    @property
+    def stored_edges(self) -> int:
+        return self.edges * (1 + self.symmetry)
+
+    @cached_property
+    def directions(self) -> dict[Relation, DirectionSize]:
+        directions = directions_of(list(self.relations), self.symmetry)
+        return {direction: self._direction(direction) for direction in directions}
+
+    @property
+    def summary(self) -> GraphSummary:
+        """For code that plans a job from a loaded graph."""
+        firsts = accumulate(self.types.values(), initial=0)
+        return GraphSummary(
+            [TypeRows(name, next(firsts), count) for name, count in self.types.items()],
+            [EdgeCount(str(r), one.edges, one.weighted) for r, one in self.relations.items()],
+            [EdgeCount(str(d), one.edges, one.weighted) for d, one in self.directions.items()],
+            shard_num=1,
+        )
+
+    def scaled(self, edges: int, nodes: int) -> "GraphSize":
+        """A graph of the same make with other totals."""
+        return replace(
+            self,
+            types={name: max(1, count * nodes // self.nodes) for name, count in self.types.items()},
+            relations={
+                relation: replace(one, edges=max(1, one.edges * edges // self.edges))
+                for relation, one in self.relations.items()
+            },
+            features=self.features.scaled(nodes / self.nodes),
+        )
+
+    def at_least(self, types: dict[NodeType, int], edges: dict[Relation, int]) -> "GraphSize":
+        return replace(
+            self,
+            types={name: max(count, types[name]) for name, count in self.types.items()},
+            relations={
+                relation: replace(one, edges=max(one.edges, edges.get(relation, 0)))
+                for relation, one in self.relations.items()
+            },
+        )
+
+    def _direction(self, direction: Relation) -> DirectionSize:
+        feeds = [
+            (self.relations[relation], self.relations[relation].ends[flipped])
+            for relation, flipped in feeds_of(direction, self.symmetry)
+            if relation in self.relations
+        ]
+        sources, destinations = self.types[direction.source], self.types[direction.destination]
+        edges = sum(one.edges for one, _ in feeds)
+        typical = sum(one.edges * end.skew for one, end in feeds) / max(1, sources)
+        return DirectionSize(
+            sources,
+            destinations,
+            edges,
+            any(one.weighted for one, _ in feeds),
+            max(round(typical), *(round(one.edges * end.largest_share) for one, end in feeds)),
+            round(edges * _bytes_per_edge(typical, destinations)),
+        )
+
+
+def feeds_of(direction: Relation, symmetry: bool) -> list[tuple[Relation, bool]]:
+    """The relations whose edges a direction would hold, and whether it holds them backwards."""
+    return [(direction, False), (direction.reversed, True)][: 1 + symmetry]
+
+
+def _bytes_per_edge(degree: float, destinations: int) -> float:
+    """Asks the packer itself, about one list."""
+    length = min(max(1, round(degree)), _native.NO_ROW)
+    starts = _native.plan_lists(np.array([length], np.uint64), min(destinations, _native.NO_ROW))
+    return int(starts[-1]) / length

@@ -1,0 +1,172 @@
+"""What a job costs each of its processes: memory, and roughly disk, time and traffic.
+
+Sizes of arrays come from the code that allocates them. Allowances for buffers, and speeds, are
+measured: benchmarks/estimate_accuracy.py shows when they need measuring again.
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from shardwalk.config.settings import Config
+from shardwalk.formats.checkpoint import PART_BYTES
+from shardwalk.sizing import limits
+from shardwalk.sizing.graph_size import GraphSize
+from shardwalk.sizing.shard_footprint import MIB, NETWORK_BYTES, PROCESS_BYTES, ShardFootprint
+
+# Advice leaves this share of the memory free where it can, for what the estimate misses.
+HEADROOM = 0.08
+SERVER_BYTES = PROCESS_BYTES + NETWORK_BYTES
+# The last job's result, two of this job's, and the one being written.
+_CHECKPOINTS_AT_ONCE = 4
+_TEXT_BYTES_PER_VALUE = 11
+# Of one core. Every server reads every edge, but packs only its own.
+_READ_NS_PER_EDGE, _PACK_NS_PER_STORED_EDGE = 220, 70
+
+
+def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
+    """The smallest count from 1 to `most` whose peak, which falls with the count, fits."""
+    counts, floor = range(1, most + 1), peak(most)
+    if floor > limit:
+        return None
+    target = max(limit * (1 - HEADROOM), (limit + floor) / 2)
+    return counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= target)]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    graph_servers: int
+    param_servers: int
+    workers: int
+    cores: int
+    """Of a machine."""
+    memory: int
+    """Of a worker's machine. A worker cuts up its work to fit."""
+    one_machine: bool = True
+
+
+@dataclass(frozen=True)
+class JobFootprint:
+    """The graph and the tables, which any model needs. A model's own class adds its work."""
+
+    config: Config
+    graph: GraphSize
+    on: Deployment
+    mapped: bool = False
+    """Leave out what a cache file holds, which gives way when memory is short."""
+
+    def on_servers(self, graph_servers: int, param_servers: int) -> Self:
+        on = replace(self.on, graph_servers=graph_servers, param_servers=param_servers)
+        return replace(self, on=on)
+
+    def threads(self, peers: int) -> int:
+        return self.config.threads or max(1, self.on.cores // (peers if self.on.one_machine else 1))
+
+    @cached_property
+    def shard(self) -> ShardFootprint:
+        servers = self.on.graph_servers
+        return ShardFootprint(self.graph, servers, self.threads(servers), self.mapped)
+
+    @cached_property
+    def graph_server(self) -> int:
+        return round(SERVER_BYTES + max(self.shard.loading, self.shard.resident + self.serving))
+
+    @cached_property
+    def param_server(self) -> int:
+        tables = self.tables(max(1, self.on.param_servers))
+        return round(SERVER_BYTES + tables + max(self.parts, self.row_traffic))
+
+    @cached_property
+    def worker(self) -> int:
+        training = self.training(local_graph=False)
+        if not self.on.param_servers:
+            training = self.tables(1) + _in_turn(training, self.parts)
+        return round(SERVER_BYTES + training)
+
+    @cached_property
+    def infer(self) -> int:
+        return round(SERVER_BYTES + self.exporting)
+
+    @cached_property
+    def one_process(self) -> int:
+        alone = replace(self, on=replace(self.on, graph_servers=1, param_servers=0, workers=1))
+        training = alone.tables(1) + _in_turn(alone.training(local_graph=True), alone.parts)
+        working = alone.shard.resident + max(training, alone.exporting)
+        return round(PROCESS_BYTES + max(alone.shard.loading, working))
+
+    @property
+    def rows(self) -> int:
+        return self.graph.nodes + self.graph.features.slot_values
+
+    def tables(self, servers: int) -> float:
+        """One server's rows, and their ids."""
+        row = 4 * limits.row_floats(self.config, padded=True)
+        return math.ceil(self.rows / servers) * (row + self.graph.id_length + 8)
+
+    @property
+    def parts(self) -> float:
+        """To write or read a checkpoint: three copies of a part, and what lingers of the last."""
+        own = self.checkpoint / max(1, self.on.param_servers)
+        of_a_type = self.checkpoint * max(self.graph.types.values()) / self.rows
+        part = min(PART_BYTES, own, of_a_type)
+        return 3 * part + min(1.5 * part, own - part)
+
+    @property
+    def serving(self) -> float:
+        """What a graph server needs beyond its shard."""
+        return 8 * MIB
+
+    @property
+    def row_traffic(self) -> float:
+        """What a parameter server needs beyond its tables."""
+        return 0
+
+    def training(self, local_graph: bool) -> float:
+        """What a worker needs beyond any graph and tables of its own."""
+        return 0
+
+    @property
+    def exporting(self) -> float:
+        return self.parts
+
+    @property
+    def checkpoint(self) -> int:
+        row = 4 * limits.row_floats(self.config, padded=False)
+        return round(self.rows * (row + self.graph.id_length + 8))
+
+    @property
+    def checkpoints_at_once(self) -> int:
+        return _CHECKPOINTS_AT_ONCE * self.checkpoint
+
+    @property
+    def output(self) -> int:
+        value = 4 if self.config.output_format in ("npy", "parquet") else _TEXT_BYTES_PER_VALUE
+        return round(self.graph.nodes * (self.graph.id_length + 1 + value * self.config.embed_size))
+
+    @property
+    def load_seconds(self) -> float:
+        packed = self.graph.stored_edges * (1 + 1 / self.on.graph_servers) / 2
+        work = _READ_NS_PER_EDGE * self.graph.edges + _PACK_NS_PER_STORED_EDGE * packed
+        return work / 1e9 / self.shard.threads
+
+    @property
+    def train_seconds(self) -> float:
+        cores = self.on.workers * self.threads(self.on.workers)
+        return min(self.train_nanoseconds / 1e9 / cores, self.config.max_time or math.inf)
+
+    @property
+    def train_nanoseconds(self) -> float:
+        """Of one core."""
+        return 0
+
+    @property
+    def wire_bytes(self) -> int:
+        return 0
+
+
+def _in_turn(first: float, second: float) -> float:
+    """The peak of two stages, of which the second reuses only part of what the first freed."""
+    return max(first, second) + min(first, second) / 2

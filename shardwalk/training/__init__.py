@@ -1,0 +1,1 @@
+"""Turns leases into a model's work, and checkpoints into vectors."""

@@ -1,0 +1,91 @@
+"""Chooses how messages are compressed. `auto` times the links and the codecs, and compares."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from shardwalk.config.settings import Config
+from shardwalk.events import log
+from shardwalk.graph.client import Graph
+from shardwalk.params.client import Parameters
+from shardwalk.rpc import graph_pb2
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.calls import Direct
+from shardwalk.rpc.codecs import Wire, decode_numbers, decode_rows, encode_numbers, encode_rows
+from shardwalk.sizing.limits import is_skip_gram
+
+_FIXED = {
+    "none": Wire(),
+    "bf16": Wire(pb.BFLOAT16, pb.BFLOAT16),
+    "int8": Wire(pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True),
+    "powersgd": Wire(pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True, low_rank=True),
+}
+_PROBE_BYTES = 1 << 20
+_TRIAL_VALUES = 1 << 16
+# A lossy form must save this many times what it costs. Timings are rough, and loss is a cost too.
+_MARGIN = 4
+_WORDS = {pb.FLOAT32: 32, pb.BFLOAT16: 16, pb.INT8: 8}
+
+
+def choose_wire(config: Config, graph: Graph, parameters: Parameters) -> Wire:
+    to_rows = to_graph = 0.0
+    if config.compression != "auto":
+        wire = _FIXED[config.compression]
+    else:
+        padding = bytes(_PROBE_BYTES)
+        if not isinstance(holder := parameters.servers[-1], Direct):
+            to_rows = max(
+                _quickest(partial(one.call, "Describe", pb.DescribeRequest(padding=padding)))
+                for one in {parameters.servers[0], holder}
+            )
+        if not graph.is_local:
+            to_graph = max(
+                _quickest(partial(one.call, "Describe", graph_pb2.DescribeRequest(padding=padding)))
+                for one in {graph.servers[0], graph.servers[-1]}
+            )
+        wire = wire_for(
+            to_rows / _PROBE_BYTES, to_graph / _PROBE_BYTES, graph.summary.nodes, config.embed_size
+        )
+    if parameters.local:
+        return Wire(packs_nodes=wire.packs_nodes and not graph.is_local)
+    if to_rows:
+        log.info(
+            "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
+            8e-6 * _PROBE_BYTES / to_rows,
+            _WORDS[wire.write_backs if is_skip_gram(config) else wire.rows],
+        )
+    return wire
+
+
+def wire_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> Wire:
+    """From each link's seconds for a byte."""
+    if not (to_rows or to_graph):
+        return Wire()
+    chance = np.random.default_rng(0)
+    rows = chance.standard_normal((max(1, _TRIAL_VALUES // columns), columns), np.float32)
+    numbers = chance.integers(nodes, size=_TRIAL_VALUES, dtype=np.uint32)
+
+    def row_cost(form: pb.Form) -> float:
+        seconds = _quickest(lambda: decode_rows(encode_rows(rows, form), form, np.empty_like(rows)))
+        return to_rows * len(encode_rows(rows, form)) + seconds * (
+            _MARGIN if form == pb.INT8 else 1
+        )
+
+    # 16 bits cost no more arithmetic than a copy does, and no quality.
+    form = min((pb.BFLOAT16, pb.INT8), key=row_cost)
+    saved = numbers.nbytes - len(encode_numbers(numbers, True))
+    packing = 2 * _quickest(lambda: decode_numbers(encode_numbers(numbers, True), True))
+    return Wire(
+        form, pb.BFLOAT16, to_rows * saved > packing, to_graph * saved > packing, form == pb.INT8
+    )
+
+
+def _quickest(work: Callable[[], object], tries: int = 3) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    return min(once() for _ in range(tries))

@@ -1,1 +1,0 @@
-"""The worker: trains a model on leased work, and turns checkpoints into embeddings."""
