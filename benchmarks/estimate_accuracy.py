@@ -48,11 +48,11 @@ def write_features(job: Job, path: Path) -> dict[str, Any]:
     """Gives the config keys that read them."""
     if not any(job.features):
         return {}
-    chance, (slots, dense) = np.random.default_rng(0), job.features
+    rng, (slots, dense) = np.random.default_rng(0), job.features
     with path.open("w") as file:
         for item in id_of(np.arange(job.shop.items, dtype=np.uint64)):
-            tags = ",".join(f"tag:{tag}" for tag in chance.integers(job.shop.items, size=slots))
-            numbers = " ".join(map(str, chance.integers(100, size=dense)))
+            tags = ",".join(f"tag:{tag}" for tag in rng.integers(job.shop.items, size=slots))
+            numbers = " ".join(map(str, rng.integers(100, size=dense)))
             file.write(f"item\t{item}\ts {tags}\tf {numbers}\n")
     return {"ntype2files": {"item": str(path)}, "slots": ["tag"], "dense_features": True}
 

@@ -27,8 +27,8 @@ def ids_by_kind(nodes: int) -> dict[str, pa.Array]:
 
 
 def write_files(folder: Path, ids: pa.Array, edges: int) -> dict[str, Path]:
-    chance = np.random.default_rng(0)
-    users, items = (ids.take(chance.integers(0, len(ids), edges)) for _ in range(2))
+    rng = np.random.default_rng(0)
+    users, items = (ids.take(rng.integers(0, len(ids), edges)) for _ in range(2))
     table = pa.table({"user": users, "item": items})
     names = ("edges.tsv", "edges.parquet", "edges.tsv.gz", "quoted.csv")
     tsv, parquet, packed, quoted = (folder / name for name in names)

@@ -10,7 +10,7 @@ from shardwalk._native import EdgeBatch
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.data.sources import Inputs
-from shardwalk.graph.loader import Holder
+from shardwalk.graph.loader import ShardLoader
 from shardwalk.graph.store import Store
 from shardwalk.machine import memory_status
 
@@ -43,6 +43,6 @@ def load_shop(
     config = Config(model="metapath2vec", etype2files={RELATION: "generated"}, **settings)
     shop.drawing.clear()
     started = time.process_time()
-    store = Holder(config, server_id, servers).load(Inputs({Relation.parse(RELATION): shop}))
+    store = ShardLoader(config, server_id, servers).load(Inputs({Relation.parse(RELATION): shop}))
     seconds = time.process_time() - started - sum(shop.drawing)
     return store, Cost(seconds, memory_status("VmHWM"), store.adjacency_bytes, store.stored_edges)

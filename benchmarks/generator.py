@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shardwalk._native import EdgeBatch
 from shardwalk.machine import allowed_cores
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.units import parse_count
 
 Numbers = NDArray[np.uint64]
@@ -58,19 +58,19 @@ class Shop:
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         return ((len(span), partial(self.batch, span)) for span in self.spans())
 
-    def spans(self) -> Iterator[range]:
-        return spans(0, self.edges, BATCH_EDGES)
+    def chunks(self) -> Iterator[range]:
+        return chunks(0, self.edges, BATCH_EDGES)
 
     def draw(self, span: range) -> tuple[Numbers, Numbers, NDArray[np.float32]]:
         """One of spans() as user ids, item ids and weights. It depends on no other span."""
-        chance = np.random.Generator(np.random.SFC64([self.seed, span.start]))
-        user, item, stay = chance.random((3, len(span)), np.float32)
+        rng = np.random.Generator(np.random.SFC64([self.seed, span.start]))
+        user, item, stay = rng.random((3, len(span)), np.float32)
         # float32 has 24 bits, so the place in a community and the community are drawn apart.
-        home, away = chance.integers(0, self.communities, (2, len(span)), np.uint16)
+        home, away = rng.integers(0, self.communities, (2, len(span)), np.uint16)
         away = np.where(stay < self.loyalty, home, away)
         users = self._ids(user, self.user_skew, self.users, home)
         items = self._ids(item, self.item_skew, self.items, away)
-        return users, items, chance.integers(1, 6, len(span) * self.weighted).astype(np.float32)
+        return users, items, rng.integers(1, 6, len(span) * self.weighted).astype(np.float32)
 
     def community(self, ids: Numbers) -> NDArray[np.int64]:
         return (number_of(ids) % np.uint64(self.communities)).astype(np.int64)

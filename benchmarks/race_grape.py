@@ -11,9 +11,9 @@ from generator import Shop
 from measure import PEERS, print_header, print_machine, print_ratio, print_row, spread, timed
 
 from shardwalk.config.settings import Config
-from shardwalk.graph.client import Graph
-from shardwalk.models.walks import Walking
-from shardwalk.parallel import Pool, spans
+from shardwalk.graph.client import GraphClient
+from shardwalk.models.walks import WalkConfig
+from shardwalk.parallel import Pool, chunks
 from shardwalk.sizing.limits import LOCAL_CHUNK_NODES
 from shardwalk.units import parse_count
 
@@ -25,14 +25,14 @@ def ours(path: Path, threads: int, q: float) -> dict[str, float]:
     files = {"node2node": str(path)}
     config = Config(model="node2vec", etype2files=files, threads=threads, walk_len=WALK_LEN, q=q)
     started = time.perf_counter()
-    graph = Graph.load(config)
+    graph = GraphClient.load(config)
     loaded = time.perf_counter()
-    plan, chunks = (
-        Walking.of(config, graph.summary).plan,
-        spans(0, WALKS, LOCAL_CHUNK_NODES // WALK_LEN),
+    plan, batches = (
+        WalkConfig.of(config, graph.summary).plan,
+        chunks(0, WALKS, LOCAL_CHUNK_NODES // WALK_LEN),
     )
     with Pool(threads) as pool:
-        made = list(pool.stream(lambda numbers: graph.walks(plan, numbers), chunks))
+        made = list(pool.stream(lambda numbers: graph.walks(plan, numbers), batches))
     steps = sum(len(nodes) - len(lengths) for nodes, lengths in made)
     return {"load": loaded - started, "steps": steps / (time.perf_counter() - loaded)}
 

@@ -9,17 +9,17 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph.client import SERVICE
-from shardwalk.graph.loader import Holder
+from shardwalk.graph.loader import ShardLoader
 from shardwalk.graph.service import GraphService
 from shardwalk.monitoring import serving_metrics
 from shardwalk.rpc.server import Server
 
 # Workers do the long waiting. A server that waited too would keep its threads from other calls.
-_PEER_PATIENCE = 5.0
+_PEER_RETRY_SECONDS = 5.0
 
 
 def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> None:
-    network = dataclasses.replace(flags.network(config), patience=_PEER_PATIENCE)
+    network = dataclasses.replace(flags.network(config), retry_seconds=_PEER_RETRY_SECONDS)
     member = network.cluster.server(Role.GRAPH, server_id)
     members = network.cluster.of(Role.GRAPH)
     if len(members) > config.shard_num:
@@ -28,7 +28,7 @@ def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> Non
     server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
     start_log(config, f"graph_server-{server_id}")
     note_toy_data(config)
-    holder = Holder(config, server_id, len(members))
+    holder = ShardLoader(config, server_id, len(members))
     peers = [network.connect(other, SERVICE) for other in members]
     service = GraphService(holder, server, network.cluster.lines, peers)
     server.add(SERVICE, service)

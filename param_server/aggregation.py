@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.errors import ShardwalkError, Superseded
+from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, Busy, Endpoint, Unreachable, require
 from shardwalk.rpc.codecs import (
@@ -133,7 +133,7 @@ class _Upstream:
         self._last_pushes = {
             s: at
             for s, at in self._last_pushes.items()
-            if s >= request.oldest_holder and now - at < 2 * gap + 1
+            if s >= request.min_valid_token and now - at < 2 * gap + 1
         }
         self._last_pushes[request.stream] = now
         total = self._sum or _Sum(_Slots(self._most_bytes))
@@ -177,13 +177,13 @@ class _Upstream:
                     summed=[
                         pb.Origin(stream=one.stream, sequence=one.sequence) for one in total.pushes
                     ],
-                    oldest_holder=max(one.oldest_holder for one in total.pushes),
+                    min_valid_token=max(one.min_valid_token for one in total.pushes),
                     rate=sum(one.rate for one in total.pushes) / count**0.5,
                     # Old gradients must fade as fast as they would have over all those steps.
                     momentum=first.momentum**count,
                     step=max(1, first.step // count),
                 )
-                with contextlib.suppress(Superseded, ShardwalkError):
+                with contextlib.suppress(StaleError, ShardwalkError):
                     applied = self._server.call("Push", request).applied
                 self._sums_sent += 1
         finally:

@@ -29,8 +29,10 @@ def main(server_id: int | None, mode: str | None, bind: str | None, **shared: An
     member = cluster.server(Role.AGGREGATOR, number)
     server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
     command.start_log(config, f"aggregator-{number}")
-    holders = [network.connect(one, client.SERVICE) for one in cluster.of(Role.PARAMETERS)]
-    server.add(aggregator_client.SERVICE, AggregatorService(holders, server, number, cluster.lines))
+    param_servers = [network.connect(one, client.SERVICE) for one in cluster.of(Role.PARAMETERS)]
+    server.add(
+        aggregator_client.SERVICE, AggregatorService(param_servers, server, number, cluster.lines)
+    )
     with (
         server.running(),
         serving_metrics(config, "aggregator", number, lambda: server.usage().figures),

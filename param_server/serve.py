@@ -8,7 +8,7 @@ from shardwalk.config.settings import Config
 from shardwalk.coordinator.service import LAST_SAVE_SECONDS, CoordinatorService
 from shardwalk.events import log
 from shardwalk.monitoring import serving_metrics
-from shardwalk.params.client import COORDINATOR, SERVICE, Parameters
+from shardwalk.params.client import COORDINATOR, SERVICE, ParameterClient
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc.calls import Direct
 from shardwalk.rpc.server import Server
@@ -25,7 +25,9 @@ def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> Non
     coordinator = None
     if server_id == 0:
         others = [network.connect(other, SERVICE) for other in members[1:]]
-        coordinator = CoordinatorService(config.save_dir, Parameters([Direct(service), *others]))
+        coordinator = CoordinatorService(
+            config.save_dir, ParameterClient([Direct(service), *others])
+        )
         server.add(COORDINATOR, coordinator)
 
     def figures() -> dict[str, float]:

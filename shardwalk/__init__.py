@@ -4,18 +4,27 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardwalk.api import Embeddings, fit, load
+    from shardwalk.api import fit
     from shardwalk.errors import ShardwalkError
+    from shardwalk.serving.embeddings import Embeddings, load
     from shardwalk.serving.nearest import Neighbour
 
 __all__ = ["Embeddings", "Neighbour", "ShardwalkError", "fit", "load"]
 
+_MODULES = {
+    "Embeddings": "serving.embeddings",
+    "Neighbour": "serving.nearest",
+    "ShardwalkError": "errors",
+    "fit": "api",
+    "load": "serving.embeddings",
+}
+
 
 def __getattr__(name: str) -> object:
-    """The command line starts here too, and must not wait for numpy."""
-    if name not in __all__:
+    """Imports a name on first use, so that `load` needs no trainer and --help needs no numpy."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardwalk' has no attribute {name!r}")
-    return getattr(importlib.import_module("shardwalk.api"), name)
+    return getattr(importlib.import_module(f"shardwalk.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,7 @@ import click
 if TYPE_CHECKING:
     from shardwalk.cluster.ip_list import Cluster
     from shardwalk.config.settings import Config
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
     from shardwalk.rpc.security import Security
 
 Function = Callable[..., Any]
@@ -130,11 +130,13 @@ class Flags:
 
         return bool(self.ip_config or paddle.graph_lines())
 
-    def network(self, config: "Config | None", cluster: "Cluster | None" = None) -> "Network":
+    def network(
+        self, config: "Config | None", cluster: "Cluster | None" = None
+    ) -> "ClusterConnector":
         """Without a config, calls are tried once."""
         from shardwalk.cluster.ip_list import Cluster
         from shardwalk.errors import UserError
-        from shardwalk.rpc.client import Network
+        from shardwalk.rpc.client import ClusterConnector
 
         cluster = cluster or Cluster.find(self.ip_config)
         remote = [member for member in cluster.members if not member.address.is_loopback]
@@ -144,7 +146,7 @@ class Flags:
                 f"{remote[0].address} is not on loopback, but {self.conf} uses the toy data",
                 "Pass --conf with a config that names your own edge files.",
             )
-        return Network(cluster, self.security(), config.wait_seconds if config else 0)
+        return ClusterConnector(cluster, self.security(), config.wait_seconds if config else 0)
 
     def _is_bundled(self, config: "Config") -> bool:
         from shardwalk.config.loading import BUNDLED, find_config, uses_toy_data
@@ -216,7 +218,7 @@ def run_command(command: click.Command, name: str) -> NoReturn:
 
 def _exit_code(command: click.Command, name: str) -> int:
     from shardwalk import events
-    from shardwalk.errors import ShardwalkError, Superseded
+    from shardwalk.errors import ShardwalkError, StaleError
 
     events.show_on_console(_SUPERVISED)
     try:
@@ -230,7 +232,7 @@ def _exit_code(command: click.Command, name: str) -> int:
     except ShardwalkError as error:
         events.log.error("%s", error)
         return error.exit_code
-    except Superseded as error:
+    except StaleError as error:
         events.log.error("%s. Run the command again.", error)
         return 1
     except MemoryError:

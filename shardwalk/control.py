@@ -19,7 +19,7 @@ from shardwalk.params.client import COORDINATOR
 from shardwalk.params.client import SERVICE as PARAMETERS
 from shardwalk.rpc import graph_pb2, params_pb2
 from shardwalk.rpc.calls import Unreachable
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.session import job_status
 from shardwalk.units import count_text, plural, size_text
 
@@ -44,7 +44,7 @@ class ParamServerState(ServerState, kw_only=True):
     table_bytes: int = 0
 
 
-class Survey(msgspec.Struct):
+class ClusterStatus(msgspec.Struct):
     graph_servers: list[GraphServerState]
     param_servers: list[ParamServerState]
     aggregators: list[ServerState]
@@ -74,24 +74,24 @@ class Survey(msgspec.Struct):
         return "\n".join(lines)
 
 
-def survey(network: Network) -> Survey:
+def survey(network: ClusterConnector) -> ClusterStatus:
     with ThreadPoolExecutor(64) as calls:
         states = list(calls.map(lambda member: _state(network, member), network.cluster.servers))
-    holders = [state for state in states if isinstance(state, ParamServerState)]
+    param_servers = [state for state in states if isinstance(state, ParamServerState)]
     job = None
-    if holders and holders[0].reachable:
+    if param_servers and param_servers[0].reachable:
         first = network.cluster.of(Role.PARAMETERS)[0]
         with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
             job = job_status(coordinator)
-    return Survey(
+    return ClusterStatus(
         [s for s in states if isinstance(s, GraphServerState)],
-        holders,
+        param_servers,
         [s for s in states if type(s) is ServerState],
         job,
     )
 
 
-def usages(network: Network) -> dict[Role, list[Usage]]:
+def usages(network: ClusterConnector) -> dict[Role, list[Usage]]:
     """Waits for each server."""
     return {
         role: [_usage(describe(network, member)) for member in network.cluster.of(role)]
@@ -99,7 +99,7 @@ def usages(network: Network) -> dict[Role, list[Usage]]:
     }
 
 
-def describe(network: Network, member: Member) -> Any:
+def describe(network: ClusterConnector, member: Member) -> Any:
     is_graph = member.role is Role.GRAPH
     return _call(
         network,
@@ -109,19 +109,22 @@ def describe(network: Network, member: Member) -> Any:
     )
 
 
-def stop_servers(network: Network) -> None:
+def stop_servers(network: ClusterConnector) -> None:
     """Returns once the ports are free."""
-    holders = network.cluster.of(Role.PARAMETERS)
+    param_servers = network.cluster.of(Role.PARAMETERS)
     # The coordinator needs the other parameter servers for a last checkpoint.
     stops = []
-    for group in (holders[:1], [one for one in network.cluster.servers if one not in holders[:1]]):
+    for group in (
+        param_servers[:1],
+        [one for one in network.cluster.servers if one not in param_servers[:1]],
+    ):
         with ThreadPoolExecutor(64) as calls:
             stops += [calls.submit(_stop, network, member) for member in group]
     for stop in stops:
         stop.result()
 
 
-def _stop(network: Network, member: Member) -> None:
+def _stop(network: ClusterConnector, member: Member) -> None:
     try:
         request = graph_pb2.StopRequest() if member.role is Role.GRAPH else params_pb2.Empty()
         _call(network, member, "Stop", request)
@@ -147,7 +150,7 @@ def _port_is_free(member: Member) -> bool:
     return False
 
 
-def _call(network: Network, member: Member, method: str, request: Any) -> Any:
+def _call(network: ClusterConnector, member: Member, method: str, request: Any) -> Any:
     service = {Role.GRAPH: GRAPH, Role.PARAMETERS: PARAMETERS}.get(member.role, AGGREGATOR)
     with contextlib.closing(network.connect(member, service)) as server:
         return server.call(method, request)
@@ -157,7 +160,7 @@ def _usage(description: Any) -> Usage:
     return msgspec.json.decode(description.usage, type=Usage)
 
 
-def _state(network: Network, member: Member) -> ServerState:
+def _state(network: ClusterConnector, member: Member) -> ServerState:
     address = str(member.address)
     kind = {Role.GRAPH: GraphServerState, Role.PARAMETERS: ParamServerState}.get(
         member.role, ServerState

@@ -11,52 +11,52 @@ from shardwalk.arrays import Floats, RowArray
 
 
 @dataclass(frozen=True)
-class Lists:
-    """List i is members[offsets[i]:offsets[i + 1]]."""
+class Csr:
+    """List i is indices[offsets[i]:offsets[i + 1]]."""
 
     offsets: NDArray[np.int64]
-    members: RowArray
+    indices: RowArray
     weights: Floats | None = None
 
     @staticmethod
     def of_sizes(
-        sizes: NDArray[np.integer], members: RowArray, weights: Floats | None = None
-    ) -> "Lists":
-        return Lists(np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]), members, weights)
+        sizes: NDArray[np.integer], indices: RowArray, weights: Floats | None = None
+    ) -> "Csr":
+        return Csr(np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]), indices, weights)
 
     @staticmethod
-    def of_pairs(owners: NDArray[np.integer], members: NDArray[np.integer], count: int) -> "Lists":
+    def of_pairs(rows: NDArray[np.integer], indices: NDArray[np.integer], count: int) -> "Csr":
         """Sorted lists, without repeats."""
-        keys = _keys(owners, members)
+        keys = _keys(rows, indices)
         keys.sort()
         keys = keys[np.diff(keys, prepend=~keys[:1]) != 0]
         sizes = np.bincount((keys >> np.uint64(32)).astype(np.intp), minlength=count)
-        return Lists.of_sizes(sizes, keys.astype(np.uint32))
+        return Csr.of_sizes(sizes, keys.astype(np.uint32))
 
     @staticmethod
-    def join(pieces: Sequence["Lists"]) -> "Lists":
+    def join(pieces: Sequence["Csr"]) -> "Csr":
         weights = [piece.weights for piece in pieces if piece.weights is not None]
-        return Lists.of_sizes(
+        return Csr.of_sizes(
             np.concatenate([np.empty(0, np.int64), *(piece.sizes for piece in pieces)]),
-            np.concatenate([np.empty(0, np.uint32), *(piece.members for piece in pieces)]),
+            np.concatenate([np.empty(0, np.uint32), *(piece.indices for piece in pieces)]),
             np.concatenate(weights) if weights else None,
         )
 
-    def with_pairs(self, owners: NDArray[np.integer], members: RowArray) -> "Lists":
+    def with_pairs(self, rows: NDArray[np.integer], indices: RowArray) -> "Csr":
         """Sorted, and with these too, but for any member that is NO_ROW."""
-        real = members != NO_ROW
-        return Lists.of_pairs(
-            np.append(self.owners, owners[real]), np.append(self.members, members[real]), len(self)
+        real = indices != NO_ROW
+        return Csr.of_pairs(
+            np.append(self.rows, rows[real]), np.append(self.indices, indices[real]), len(self)
         )
 
-    def renumbered(self, numbers: RowArray) -> "Lists":
+    def renumbered(self, numbers: RowArray) -> "Csr":
         """Sorted, with numbers[m] for each member m, and without those whose number is NO_ROW."""
-        members = numbers[self.members]
-        return Lists.of_pairs(self.owners[members != NO_ROW], members[members != NO_ROW], len(self))
+        indices = numbers[self.indices]
+        return Csr.of_pairs(self.rows[indices != NO_ROW], indices[indices != NO_ROW], len(self))
 
-    def holds(self, owners: NDArray[np.integer], members: NDArray[np.integer]) -> NDArray[np.bool_]:
+    def holds(self, rows: NDArray[np.integer], indices: NDArray[np.integer]) -> NDArray[np.bool_]:
         """For sorted lists. The arguments are broadcast against each other."""
-        keys, asked = _keys(self.owners, self.members), _keys(owners, members)
+        keys, asked = _keys(self.rows, self.indices), _keys(rows, indices)
         if not len(keys):
             return np.zeros(asked.shape, bool)
         return keys[np.searchsorted(keys, asked).clip(max=len(keys) - 1)] == asked
@@ -69,17 +69,17 @@ class Lists:
         return np.diff(self.offsets)
 
     @property
-    def owners(self) -> RowArray:
+    def rows(self) -> RowArray:
         """For each member, the list that it is in."""
         return np.repeat(np.arange(len(self), dtype=np.uint32), self.sizes)
 
-    def take(self, wanted: NDArray[np.integer]) -> "Lists":
+    def take(self, wanted: NDArray[np.integer]) -> "Csr":
         begins = self.offsets[wanted]
         sizes = self.offsets[wanted + 1] - begins
         places = np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         weights = None if self.weights is None else self.weights[places]
-        return Lists.of_sizes(sizes, self.members[places], weights)
+        return Csr.of_sizes(sizes, self.indices[places], weights)
 
 
-def _keys(owners: NDArray[np.integer], members: NDArray[np.integer]) -> NDArray[np.uint64]:
-    return owners.astype(np.uint64) << np.uint64(32) | members.astype(np.uint64)
+def _keys(rows: NDArray[np.integer], indices: NDArray[np.integer]) -> NDArray[np.uint64]:
+    return rows.astype(np.uint64) << np.uint64(32) | indices.astype(np.uint64)

@@ -43,13 +43,13 @@ class JobError(ShardwalkError):
     """The job cannot go on now, though a retry may succeed."""
 
 
-class HeldBack(ShardwalkError):
+class GateFailed(ShardwalkError):
     """The job trained, but its result did not pass the gate, and so was not published."""
 
     exit_code = 3
 
 
-class Superseded(Exception):
+class StaleError(Exception):
     """The call named a job, lease or graph that is no longer the current one."""
 
 

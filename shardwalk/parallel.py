@@ -37,10 +37,10 @@ class Pool(ThreadPoolExecutor):
             pass
 
 
-def spans(begin: int, end: int, step: int) -> Iterator[range]:
+def chunks(begin: int, end: int, step: int) -> Iterator[range]:
     return (range(first, min(first + step, end)) for first in range(begin, end, step))
 
 
-def share(total: int, part: int, parts: int) -> range:
+def even_split(total: int, part: int, parts: int) -> range:
     """One of `parts` nearly equal runs of range(total)."""
     return range(total * part // parts, total * (part + 1) // parts)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.config.settings import Config, Gate, trained_with
-from shardwalk.errors import HeldBack, ShardwalkError, UserError
+from shardwalk.errors import GateFailed, ShardwalkError, UserError
 from shardwalk.evaluation.evaluate import evaluate
 from shardwalk.evaluation.gate import shortfalls
 from shardwalk.evaluation.scores import Scores
@@ -25,7 +25,7 @@ from shardwalk.formats.embeddings import (
     write_embeddings,
 )
 from shardwalk.formats.publishing import drafting, publish, set_aside
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.machine import Usage, allowed_cores, usage
 from shardwalk.models.base import GraphOpener
 from shardwalk.models.export import Export
@@ -38,7 +38,7 @@ from shardwalk.training.locate import locate_checkpoint
 from shardwalk.training.warm.drift import warm_report
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 Usages = dict[Role, list[Usage]]
 
@@ -52,7 +52,7 @@ class Finish:
     """The servers'."""
     always_scores: bool = True
     """Otherwise only if the gate needs it."""
-    expects_news: bool = False
+    has_new_data: bool = False
 
     def __call__(self, checkpoint: Checkpoint) -> RunResult:
         config = self.config
@@ -60,7 +60,7 @@ class Finish:
         with drafting(self.folder) as draft, Pool(config.threads or allowed_cores()) as pool:
             sampler = Sampler()
             trained = trained_with(config, checkpoint.manifest.job.settings)
-            export = Export(trained, checkpoint, self.open_graph, pool, self.expects_news)
+            export = Export(trained, checkpoint, self.open_graph, pool, self.has_new_data)
             pieces = map(sampler.watch, infer(export))
             manifest = write_embeddings(draft, describe(checkpoint, config), pieces, pool)
             if export.has_changed:
@@ -105,7 +105,7 @@ class Finish:
                 f"{self.folder} is unchanged, and this result is in {aside}. To publish it all the "
                 "same, run `shardwalk infer` with --set gate=null."
             )
-            raise HeldBack("gate", causes, remedy)
+            raise GateFailed("gate", causes, remedy)
         publish(draft, self.folder, MANIFEST, self.config.keep_outputs)
         counts = ", ".join(f"{count:,} {name}" for name, count in manifest.nodes.items())
         log.info("Wrote vectors for %s to %s", counts, self.folder)
@@ -138,18 +138,18 @@ class Finish:
         )
 
 
-def graph_opener(config: Config, network: "Network | None") -> GraphOpener:
+def graph_opener(config: Config, network: "ClusterConnector | None") -> GraphOpener:
     """Files are read once at most, and only if the graph is needed."""
     if network:
-        return lambda: Graph.connect(config, network, refresh=False)
-    return loaded_once(lambda: Graph.load(config))
+        return lambda: GraphClient.connect(config, network, refresh=False)
+    return loaded_once(lambda: GraphClient.load(config))
 
 
-def loaded_once(load: Callable[[], Graph]) -> GraphOpener:
-    loaded: list[Graph] = []
+def loaded_once(load: Callable[[], GraphClient]) -> GraphOpener:
+    loaded: list[GraphClient] = []
 
     @contextlib.contextmanager
-    def opened() -> Iterator[Graph]:
+    def opened() -> Iterator[GraphClient]:
         if not loaded:
             loaded.append(load())
         yield loaded[0]
@@ -158,7 +158,7 @@ def loaded_once(load: Callable[[], Graph]) -> GraphOpener:
 
 
 def finish_on_cluster(
-    config: Config, network: "Network", before: Usages | None = None
+    config: Config, network: "ClusterConnector", before: Usages | None = None
 ) -> RunResult:
     """`before` is what standing servers had used when the job began."""
     from shardwalk.control import usages

@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 from harness import Processes
+from s3_server import s3  # noqa: F401
 
 # As the commands do: torch's idle threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

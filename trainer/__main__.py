@@ -22,12 +22,12 @@ def main(worker_id: int | None, mode: str | None, workers: int, run_id: str, **s
     """Train as one worker, and leave a checkpoint of part files."""
     from shardwalk.cluster.ip_list import Role
     from shardwalk.cluster.ranks import find_rank
-    from shardwalk.training.session import Seat
+    from shardwalk.training.session import WorkerOptions
     from trainer.standalone import train
 
     if worker_id is None and (rank := find_rank(Role.WORKER, needs_mpi=mode == "mpi")):
         worker_id, workers = rank.number, max(workers, rank.of)
-    train(command.Flags(**shared), Seat(worker_id, workers, run_id))
+    train(command.Flags(**shared), WorkerOptions(worker_id, workers, run_id))
 
 
 if __name__ == "__main__":

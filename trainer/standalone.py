@@ -13,16 +13,16 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.registry import require_trainable
 from shardwalk.rpc.calls import Unreachable
-from shardwalk.rpc.client import Network
-from shardwalk.training.session import Seat
+from shardwalk.rpc.client import ClusterConnector
+from shardwalk.training.session import WorkerOptions
 from shardwalk.training.worker import job_is_running, train_alone, train_on_cluster
 from shardwalk.units import plural
 
 
-def train(flags: Flags, seat: Seat) -> None:
+def train(flags: Flags, seat: WorkerOptions) -> None:
     config = flags.config()
     name = f"{socket.gethostname()}-{os.getpid()}" if seat.worker_id is None else seat.worker_id
     start_log(config, f"worker-{name}")
@@ -55,7 +55,7 @@ def train(flags: Flags, seat: Seat) -> None:
     click.echo(dataclasses.replace(flags, ip_config=listed).command_line("shardwalk infer"))
 
 
-def _train_by_the_list(flags: Flags, config: Config, seat: Seat) -> Checkpoint | None:
+def _train_by_the_list(flags: Flags, config: Config, seat: WorkerOptions) -> Checkpoint | None:
     network = flags.network(config)
     alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
     if alone_because and seat.expected_workers > 1:
@@ -77,10 +77,12 @@ def _train_by_the_list(flags: Flags, config: Config, seat: Seat) -> Checkpoint |
     return train_on_cluster(config, network, dataclasses.replace(seat, expected_workers=expected))
 
 
-def _bundled_server_problem(config: Config, network: Network) -> str:
-    once = dataclasses.replace(network, patience=0)
+def _bundled_server_problem(config: Config, network: ClusterConnector) -> str:
+    once = dataclasses.replace(network, retry_seconds=0)
     try:
-        with Graph.connect(config, once, refresh=not job_is_running(once), compare_files=True):
+        with GraphClient.connect(
+            config, once, refresh=not job_is_running(once), compare_files=True
+        ):
             return ""
     except Unreachable:
         return (

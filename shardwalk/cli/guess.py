@@ -12,8 +12,8 @@ from shardwalk.data.columns import (
     DESTINATION_NAMES,
     SOURCE_NAMES,
     WEIGHT_NAMES,
+    ColumnSpec,
     Head,
-    Wanted,
     is_id_name,
     is_number,
     is_time,
@@ -24,7 +24,7 @@ from shardwalk.data.tables import TableEdges
 from shardwalk.errors import UserError
 from shardwalk.ids import Ids
 
-_MOST_EVENTS = 12
+_MAX_EVENTS = 12
 _EVENT_NAME = re.compile(r"(event|action|behaviou?r|interaction|relation|edge)?_?(type)?")
 _WHO = {"user", "customer", "visitor", "member", "account", "session", "u"}
 _WHAT = {"item", "product", "movie", "film", "sku", "track", "video", "article", "i"}
@@ -97,16 +97,18 @@ def name_part(text: str) -> str:
 
 
 def _read(path: str, encoding: str, *columns: str) -> TableEdges:
-    return TableEdges(path, Wanted("columns", ("user", "item"), columns), plain_reading(encoding))
+    return TableEdges(
+        path, ColumnSpec("columns", ("user", "item"), columns), plain_reading(encoding)
+    )
 
 
 def _is_event(head: Head, at: int) -> bool:
     values = set(head.values(at))
     if head.names:
-        return bool(_EVENT_NAME.fullmatch(head.names[at].lower())) and len(values) <= _MOST_EVENTS
+        return bool(_EVENT_NAME.fullmatch(head.names[at].lower())) and len(values) <= _MAX_EVENTS
     return (
         at > 1
-        and len(values) <= _MOST_EVENTS
+        and len(values) <= _MAX_EVENTS
         and not any(map(is_number, values))
         and not is_time(head, at, True)
     )
@@ -146,4 +148,4 @@ def _events(path: str, encoding: str, event: int, other: int) -> list[str]:
     for _, make in _read(path, encoding, str(event + 1), str(other + 1)).batches():
         values, places = Ids(*make().ids(0)).distinct()
         counts.update(dict(zip(values, np.bincount(places).tolist(), strict=True)))
-    return [value for value, _ in counts.most_common(_MOST_EVENTS)]
+    return [value for value, _ in counts.most_common(_MAX_EVENTS)]

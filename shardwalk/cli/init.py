@@ -16,8 +16,8 @@ from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.paths import is_url
 
-_MOST_LIGHTGCN_EDGES = 20_000_000
-_MOST_HELD_OUT_EDGES = 1_000_000
+_MAX_LIGHTGCN_EDGES = 20_000_000
+_MAX_HELD_OUT_EDGES = 1_000_000
 _COMMENTS = {
     "model": (
         "metapath2vec and deepwalk are the fastest. lightgcn ranks items best, and needs torch."
@@ -122,7 +122,7 @@ def _reading(guesses: list[Guess], output: Path, encoding: str) -> dict[str, obj
 def _model(guesses: list[Guess], profile: DataProfile) -> str:
     if all(guess.relation.source == guess.relation.destination for guess in guesses):
         return "deepwalk"
-    is_small = sum(found.edges for found in profile.relations.values()) <= _MOST_LIGHTGCN_EDGES
+    is_small = sum(found.edges for found in profile.relations.values()) <= _MAX_LIGHTGCN_EDGES
     return "lightgcn" if is_small and importlib.util.find_spec("torch") else "metapath2vec"
 
 
@@ -134,7 +134,7 @@ def _scoring(guesses: list[Guess], profile: DataProfile) -> dict[str, object]:
     )
     scoring: dict[str, object] = {
         "etype": str(scored.relation),
-        "hold_out": float(f"{min(0.05, _MOST_HELD_OUT_EDGES / edges[scored]):.1g}"),
+        "hold_out": float(f"{min(0.05, _MAX_HELD_OUT_EDGES / edges[scored]):.1g}"),
     }
     is_timed = scored.time and all(guess.time == scored.time for guess in guesses)
     return scoring | ({"time_column": scored.time} if is_timed else {})

@@ -11,8 +11,8 @@ from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
-    from shardwalk.launch.resources import Counts, Needs
-    from shardwalk.launch.spec import Description
+    from shardwalk.launch.resources import Counts, ResourceRequests
+    from shardwalk.launch.spec import LaunchSpec
 
 _dry_run = click.option("--dry_run", is_flag=True, help="Print what would run, and start nothing.")
 _python = click.option(
@@ -31,19 +31,19 @@ _memory = click.option(
 _sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
 
 
-def _described(given: dict[str, Any], machines: int = 1) -> tuple["Description", "Counts"]:
+def _described(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "Counts"]:
     from shardwalk.errors import UserError
     from shardwalk.launch.resources import Counts
-    from shardwalk.launch.spec import Description
+    from shardwalk.launch.spec import LaunchSpec
 
     if given["param_servers"] == 0:
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
     config = Flags(given["conf"], given["overrides"]).config()
-    return Description.of(config, *roles), Counts(given["edges"], given["nodes"])
+    return LaunchSpec.of(config, *roles), Counts(given["edges"], given["nodes"])
 
 
-def _needs(job: "Description", counts: "Counts", memory: int | None) -> "Needs":
+def _needs(job: "LaunchSpec", counts: "Counts", memory: int | None) -> "ResourceRequests":
     from shardwalk.launch.resources import needs_of
     from shardwalk.machine import allowed_cores, allowed_memory
 
@@ -123,11 +123,11 @@ def slurm(
     **given: Any,
 ) -> None:
     """On Slurm. It submits a batch script and waits, or with --dry_run prints the script."""
-    from shardwalk.launch.slurm import Batch
+    from shardwalk.launch.slurm import SlurmScript
 
     machines = machines or given["workers"] or 1
     job, counts = _described(given, machines)
-    batch = Batch(job, _needs(job, counts, memory), machines, python)
+    batch = SlurmScript(job, _needs(job, counts, memory), machines, python)
     if dry_run:
         click.echo(batch.script, nl=False)
     else:

@@ -37,9 +37,9 @@ def run(
     By default this is one process. With counts of roles it starts that cluster on this machine.
     With --ip_config it uses servers that are running already.
     """
-    from shardwalk.cli.run import Shape, run_job
+    from shardwalk.cli.run import RoleCounts, run_job
 
-    result = run_job(Flags(**shared), Shape(graph_servers, param_servers, workers))
+    result = run_job(Flags(**shared), RoleCounts(graph_servers, param_servers, workers))
     print_result(result, as_json, quiet=True)
 
 
@@ -67,12 +67,12 @@ def infer(
 ) -> None:
     """Turn a checkpoint's part files into embeddings, also for nodes that are new since."""
     from shardwalk.cli.run import infer_job
-    from shardwalk.training.new_data import News
+    from shardwalk.training.new_data import NewData
 
     flags = Flags(**shared)
     chosen = {"output_dir": output_dir, "output_format": output_format}
     config = flags.config(*(f"{key}={json.dumps(value)}" for key, value in chosen.items() if value))
-    infer_job(flags, config, infer_from, folder, News(new_edges, new_nodes))
+    infer_job(flags, config, infer_from, folder, NewData(new_edges, new_nodes))
 
 
 @shardwalk.command("eval")

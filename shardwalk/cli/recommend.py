@@ -14,24 +14,24 @@ from shardwalk import _native
 from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.data.sources import Inputs, inputs_of
 from shardwalk.durable import sync_file, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import Progress, log
 from shardwalk.formats.embeddings import Vectors, read_manifest, read_vectors, vector_pieces
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.machine import allowed_cores
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.approximate import Index
 from shardwalk.serving.ranking import top_k
 from shardwalk.training.infer import output_folder
 from shardwalk.units import plural
 
 # Below either, an exact search takes a minute or so at most, or an index saves little.
-_MOST_EXACT_PRODUCTS = 2 * 10**12
-_MOST_EXACT_ITEMS = 100_000
+_MAX_EXACT_PRODUCTS = 2 * 10**12
+_MAX_EXACT_ITEMS = 100_000
 _LINES_AT_ONCE = 1 << 17
 
 
@@ -42,7 +42,7 @@ class Recommended(msgspec.Struct, frozen=True):
     """The share of the exact lists that an approximate search found, on a sample."""
 
 
-class _Met:
+class _SeenItems:
     """The items that sources have an edge to, whether or not that edge was held out."""
 
     def __init__(
@@ -64,19 +64,19 @@ class _Met:
             for known, source in edges.items()
             if {known, known.reversed} & {*self._relations}
         }
-        self._graph = Graph.load(
+        self._graph = GraphClient.load(
             msgspec.structs.replace(config, min_count=1, meta_path=[]), Inputs(wanted)
         )
         self._sources, self._items = IdIndex(self._graph.ids_of(ends[0])), IdIndex(items)
         self._places = self._items.positions_of(self._graph.ids_of(ends[1]))
         self._alike = ends[0] == ends[1]
 
-    def by(self, sources: Ids) -> Lists:
+    def by(self, sources: Ids) -> Csr:
         rows = self._sources.positions_of(sources)
-        met = Lists.of_sizes(np.zeros(len(rows), np.int64), np.empty(0, np.uint32))
+        met = Csr.of_sizes(np.zeros(len(rows), np.int64), np.empty(0, np.uint32))
         for relation in self._relations:
             lists = self._graph.lists_of(relation, rows)
-            met = met.with_pairs(lists.owners, self._places[lists.members])
+            met = met.with_pairs(lists.rows, self._places[lists.indices])
         return (
             met.with_pairs(np.arange(len(rows)), self._items.positions_of(sources))
             if self._alike
@@ -97,12 +97,12 @@ def recommend(
     total = read_manifest(folder).nodes.get(relation.source, 0)
     if approximate is None:
         approximate = (
-            len(items.ids) > _MOST_EXACT_ITEMS and total * items.values.size > _MOST_EXACT_PRODUCTS
+            len(items.ids) > _MAX_EXACT_ITEMS and total * items.values.size > _MAX_EXACT_PRODUCTS
         )
         if approximate and importlib.util.find_spec("faiss") is None:
             log.info("This exact search will be slow. `pip install faiss-cpu` would shorten it.")
             approximate = False
-    met, done, recall = _Met(config, relation, seen, items.ids), 0, None
+    met, done, recall = _SeenItems(config, relation, seen, items.ids), 0, None
     with Pool(config.threads or allowed_cores()) as pool, _replacing(output) as file:
         index = Index(items.values, k, pool) if approximate else None
         progress = Progress("Ranking")
@@ -164,7 +164,7 @@ def _replacing(output: Path) -> Iterator[BinaryIO]:
 
 def _in_batches(pieces: Iterator[Vectors], size: int) -> Iterator[Vectors]:
     for piece in pieces:
-        for span in spans(0, len(piece.ids), size):
+        for span in chunks(0, len(piece.ids), size):
             yield Vectors(
                 piece.node_type,
                 piece.ids.slice(span.start, span.stop),

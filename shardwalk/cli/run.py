@@ -28,14 +28,14 @@ from shardwalk.report.names import read_names
 from shardwalk.result import RunResult
 from shardwalk.training.infer import output_folder
 from shardwalk.training.locate import locate_checkpoint
-from shardwalk.training.new_data import News
-from shardwalk.training.session import Seat
+from shardwalk.training.new_data import NewData
+from shardwalk.training.session import WorkerOptions
 from shardwalk.training.worker import train_alone, train_on_cluster
 from shardwalk.units import duration_text
 
 
 @dataclass(frozen=True)
-class Shape:
+class RoleCounts:
     """The counts of roles that the user asked for."""
 
     graph_servers: int | None = None
@@ -67,7 +67,7 @@ def launched(config: Config, run: Callable[[], RunResult]) -> RunResult:
     return result
 
 
-def run_job(flags: Flags, shape: Shape) -> RunResult:
+def run_job(flags: Flags, shape: RoleCounts) -> RunResult:
     config = flags.config()
     if flags.names_a_cluster:
         if shape.graph_servers or shape.param_servers:
@@ -80,7 +80,7 @@ def run_job(flags: Flags, shape: Shape) -> RunResult:
         return launched(
             config, partial(_run_on_standing_cluster, flags, config, shape.workers or 1)
         )
-    if shape != Shape():
+    if shape != RoleCounts():
         return launched(config, partial(_run_on_new_cluster, flags, config, shape))
     if DEFAULT_LIST.exists():
         log.info("Running in one process. To use %s, pass it as --ip_config.", DEFAULT_LIST)
@@ -93,7 +93,7 @@ def run_alone(config: Config) -> RunResult:
 
 
 def infer_job(
-    flags: Flags, config: Config, source: Path | None, folder: str | None, news: News
+    flags: Flags, config: Config, source: Path | None, folder: str | None, news: NewData
 ) -> None:
     network = flags.network(config) if flags.names_a_cluster else None
     target = named_folder(folder) if folder else output_folder(config)
@@ -105,7 +105,7 @@ def infer_job(
         has_changed = any(
             job.inputs.get(name, ours) != ours for name, ours in visible_inputs(config).items()
         )
-        Finish(config, target, opener, always_scores=False, expects_news=bool(news) or has_changed)(
+        Finish(config, target, opener, always_scores=False, has_new_data=bool(news) or has_changed)(
             checkpoint
         )
     note_toy_data(config)
@@ -127,23 +127,23 @@ def roll_back_job(config: Config) -> None:
     )
 
 
-def _run_on_new_cluster(flags: Flags, config: Config, shape: Shape) -> RunResult:
+def _run_on_new_cluster(flags: Flags, config: Config, shape: RoleCounts) -> RunResult:
     from shardwalk.launch.local import run_here, run_team_here
-    from shardwalk.launch.spec import Description
+    from shardwalk.launch.spec import LaunchSpec
 
     workers = shape.workers or 1
-    if config.propagation == "full" and shape == Shape(workers=workers):
+    if config.propagation == "full" and shape == RoleCounts(workers=workers):
         return run_alone(config) if workers == 1 else run_team_here(flags, config, workers)
     param_servers = 1 if shape.param_servers is None else shape.param_servers
     if workers > 1 and not param_servers:
         raise second_worker("--param_servers 0", f"--workers is {workers}")
-    return run_here(flags, Description.of(config, shape.graph_servers or 1, param_servers, workers))
+    return run_here(flags, LaunchSpec.of(config, shape.graph_servers or 1, param_servers, workers))
 
 
 def _run_on_standing_cluster(flags: Flags, config: Config, workers: int) -> RunResult:
     from shardwalk.control import usages
     from shardwalk.launch.local import run_workers_here
-    from shardwalk.launch.spec import Description
+    from shardwalk.launch.spec import LaunchSpec
 
     network = flags.network(config)
     if workers > 1 and not network.cluster.of(Role.PARAMETERS):
@@ -151,7 +151,9 @@ def _run_on_standing_cluster(flags: Flags, config: Config, workers: int) -> RunR
     before = usages(network)
     if workers == 1:
         expected = max(1, len(network.cluster.of(Role.WORKER)))
-        train_on_cluster(config, network, Seat(expected_workers=expected, run=secrets.token_hex(8)))
+        train_on_cluster(
+            config, network, WorkerOptions(expected_workers=expected, run=secrets.token_hex(8))
+        )
     else:
-        run_workers_here(flags, Description.of_list(config, network.cluster, workers), network)
+        run_workers_here(flags, LaunchSpec.of_list(config, network.cluster, workers), network)
     return finish_on_cluster(config, network, before)

@@ -1,6 +1,5 @@
 """Finds a config file, applies `--set`, and checks the result."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -14,8 +13,9 @@ import yaml
 from msgspec.structs import replace
 
 from shardwalk.config import yaml_text
+from shardwalk.config.reading import SEPARATORS, check_reading
 from shardwalk.config.schema import Schema
-from shardwalk.config.settings import LATEST, SEPARATORS, Config
+from shardwalk.config.settings import LATEST, Config
 from shardwalk.config.yaml_text import Value
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import log
@@ -73,7 +73,7 @@ def make_config(
         config = _repaired(config, notices)
         _tell_once(place_of(""), notices)
     _check_freeze(config, Schema.of(config, place_of), place_of)
-    _check_reading(config, place_of)
+    check_reading(config, place_of)
     _check_scoring(config, place_of)
     _check_model(config, place_of)
 
@@ -229,31 +229,6 @@ def _check_scoring(config: Config, place_of: Callable[[str], str]) -> None:
         raise UserError(
             place_of("eval.etype"), cause, nearest_hint(scoring.etype, config.etype2files)
         )
-
-
-def _check_reading(config: Config, place_of: Callable[[str], str]) -> None:
-    try:
-        "".encode(codecs.lookup(config.encoding).name)
-    except (LookupError, UnicodeError):
-        cause = f"{excerpt(config.encoding)} is not a text encoding"
-        raise UserError(place_of("encoding"), cause, "Try utf-16, cp1252 or gb18030.") from None
-    for key in ("columns", "where"):
-        for name in getattr(config, key).keys() - config.etype2files.keys():
-            cause = f"{key} is set for {excerpt(name)}, which is not in etype2files"
-            hint = nearest_hint(name, config.etype2files)
-            raise UserError(place_of(f"{key}.{name}"), cause, hint)
-    lists = {f"columns.{name}": columns for name, columns in config.columns.items()}
-    if config.eval and config.eval.columns:
-        lists["eval.columns"] = config.eval.columns
-    for key, columns in lists.items():
-        if len(columns) not in (2, 3):
-            remedy = "Write [source, destination] or [source, destination, weight]."
-            raise UserError(place_of(key), f"{key} lists {len(columns)}", remedy)
-    for name, condition in config.where.items():
-        if not re.fullmatch(r"[^=]*[^=!<>\s]\s*=\s*[^=\s].*", condition):
-            cause = f"where.{name} is {excerpt(condition)}"
-            remedy = "Write column=value, such as event=click or 3=click."
-            raise UserError(place_of(f"where.{name}"), cause, remedy)
 
 
 def _apply(override: str, document: dict[str, Value]) -> str:

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardwalk.durable import writing_to
-from shardwalk.errors import JobError, Superseded
+from shardwalk.errors import JobError, StaleError
 from shardwalk.formats import checkpoint
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import JobSpec, Position, WorkerRecord
-from shardwalk.params.client import Parameters
+from shardwalk.params.client import ParameterClient
 
 _KEPT_OF_A_JOB = 2
 
 
-class Archive(contextlib.ExitStack):
+class CheckpointManager(contextlib.ExitStack):
     """Holds the task's lock until it is closed, so two runs cannot write over each other."""
 
-    def __init__(self, save_dir: str, spec: JobSpec, servers: Parameters) -> None:
+    def __init__(self, save_dir: str, spec: JobSpec, servers: ParameterClient) -> None:
         super().__init__()
         self.folder = Path(save_dir, spec.task)
         self._spec, self._servers = spec, servers
@@ -97,6 +97,6 @@ class Archive(contextlib.ExitStack):
         last_result = [one for one in earlier if one.finished][:1]
         keep = [one.name for one in ours[:_KEPT_OF_A_JOB] + last_result]
         # The checkpoint is whole, whatever has happened to a server since.
-        with contextlib.suppress(Superseded, JobError):
+        with contextlib.suppress(StaleError, JobError):
             self._servers.prune(generation, self._spec.task, keep)
         return manifest

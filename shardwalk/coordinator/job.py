@@ -6,39 +6,39 @@ import secrets
 import threading
 import time
 
-from shardwalk.coordinator.checkpoints import Archive
-from shardwalk.coordinator.leases import Board
-from shardwalk.coordinator.workers import Roster
-from shardwalk.errors import JobError, ShardwalkError, Superseded
+from shardwalk.coordinator.checkpoints import CheckpointManager
+from shardwalk.coordinator.leases import LeaseScheduler
+from shardwalk.coordinator.workers import WorkerRegistry
+from shardwalk.errors import JobError, ShardwalkError, StaleError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Manifest
-from shardwalk.formats.job import JobSpec, JobStatus, Position, Tally
-from shardwalk.params.client import Parameters
+from shardwalk.formats.job import JobSpec, JobStatus, Position, WorkerStats
+from shardwalk.params.client import ParameterClient
 from shardwalk.rpc.calls import Unreachable
 
 _WATCH_SECONDS = 0.5
-_MOST_NOTICES = _MOST_LOSSES = 400
+_MAX_NOTICES = _MAX_LOSSES = 400
 _TRAINING_SHARE = 0.95
 # A short job is also saved at each such share of its length, if that takes little of its time.
-_SAVE_EVERY_SHARE, _SAVES_APART, _LEAST_SECONDS_APART = 0.05, 20, 1.0
+_SAVE_EVERY_SHARE, _SAVES_APART, _MIN_SECONDS_APART = 0.05, 20, 1.0
 _GUESSED_SAVE_SPEED = 300e6
 
 
-class Keeper:
+class Job:
     """Its fields are guarded by `changed`. Its own thread does all the slow work, unlocked."""
 
     def __init__(
-        self, spec: JobSpec, save_dir: str, servers: Parameters, changed: threading.Condition
+        self, spec: JobSpec, save_dir: str, servers: ParameterClient, changed: threading.Condition
     ) -> None:
-        self.spec, self.archive = spec, Archive(save_dir, spec, servers)
+        self.spec, self.archive = spec, CheckpointManager(save_dir, spec, servers)
         self._servers, self._changed = servers, changed
         self.job_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
         self.opened = time.monotonic()
         self.run = ""
         self.expected_workers = 1
-        self.roster = Roster()
+        self.roster = WorkerRegistry()
         self.generation = ""
-        self.board: Board | None = None
+        self.board: LeaseScheduler | None = None
         self.restore_from: Manifest | None = None
         self.result: Manifest | None = None
         self.failure: ShardwalkError | None = None
@@ -56,7 +56,7 @@ class Keeper:
     def say(self, notice: str) -> None:
         """Logs here, and on every worker."""
         log.info("%s", notice)
-        if len(self._notices) < _MOST_NOTICES:
+        if len(self._notices) < _MAX_NOTICES:
             self._notices.append(notice)
 
     def status(self) -> JobStatus:
@@ -72,14 +72,14 @@ class Keeper:
             notices=self._notices,
         )
 
-    def hear(self, worker: str, tally: Tally) -> None:
+    def hear(self, worker: str, tally: WorkerStats) -> None:
         roster = self.roster
         roster.hear(worker, tally, time.monotonic())
         if self.board and roster.loss is not None and math.isfinite(roster.loss):
             losses = self.board.position.losses
-            if not losses or roster.pairs - losses[-1][0] > roster.pairs / _MOST_LOSSES:
+            if not losses or roster.pairs - losses[-1][0] > roster.pairs / _MAX_LOSSES:
                 losses.append((roster.pairs, roster.loss))
-            if len(losses) > _MOST_LOSSES:
+            if len(losses) > _MAX_LOSSES:
                 del losses[1::2]
 
     def drop(self, worker: str) -> None:
@@ -88,7 +88,7 @@ class Keeper:
             self.board.release(worker)
         self._changed.notify_all()
 
-    def keep_time(self, board: Board) -> None:
+    def enforce_time_limit(self, board: LeaseScheduler) -> None:
         """After each lease, keeps the job within its time limit."""
         now, at, limit = time.monotonic(), board.position, self.spec.max_seconds
         if at.count or not limit:
@@ -128,13 +128,13 @@ class Keeper:
         while not self._ending:
             try:
                 return self._watch(self._build())
-            except Superseded as loss:
+            except StaleError as loss:
                 with self._changed:
                     self.board = None
                     self.say(f"Going back to the last checkpoint, because of {loss}.")
         return None
 
-    def _build(self) -> Board:
+    def _build(self) -> LeaseScheduler:
         manifest = self.archive.resumable(self.say)
         generation = secrets.token_hex(8)
         self._servers.open_tables(generation, self.spec.layout)
@@ -144,7 +144,9 @@ class Keeper:
                 self.job_id = manifest.job_id
                 self.roster.records = copy.deepcopy(manifest.workers) | self.roster.records
             self.generation, self.restore_from = generation, manifest
-            self.board = Board(self.spec.plan, position, is_timed=self.spec.max_seconds is not None)
+            self.board = LeaseScheduler(
+                self.spec.plan, position, is_timed=self.spec.max_seconds is not None
+            )
             self._last_boundary = None
             self._changed.notify_all()
             return self.board
@@ -159,7 +161,7 @@ class Keeper:
                     return newest
         return None
 
-    def _watch(self, board: Board) -> Manifest | None:
+    def _watch(self, board: LeaseScheduler) -> Manifest | None:
         saved_share, saved_at = board.share_kept, time.monotonic()
         while True:
             with self._changed:
@@ -193,5 +195,5 @@ class Keeper:
             self._servers.confirm(self.generation)
 
     def _is_due(self, seconds: float, share_gained: float) -> bool:
-        cheap = seconds >= max(_LEAST_SECONDS_APART, _SAVES_APART * self._save_cost)
+        cheap = seconds >= max(_MIN_SECONDS_APART, _SAVES_APART * self._save_cost)
         return seconds >= self.spec.save_seconds or (cheap and share_gained >= _SAVE_EVERY_SHARE)

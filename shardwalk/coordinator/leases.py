@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardwalk.errors import Superseded
+from shardwalk.errors import StaleError
 from shardwalk.formats.job import MAX_UNITS, Plan, Position
 from shardwalk.rpc import params_pb2 as pb
 
@@ -13,7 +13,7 @@ _EPISODES_IN_A_LIMIT = 10
 
 
 @dataclass
-class Held:
+class ActiveLease:
     kind: pb.Lease.Kind
     number: int
     request: int
@@ -28,7 +28,7 @@ def units_for(plan: Plan, workers: int, speeds: Sequence[float]) -> int:
     return min(MAX_UNITS, max(plan.least_units, workers * (2 if uneven else 1)))
 
 
-class Board:
+class LeaseScheduler:
     """One generation of a job: set-up, then episodes, each with its units and perhaps a review."""
 
     def __init__(self, plan: Plan, position: Position, is_timed: bool = False) -> None:
@@ -38,8 +38,8 @@ class Board:
         )
         self._affordable: int | None = None
         self.is_set_up = False
-        self.held: dict[str, Held] = {}
-        self.oldest_holder = 0
+        self.held: dict[str, ActiveLease] = {}
+        self.min_valid_token = 0
         self._last_number = 0
 
     @property
@@ -79,7 +79,7 @@ class Board:
     def episode_size(self, first: int) -> int:
         return max(0, min(self._episode_size, self.total - first))
 
-    def lease(self, worker: str, request: int, units: int) -> Held | None:
+    def lease(self, worker: str, request: int, units: int) -> ActiveLease | None:
         """`units` is how to cut the next episode, if this starts one. With 0, training waits."""
         if (held := self.held.get(worker)) and held.request == request:
             return held
@@ -124,21 +124,21 @@ class Board:
             if len(at.units_done) < at.units:
                 return
         # Whoever still works under an older number has been given up for lost.
-        self.oldest_holder = self._last_number + 1
+        self.min_valid_token = self._last_number + 1
         if held.kind == pb.Lease.REVIEW or (held.kind == pb.Lease.TRAIN and not self.plan.reviewed):
             at.first, at.count, at.units, at.units_done = at.first + at.count, 0, 0, set()
 
-    def holding(self, worker: str, lease: int) -> Held:
+    def holding(self, worker: str, lease: int) -> ActiveLease:
         held = self.held.get(worker)
         if held is None or held.number != lease:
-            raise Superseded("the lease has run out")
+            raise StaleError("the lease has run out")
         return held
 
     def release(self, worker: str) -> None:
         self.held.pop(worker, None)
 
-    def _grant(self, worker: str, kind: pb.Lease.Kind, request: int, unit: int = 0) -> Held:
-        self.held[worker] = Held(kind, self._next_number(), request, unit)
+    def _grant(self, worker: str, kind: pb.Lease.Kind, request: int, unit: int = 0) -> ActiveLease:
+        self.held[worker] = ActiveLease(kind, self._next_number(), request, unit)
         return self.held[worker]
 
     def _next_number(self) -> int:

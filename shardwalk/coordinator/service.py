@@ -5,11 +5,11 @@ import time
 
 import msgspec
 
-from shardwalk.coordinator.job import Keeper
-from shardwalk.coordinator.leases import Board, Held, units_for
-from shardwalk.errors import Failure, JobError, ShardwalkError, Superseded, UserError
-from shardwalk.formats.job import JobSpec, Tally, WarmStart
-from shardwalk.params.client import Parameters
+from shardwalk.coordinator.job import Job
+from shardwalk.coordinator.leases import ActiveLease, LeaseScheduler, units_for
+from shardwalk.errors import Failure, JobError, ShardwalkError, StaleError, UserError
+from shardwalk.formats.job import JobSpec, WarmStart, WorkerStats
+from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import require
 
@@ -25,10 +25,10 @@ _ASK_AGAIN = pb.JoinReply(outcome=pb.JoinReply.ASK_AGAIN)
 
 
 class CoordinatorService:
-    def __init__(self, save_dir: str, servers: Parameters) -> None:
+    def __init__(self, save_dir: str, servers: ParameterClient) -> None:
         self._save_dir, self._servers = save_dir, servers
         self._changed = threading.Condition()
-        self._job: Keeper | None = None
+        self._job: Job | None = None
         self._first_asked: dict[str, float] = {}
         self._completed: dict[str, int] = {}
 
@@ -59,7 +59,7 @@ class CoordinatorService:
                 job.end(save=True)
             if job is not None and job.thread.is_alive():
                 return _ASK_AGAIN
-            self._job = job = Keeper(spec, self._save_dir, self._servers, self._changed)
+            self._job = job = Job(spec, self._save_dir, self._servers, self._changed)
             self._first_asked.clear()
             self._completed.clear()
             job.thread.start()
@@ -98,7 +98,7 @@ class CoordinatorService:
                     return pb.ClaimReply(granted=False)
 
     def complete(self, request: pb.CompleteRequest) -> pb.Empty:
-        tally = msgspec.json.decode(request.tally, type=Tally)
+        tally = msgspec.json.decode(request.tally, type=WorkerStats)
         warm_start = request.warm_start and msgspec.json.decode(request.warm_start, type=WarmStart)
         with self._changed:
             job = self._job_of(request.worker)
@@ -109,14 +109,14 @@ class CoordinatorService:
                 board.complete(request.worker, request.lease, request.total, request.notes)
                 board.position.warm_start = warm_start or board.position.warm_start
                 self._completed[request.worker] = receipt
-                job.keep_time(board)
+                job.enforce_time_limit(board)
                 if request.notice:
                     job.say(request.notice[:1000])
                 self._changed.notify_all()
         return pb.Empty()
 
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.JobStatus:
-        tally = msgspec.json.decode(request.tally, type=Tally)
+        tally = msgspec.json.decode(request.tally, type=WorkerStats)
         failure = request.failure and msgspec.json.decode(request.failure, type=Failure)
         with self._changed:
             job = self._job_of(request.worker)
@@ -152,7 +152,7 @@ class CoordinatorService:
         if job is not None:
             job.thread.join(seconds)
 
-    def _current(self) -> Keeper | None:
+    def _current(self) -> Job | None:
         job = self._job
         for worker in job.roster.silent(time.monotonic()) if job else []:
             assert job is not None
@@ -164,23 +164,23 @@ class CoordinatorService:
             job.drop(worker)
         return job
 
-    def _job_of(self, worker: str) -> Keeper:
+    def _job_of(self, worker: str) -> Job:
         job = self._current()
         if job is None or worker not in job.roster.last_heard:
-            raise Superseded("this worker is not in the job")
+            raise StaleError("this worker is not in the job")
         if job.failure:
             raise job.failure.failure().error()
         if not (job.is_running or job.result):
-            raise Superseded("the job has been put away")
+            raise StaleError("the job has been put away")
         return job
 
-    def _board_of(self, worker: str, generation: str) -> Board:
+    def _board_of(self, worker: str, generation: str) -> LeaseScheduler:
         job = self._job_of(worker)
         if job.board is None or job.generation != generation:
-            raise Superseded("the tables have been rebuilt")
+            raise StaleError("the tables have been rebuilt")
         return job.board
 
-    def _admit(self, job: Keeper, request: pb.JoinRequest) -> pb.JoinReply:
+    def _admit(self, job: Job, request: pb.JoinRequest) -> pb.JoinReply:
         wanted = request.worker_id if request.HasField("worker_id") else None
         now = time.monotonic()
         worker_id = job.roster.admit(request.worker, wanted, request.host, request.threads, now)
@@ -189,9 +189,7 @@ class CoordinatorService:
         self._changed.notify_all()
         return pb.JoinReply(outcome=pb.JoinReply.JOINED, worker_id=worker_id)
 
-    def _settle_rivals(
-        self, job: Keeper, request: pb.JoinRequest, spec: JobSpec, same: bool
-    ) -> bool:
+    def _settle_rivals(self, job: Job, request: pb.JoinRequest, spec: JobSpec, same: bool) -> bool:
         """Refuses a worker that clashes with a live one. False while that one may yet be dead."""
         rivals, error = _clash(job, request, spec, same)
         rivals = [rival for rival in rivals if rival != request.worker]
@@ -212,7 +210,7 @@ class CoordinatorService:
 
 
 def _clash(
-    job: Keeper, request: pb.JoinRequest, spec: JobSpec, same: bool
+    job: Job, request: pb.JoinRequest, spec: JobSpec, same: bool
 ) -> tuple[list[str], ShardwalkError]:
     """The workers that cannot share the job with this one, and what to say if they are alive."""
     everyone, place = list(job.roster.last_heard), f"job {job.job_id}"
@@ -230,7 +228,7 @@ def _clash(
     return twins, UserError(place, cause, "Give each worker its own --worker_id, or leave it out.")
 
 
-def _units(job: Keeper) -> int:
+def _units(job: Job) -> int:
     alive = len(job.roster.last_heard)
     gathering = time.monotonic() - job.opened < _GATHER_SECONDS
     if gathering and len(job.roster.records) < job.expected_workers:
@@ -238,14 +236,14 @@ def _units(job: Keeper) -> int:
     return units_for(job.spec.plan, alive, job.roster.speeds)
 
 
-def _describe(job: Keeper, board: Board, held: Held) -> pb.Lease:
+def _describe(job: Job, board: LeaseScheduler, held: ActiveLease) -> pb.Lease:
     at = board.position
     restoring = held.kind == pb.Lease.SET_UP and job.restore_from
     return pb.Lease(
         kind=held.kind,
         generation=job.generation,
         number=held.number,
-        oldest_holder=board.oldest_holder,
+        min_valid_token=board.min_valid_token,
         first=at.first,
         count=at.count,
         total=board.total,

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from shardwalk.formats.job import Tally, WorkerRecord
+from shardwalk.formats.job import WorkerRecord, WorkerStats
 
 HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 15.0
@@ -11,7 +11,7 @@ _SETTLED_SECONDS = 1.0
 _LOSS_SAMPLES = 2000
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self) -> None:
         self.records: dict[str, WorkerRecord] = {}
         """Of every process that has ever worked on the job."""
@@ -44,12 +44,12 @@ class Roster:
         if worker not in self.last_heard:
             if worker_id is None:
                 worker_id = next(number for number in count() if not self.with_id(number))
-            tally = self.records[worker].tally if worker in self.records else Tally()
+            tally = self.records[worker].tally if worker in self.records else WorkerStats()
             self.records[worker] = WorkerRecord(worker_id, host, threads, tally)
         self.last_heard[worker] = now
         return self.records[worker].worker_id
 
-    def hear(self, worker: str, tally: Tally, now: float) -> None:
+    def hear(self, worker: str, tally: WorkerStats, now: float) -> None:
         self.last_heard[worker] = now
         self.heartbeats += 1
         if tally.pairs >= self.records[worker].tally.pairs:

@@ -29,7 +29,7 @@ class Totals:
     """The first of the bad rows, each with its piece's number."""
 
 
-class Tally:
+class BadRowCounter:
     """Pieces are parsed in any order, on any thread. Whichever ends last reports."""
 
     def __init__(self, max_bad_lines: int, report: Callable[[Totals], None]) -> None:

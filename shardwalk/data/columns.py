@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwalk.config.settings import Separator
+from shardwalk.config.reading import Separator
 from shardwalk.errors import UserError, excerpt, nearest_hint
 
 SOURCE_NAMES = {"source", "src", "from", "head", "start", "follower"}
@@ -25,7 +25,7 @@ _FLOAT_ID = re.compile(r"-?\d+\.0|-?\d\.\d+[eE]\+\d\d")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """What the config says of one input."""
 
     key: str
@@ -109,7 +109,7 @@ def is_id_name(name: str) -> bool:
     return bool(re.search(r"(?i:(^|[_ .])id)$|[a-z]I[dD]$", name))
 
 
-def choose_columns(head: Head, wanted: Wanted, place: str) -> Columns:
+def choose_columns(head: Head, wanted: ColumnSpec, place: str) -> Columns:
     if wanted.is_nodes:
         return _node_columns(head, wanted)
     where = wanted.where and (_find(head, wanted.where[0], "where", place), wanted.where[1])
@@ -136,7 +136,7 @@ def choose_columns(head: Head, wanted: Wanted, place: str) -> Columns:
     )
 
 
-def _node_columns(head: Head, wanted: Wanted) -> Columns:
+def _node_columns(head: Head, wanted: ColumnSpec) -> Columns:
     """A node file is read as edges from each id to itself, where the type is the wanted one."""
     type_is_second = wanted.types[0] in set(head.values(1)) - set(head.values(0))
     named = (at for at, name in enumerate(head.names) if stem(name) in _TYPE_NAMES)
@@ -165,7 +165,9 @@ def _find(head: Head, column: str, key: str, place: str) -> int:
     raise UserError(place, cause, remedy)
 
 
-def _guess(head: Head, wanted: Wanted, free: list[int], place: str) -> tuple[list[int], list[str]]:
+def _guess(
+    head: Head, wanted: ColumnSpec, free: list[int], place: str
+) -> tuple[list[int], list[str]]:
     def unclear(cause: str) -> UserError:
         remedy = f"Choose them with `{wanted.key}: [source, destination]`, by name or position."
         return UserError(place, f"{cause}, so it is not clear which columns hold the edges", remedy)

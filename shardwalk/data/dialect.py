@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
 from shardwalk._native import first_rows
-from shardwalk.config.settings import SEPARATORS, Separator
+from shardwalk.config.reading import SEPARATORS, Separator
 from shardwalk.data import columns
-from shardwalk.data.columns import Head, Wanted, folded, is_id_name, is_number, stem
+from shardwalk.data.columns import ColumnSpec, Head, folded, is_id_name, is_number, stem
 from shardwalk.errors import UserError
 
 _SAMPLE_ROWS = 100
-_MOST_TITLES = 30
+_MAX_TITLES = 30
 _USUAL_NAMES = {
     *columns.SOURCE_NAMES,
     *columns.DESTINATION_NAMES,
@@ -28,7 +28,7 @@ Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextDialect:
     separator: Separator
     head: Head
     skip: int
@@ -46,11 +46,11 @@ class Layout:
 def find_layout(
     text: str,
     place: str,
-    wanted: Wanted,
+    wanted: ColumnSpec,
     separator: Separator | None,
     header: bool | None,
     lead: Head | None,
-) -> Layout:
+) -> TextDialect:
     """`lead` is of another part of the same input. No rows in the result means none in `text`."""
     separator = separator or _find_separator(text, lead.separator if lead else None, place)
     found = first_rows(text, SEPARATORS[separator], _SAMPLE_ROWS)
@@ -62,17 +62,19 @@ def find_layout(
     if header is not False:
         at, is_guess = _find_header(rows, wanted, lead.names if lead else (), width)
     if header and at is None and rows:
-        at = next((i for i, row in enumerate(rows[:_MOST_TITLES]) if len(row[1]) >= width), 0)
+        at = next((i for i, row in enumerate(rows[:_MAX_TITLES]) if len(row[1]) >= width), 0)
     if at is None:
         if wanted.columns:
             # The last columns may be empty in most rows, and still be columns.
             width = _usual_width(found)
-        return Layout(separator, Head((), [fields for _, fields in rows], width, separator), skip)
+        return TextDialect(
+            separator, Head((), [fields for _, fields in rows], width, separator), skip
+        )
     line, names = rows[at]
     below = [fields for _, fields in rows[at + 1 :]]
     head = Head(names, [row for row in below if row != names] or below, len(names), separator)
     skip = line + 1 + sum(name.count("\n") for name in names)
-    return Layout(separator, head, skip, line + 1, is_guess and not header)
+    return TextDialect(separator, head, skip, line + 1, is_guess and not header)
 
 
 def _find_separator(text: str, likely: Separator | None, place: str) -> Separator:
@@ -133,11 +135,11 @@ def _leading_comments(rows: list[Row], width: int) -> list[Row]:
 
 
 def _find_header(
-    rows: list[Row], wanted: Wanted, known_names: Sequence[str], width: int
+    rows: list[Row], wanted: ColumnSpec, known_names: Sequence[str], width: int
 ) -> tuple[int | None, bool]:
     """The row, and whether it is a guess. Only titles may stand above a header."""
     guess, after_data = None, False
-    for at, (line, fields) in enumerate(rows[:_MOST_TITLES]):
+    for at, (line, fields) in enumerate(rows[:_MAX_TITLES]):
         # Rows that could be data are titles only if an empty line sets the header apart.
         if after_data and line == rows[at - 1][0] + 1:
             continue
@@ -159,7 +161,7 @@ def _find_header(
     return guess, guess is not None
 
 
-def _has_known_names(fields: list[str], wanted: Wanted) -> bool:
+def _has_known_names(fields: list[str], wanted: ColumnSpec) -> bool:
     if wanted.names and set(wanted.names) <= set(map(folded, fields)):
         return True
     # A type's name of a letter or two is as likely to be an id.

@@ -20,11 +20,11 @@ Rule = Callable[[EdgeBatch], NDArray[np.bool_]]
 """Which of a batch's edges are held out."""
 # The same pairs are held out whatever a job's seed, so that jobs can be compared.
 _SEED = 0
-_MOST_TIMES = 1 << 20
+_MAX_TIMES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Divided:
+class FilteredSource:
     whole: "EdgeSource"
     rule: Rule
     keeps_held: bool
@@ -68,7 +68,7 @@ def latest(share: float, source: "EdgeSource", pool: Pool) -> Rule:
     for piece in pool.stream(times_of, source.batches()):
         pieces.append(piece[:, piece[0] <= sampled])
         count += pieces[-1].shape[1]
-        while count > _MOST_TIMES and sampled > 1e-9:
+        while count > _MAX_TIMES and sampled > 1e-9:
             sampled /= 2
             pieces = [one[:, one[0] <= sampled] for one in pieces]
             count = sum(one.shape[1] for one in pieces)

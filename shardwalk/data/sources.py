@@ -12,7 +12,7 @@ from shardwalk._native import EdgeBatch, NodeBatch
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.data import holdout
-from shardwalk.data.columns import Wanted
+from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import list_files, version_digest
 from shardwalk.data.tables import TableEdges, TableNodes
 from shardwalk.errors import UserError
@@ -102,7 +102,7 @@ def held_out_source(config: Config, relation: Relation) -> EdgeSource:
     assert config.eval is not None
     if config.eval.test is None:
         whole = edge_source(config.etype2files[str(relation)], config, str(relation))
-        return holdout.Divided(whole, _hold_out_rule(config), keeps_held=True)
+        return holdout.FilteredSource(whole, _hold_out_rule(config), keeps_held=True)
     wanted = replace(wanted_of(config, str(relation)), key="eval.columns")
     if config.eval.columns:
         wanted = replace(wanted, columns=config.eval.columns, where=None)
@@ -118,7 +118,7 @@ def inputs_of(config: Config, whole: bool = False) -> Inputs:
     if config.eval and config.eval.hold_out and not whole:
         # Any relation's later edges would give the held-out ones away.
         for relation in edges if config.eval.time_column else [_scored(config)]:
-            edges[relation] = holdout.Divided(
+            edges[relation] = holdout.FilteredSource(
                 edges[relation], _hold_out_rule(config), keeps_held=False
             )
     nodes = config.ntype2files.items()
@@ -135,7 +135,7 @@ def feature_sources(config: Config) -> dict[NodeType, EdgeSource]:
 
 
 def feature_source(path: str, node_type: str, config: Config) -> EdgeSource:
-    wanted = Wanted("ntype2files", (node_type, node_type), is_nodes=True, takes_features=True)
+    wanted = ColumnSpec("ntype2files", (node_type, node_type), is_nodes=True, takes_features=True)
     return TableEdges(path, wanted, config)
 
 
@@ -153,7 +153,7 @@ def plain_reading(encoding: str) -> Config:
 
 def two_columns(path: str, encoding: str, key: str, second: str) -> tuple[Ids, Ids]:
     """A file that gives each id something, such as a label or a name."""
-    wanted = Wanted(key, ("id", second), columns=("1", "2"))
+    wanted = ColumnSpec(key, ("id", second), columns=("1", "2"))
     ids, values = pairs_in(TableEdges(path, wanted, plain_reading(encoding)))
     if not len(ids):
         raise UserError(
@@ -162,13 +162,13 @@ def two_columns(path: str, encoding: str, key: str, second: str) -> tuple[Ids, I
     return ids, values
 
 
-def wanted_of(config: Config, name: str) -> Wanted:
+def wanted_of(config: Config, name: str) -> ColumnSpec:
     relation = Relation.parse(name)
     column, _, value = config.where.get(name, "").partition("=")
     where = (column.strip(), value.strip()) if column else None
     types = (relation.source, relation.destination)
     time = config.eval.time_column if config.eval else None
-    return Wanted("columns", types, config.columns.get(name, ()), where, time=time)
+    return ColumnSpec("columns", types, config.columns.get(name, ()), where, time=time)
 
 
 def _scored(config: Config) -> Relation:

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from shardwalk._native import EdgeBatch, NodeBatch
 from shardwalk.config.settings import Config
-from shardwalk.data.bad_rows import Parsed, Tally, Totals
-from shardwalk.data.columns import Columns, Head, Wanted, choose_columns, folded
+from shardwalk.data.bad_rows import BadRowCounter, Parsed, Totals
+from shardwalk.data.columns import Columns, ColumnSpec, Head, choose_columns, folded
 from shardwalk.data.files import InputFile, list_files
 from shardwalk.data.text import TextTable
 from shardwalk.errors import UserError, excerpt
@@ -43,7 +43,7 @@ class _Lead:
 
 
 class TableEdges:
-    def __init__(self, path: str, wanted: Wanted, config: Config) -> None:
+    def __init__(self, path: str, wanted: ColumnSpec, config: Config) -> None:
         self._config, self._name = config, path
         self._files = [file for file in list_files(path) if file.size]
         if wanted.where:
@@ -71,7 +71,7 @@ class TableEdges:
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         if (lead := self._lead) is None:
             return
-        tally = Tally(self._config.max_bad_lines, self._report)
+        tally = BadRowCounter(self._config.max_bad_lines, self._report)
         for doubt in lead.doubts:
             self._say(WARNING, lead.file.path, f"{doubt}.")
         for file in self._files:
@@ -151,7 +151,7 @@ class TableNodes:
 
     def __init__(self, path: str, node_type: str, config: Config) -> None:
         self._type = node_type
-        wanted = Wanted("ntype2files", (node_type, node_type), is_nodes=True)
+        wanted = ColumnSpec("ntype2files", (node_type, node_type), is_nodes=True)
         self._rows = TableEdges(path, wanted, config)
         self.size = self._rows.size
 

@@ -9,17 +9,18 @@ from functools import partial
 from itertools import chain
 
 from shardwalk._native import LONGEST_ID, BadLine, EdgeBatch, TextFormat, count_lines
-from shardwalk.config.settings import SEPARATORS, Config
+from shardwalk.config.reading import SEPARATORS
+from shardwalk.config.settings import Config
 from shardwalk.data.bad_rows import Parsed
-from shardwalk.data.columns import TIME_REMEDY, Columns, Head, Wanted
-from shardwalk.data.dialect import Layout, find_layout
+from shardwalk.data.columns import TIME_REMEDY, Columns, ColumnSpec, Head
+from shardwalk.data.dialect import TextDialect, find_layout
 from shardwalk.data.files import InputFile
 from shardwalk.errors import UserError, excerpt
 
 BLOCK_CHARACTERS = 1 << 19
 MAX_LINE_CHARACTERS = 1 << 20
 _ANY_WIDTH = 1 << 32
-_MOST_QUOTED_LINES = 1000
+_MAX_QUOTED_LINES = 1000
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,13 @@ class _Block:
 class TextTable:
     """One reading of a file, which starts by finding its layout."""
 
-    def __init__(self, file: InputFile, wanted: Wanted, config: Config, lead: Head | None) -> None:
+    def __init__(
+        self, file: InputFile, wanted: ColumnSpec, config: Config, lead: Head | None
+    ) -> None:
         self.file, self._wanted, self._config = file, wanted, config
         self._blocks = self._read()
         self._first: list[_Block] = []
-        self.layout = Layout("tab", Head((), [], 2), 0)
+        self.layout = TextDialect("tab", Head((), [], 2), 0)
         self.head = self.layout.head
         self.doubts: list[str] = []
         self._find_layout(lead)
@@ -120,7 +123,7 @@ class TextTable:
             pieces.append(rest)
             quotes, added = quotes + rest.count('"'), added + len(rest)
             # After an odd number of quotes, the line end may lie inside a field.
-            if quotes % 2 == 0 or len(pieces) > _MOST_QUOTED_LINES or added > MAX_LINE_CHARACTERS:
+            if quotes % 2 == 0 or len(pieces) > _MAX_QUOTED_LINES or added > MAX_LINE_CHARACTERS:
                 break
         return "".join(pieces)
 

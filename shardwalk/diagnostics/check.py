@@ -14,9 +14,9 @@ from shardwalk.diagnostics.profile import DataProfile, profile_data
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.evaluation.queries import check_held_out
 from shardwalk.events import log
-from shardwalk.graph.client import Graph, check_graph_server
+from shardwalk.graph.client import GraphClient, check_graph_server
 from shardwalk.models.registry import require_trainable
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.worker import job_is_running
 
 _CONNECT_SECONDS = 3.0
@@ -49,7 +49,7 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     if not (flags.names_a_cluster or DEFAULT_LIST.exists()):
         return Checked(True, profile_data(config), []), []
 
-    network = dataclasses.replace(flags.network(config), patience=0)
+    network = dataclasses.replace(flags.network(config), retry_seconds=0)
     members = network.cluster.servers
     with ThreadPoolExecutor(64) as calls:
         outcomes = list(calls.map(lambda member: _try(member, config, network), members))
@@ -60,12 +60,12 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     ]
     if all(outcome is True for outcome in outcomes):
         # The servers have read the data, which may be far too large for this machine.
-        with Graph.connect(config, network, refresh=not job_is_running(network)) as graph:
+        with GraphClient.connect(config, network, refresh=not job_is_running(network)) as graph:
             log.info("The graph servers agree. They hold %s", graph.summary)
     return Checked(not problems, None, servers), problems
 
 
-def _try(member: Member, config: Config, network: Network) -> bool | ShardwalkError:
+def _try(member: Member, config: Config, network: ClusterConnector) -> bool | ShardwalkError:
     """Whether the server is ready, or what is wrong with it."""
     try:
         require_open_port(member)

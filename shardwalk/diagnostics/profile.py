@@ -18,7 +18,7 @@ from shardwalk.data.sources import inputs_of
 from shardwalk.errors import excerpt
 from shardwalk.evaluation.queries import load_held_out, scored_relation
 from shardwalk.events import log
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import Ids
 from shardwalk.training.infer import check_output
 from shardwalk.units import plural
@@ -30,7 +30,7 @@ _PLACEHOLDERS = ("null", "NULL", "None", "nan", "NaN", "NA", "N/A", "undefined",
 _FEW = 50
 
 
-class Degrees(msgspec.Struct, frozen=True):
+class DegreeStats(msgspec.Struct, frozen=True):
     """Of the nodes that have an edge at this end of the relation."""
 
     nodes: int
@@ -51,8 +51,8 @@ class RelationProfile(msgspec.Struct, frozen=True):
     weighted: bool
     duplicates: int
     self_loops: int
-    sources: Degrees
-    destinations: Degrees
+    sources: DegreeStats
+    destinations: DegreeStats
 
 
 class TypeProfile(msgspec.Struct, frozen=True):
@@ -97,7 +97,7 @@ def profile_data(config: Config) -> DataProfile:
     # One way only, so that each edge is seen as the files have it, and takes half the memory.
     one_way = msgspec.structs.replace(config, symmetry=False, meta_path=[])
     with _warnings() as mistakes:
-        graph = Graph.load(one_way, inputs_of(config))
+        graph = GraphClient.load(one_way, inputs_of(config))
     check_output(config, graph)
     ids = {rows.name: graph.all_ids(rows.rows) for rows in graph.summary.types}
     relations, ends = {}, {}
@@ -149,13 +149,13 @@ def _warnings() -> Iterator[list[str]]:
     log.removeFilter(keep)
 
 
-def _count(graph: Graph, relation: Relation) -> tuple[Counts, Counts, int, int]:
+def _count(graph: GraphClient, relation: Relation) -> tuple[Counts, Counts, int, int]:
     """The sources' degrees, the destinations', and the numbers of duplicates and self-loops."""
     out = np.zeros(graph.summary.type(relation.source).count, np.int64)
     into = np.zeros(graph.summary.type(relation.destination).count, np.int64)
     duplicates = loops = 0
     for first, lists in graph.list_pieces(relation):
-        owners, members = lists.owners + first, lists.members
+        owners, members = lists.rows + first, lists.indices
         out[first : first + len(lists)] = lists.sizes
         np.add.at(into, members, 1)
         # Each list is sorted.
@@ -165,12 +165,14 @@ def _count(graph: Graph, relation: Relation) -> tuple[Counts, Counts, int, int]:
     return out, into, duplicates, loops
 
 
-def _degrees(counts: Counts, ids: Ids) -> Degrees:
+def _degrees(counts: Counts, ids: Ids) -> DegreeStats:
     linked = counts[counts > 0]
     if not len(linked):
-        return Degrees(0, 0, 0, 0, "")
+        return DegreeStats(0, 0, 0, 0, "")
     median, largest = float(np.median(linked)), int(counts.argmax())
-    return Degrees(len(linked), median, float(linked.mean()), int(linked.max()), ids.at(largest))
+    return DegreeStats(
+        len(linked), median, float(linked.mean()), int(linked.max()), ids.at(largest)
+    )
 
 
 def _odd_degrees(relation: Relation, found: RelationProfile) -> Iterator[str]:
@@ -226,7 +228,7 @@ def _unshared_nodes(ends: dict[tuple[Relation, NodeType, str], Counts]) -> Itera
 
 
 def _held_out(
-    config: Config, graph: Graph, ids: dict[NodeType, Ids], mistakes: list[str]
+    config: Config, graph: GraphClient, ids: dict[NodeType, Ids], mistakes: list[str]
 ) -> int | None:
     if not (config.eval and config.eval.has_edges):
         return None
@@ -236,7 +238,7 @@ def _held_out(
     mistakes += doubts
     lists = test.lists(relation)
     places = []
-    for node_type, rows in ((relation.source, lists.owners), (relation.destination, lists.members)):
+    for node_type, rows in ((relation.source, lists.rows), (relation.destination, lists.indices)):
         places.append(
             ids[node_type].positions_of(test.all_ids(test.summary.type(node_type).rows))[rows]
         )
@@ -249,7 +251,7 @@ def _held_out(
         held = np.unique(places[0].astype(np.uint64) << np.uint64(32) | places[1])
         seen = np.zeros(len(held), bool)
         for first, piece in graph.list_pieces(relation):
-            keys = (piece.owners + first).astype(np.uint64) << np.uint64(32) | piece.members
+            keys = (piece.rows + first).astype(np.uint64) << np.uint64(32) | piece.indices
             at = np.minimum(np.searchsorted(held, keys), len(held) - 1)
             seen[at[held[at] == keys]] = True
         if seen.any() and config.eval.test:
@@ -257,4 +259,4 @@ def _held_out(
                 f"the training edges hold {plural(int(seen.sum()), 'held-out edge')}. Training "
                 "edges are never ranked, so these count as misses."
             )
-    return len(lists.members)
+    return len(lists.indices)

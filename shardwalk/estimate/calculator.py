@@ -10,10 +10,11 @@ from shardwalk._native import NO_ROW
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.config.loading import find_config, load_config
 from shardwalk.config.schema import Schema
-from shardwalk.config.settings import Config, Model
+from shardwalk.config.settings import Config
+from shardwalk.config.training import Model
 from shardwalk.data.sources import inputs_of
 from shardwalk.errors import UserError, excerpt, nearest_hint
-from shardwalk.estimate.machines import Layout, listed_machines, smallest_layout
+from shardwalk.estimate.machines import Placement, listed_machines, smallest_layout
 from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
 from shardwalk.graph.admission import second_worker
 from shardwalk.graph.size_sample import survey, survey_features
@@ -26,7 +27,7 @@ from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 from shardwalk.sizing.limits import is_skip_gram
 from shardwalk.units import count_text
 
-_MOST_EDGES = 10**15
+_MAX_EDGES = 10**15
 _LONGEST_INTEGER_ID = 20
 
 
@@ -58,7 +59,7 @@ def estimate(
         basis += " This is before min_count, so the job will need less."
 
     job = footprint_of(config, graph, on)
-    layout = listed_machines(job, cluster) if cluster else Layout.on_one_machine(job)
+    layout = listed_machines(job, cluster) if cluster else Placement.on_one_machine(job)
     smallest = smallest_layout(job, memory) if memory else None
     if smallest and not (cluster or graph_servers or workers or param_servers is not None):
         layout = smallest
@@ -110,7 +111,7 @@ def _check_counts(conf: str | None, edges: int | None, nodes: int | None) -> Non
         missing = "--nodes" if edges else "--edges" if nodes else "the graph"
         remedy = "Pass --conf, or counts such as --edges 10B --nodes 20M --dim 64."
         raise UserError("estimate", f"{missing} is not given", remedy)
-    for flag, count, most in (("--edges", edges, _MOST_EDGES), ("--nodes", nodes, NO_ROW - 1)):
+    for flag, count, most in (("--edges", edges, _MAX_EDGES), ("--nodes", nodes, NO_ROW - 1)):
         if count and count > most:
             raise UserError(flag, f"the limit is {most:,}", "Check the count.")
     if edges and nodes and nodes > 2 * edges:
@@ -173,7 +174,9 @@ def _assumed(config: Config) -> tuple[GraphSize, str]:
     return graph, "Assumes 64-bit ids, types of equal size and no skew. Real data needs less."
 
 
-def _result(layout: Layout, basis: str, memory: int | None, smallest: Layout | None) -> Estimate:
+def _result(
+    layout: Placement, basis: str, memory: int | None, smallest: Placement | None
+) -> Estimate:
     job = layout.job
     on, graph = job.on, job.graph
     roles = {
@@ -207,5 +210,5 @@ def _result(layout: Layout, basis: str, memory: int | None, smallest: Layout | N
     )
 
 
-def _machines(layout: Layout) -> list[Machine]:
+def _machines(layout: Placement) -> list[Machine]:
     return [Machine(host, dict(roles), layout.peak(roles)) for host, roles in layout.hosts.items()]

@@ -20,17 +20,17 @@ _HERE = "this machine"
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     job: JobFootprint
     hosts: dict[str, Roles]
 
     @staticmethod
-    def on_one_machine(job: JobFootprint) -> "Layout":
+    def on_one_machine(job: JobFootprint) -> "Placement":
         on = job.on
         roles = Counter(
             graph_server=on.graph_servers, param_server=on.param_servers, worker=on.workers, infer=1
         )
-        return Layout(job, {_HERE: +roles})
+        return Placement(job, {_HERE: +roles})
 
     def peak(self, roles: Roles) -> int:
         return sum(count * getattr(self.job, role) for role, count in roles.items())
@@ -46,7 +46,7 @@ class Layout:
         )
 
 
-def listed_machines(job: JobFootprint, cluster: Cluster) -> Layout:
+def listed_machines(job: JobFootprint, cluster: Cluster) -> Placement:
     """Workers beyond those listed run where the job is started, and infer beside the first."""
     hosts: dict[str, Roles] = defaultdict(Counter)
     names: dict[object, str] = {}
@@ -57,10 +57,10 @@ def listed_machines(job: JobFootprint, cluster: Cluster) -> Layout:
     if (unlisted := job.on.workers - len(cluster.of(Role.WORKER))) > 0:
         hosts["where the job is started"]["worker"] += unlisted
     next(roles for roles in hosts.values() if roles["worker"])["infer"] += 1
-    return Layout(job, dict(hosts))
+    return Placement(job, dict(hosts))
 
 
-def smallest_layout(job: JobFootprint, memory: int) -> Layout | None:
+def smallest_layout(job: JobFootprint, memory: int) -> Placement | None:
     """None if some process is too large for a machine however the job is cut."""
     job = replace(job, on=replace(job.on, workers=1, one_machine=False))
     most = job.config.shard_num
@@ -80,7 +80,7 @@ def smallest_layout(job: JobFootprint, memory: int) -> Layout | None:
     return apart
 
 
-def _shared(job: JobFootprint, machines: int) -> Iterator[Layout]:
+def _shared(job: JobFootprint, machines: int) -> Iterator[Placement]:
     """The ways to put roles side by side on this many machines. The worker is on the last."""
     every, others = range(machines), range(machines - 1)
     last = range(machines - 1, machines)
@@ -91,7 +91,7 @@ def _shared(job: JobFootprint, machines: int) -> Iterator[Layout]:
 
 def _laid_out(
     job: JobFootprint, graph: range, parameters: range, worker: int | None = None
-) -> Layout:
+) -> Placement:
     """The ranges number machines. By default the worker has one of its own, after those."""
     worker = parameters.stop if worker is None else worker
     places = {
@@ -104,4 +104,4 @@ def _laid_out(
         f"HOST{number + 1}": Counter(role for role, numbers in places.items() if number in numbers)
         for number in range(worker + 1)
     }
-    return Layout(job.on_servers(len(graph), len(parameters)), hosts)
+    return Placement(job.on_servers(len(graph), len(parameters)), hosts)

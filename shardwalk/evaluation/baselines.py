@@ -6,20 +6,20 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation
-from shardwalk.csr import Lists
-from shardwalk.evaluation.queries import Questions
-from shardwalk.graph.client import Graph
-from shardwalk.parallel import Pool, spans
+from shardwalk.csr import Csr
+from shardwalk.evaluation.queries import HeldOutQueries
+from shardwalk.graph.client import GraphClient
+from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.ranking import looked_up, places_of, top_k
 
 # Item to item is slow on a dense graph, so it gets about a second's work, on some sources' edges.
-_MOST_EDGES = 4_000_000
-_MOST_STEPS = 400_000_000
-_LEAST_QUERIES = 100
+_MAX_EDGES = 4_000_000
+_MAX_STEPS = 400_000_000
+_MIN_QUERIES = 100
 
 
 def most_popular(
-    graph: Graph, relation: Relation, questions: Questions, k: int, pool: Pool
+    graph: GraphClient, relation: Relation, questions: HeldOutQueries, k: int, pool: Pool
 ) -> RowArray:
     strengths = graph.strengths(relation, incoming=True)
     # No list can reach further down than this.
@@ -31,35 +31,35 @@ def most_popular(
 
 
 def item_to_item(
-    graph: Graph, relation: Relation, questions: Questions, k: int, pool: Pool
+    graph: GraphClient, relation: Relation, questions: HeldOutQueries, k: int, pool: Pool
 ) -> tuple[NDArray[np.intp], RowArray]:
     """The questions that there was time for, and their lists."""
     edges = graph.summary.directions[graph.summary.direction_number(relation)].edges
     sources = graph.summary.type(relation.source).count
-    sampled = max(1, min(sources, sources * _MOST_EDGES // edges))
+    sampled = max(1, min(sources, sources * _MAX_EDGES // edges))
     crowd = graph.lists(relation, sampled)
-    crowd = Lists.of_pairs(crowd.owners, crowd.members, sampled)
-    users_of = Lists.of_pairs(crowd.members, crowd.owners, len(questions.items))
+    crowd = Csr.of_pairs(crowd.rows, crowd.indices, sampled)
+    users_of = Csr.of_pairs(crowd.indices, crowd.rows, len(questions.items))
 
     own = graph.lists_of(relation, questions.rows)
-    own = Lists.of_pairs(own.owners, own.members, len(own))
-    steps_by_item = np.bincount(crowd.members, crowd.sizes[crowd.owners], len(questions.items))
-    steps = np.bincount(own.owners, steps_by_item[own.members], len(own))
+    own = Csr.of_pairs(own.rows, own.indices, len(own))
+    steps_by_item = np.bincount(crowd.indices, crowd.sizes[crowd.rows], len(questions.items))
+    steps = np.bincount(own.rows, steps_by_item[own.indices], len(own))
     order = np.random.default_rng(0).permutation(len(own))
     asked = np.sort(
-        order[: max(_LEAST_QUERIES, int(np.searchsorted(np.cumsum(steps[order]), _MOST_STEPS)))]
+        order[: max(_MIN_QUERIES, int(np.searchsorted(np.cumsum(steps[order]), _MAX_STEPS)))]
     )
 
-    items_of, seen = Lists.join([crowd, own.take(asked)]), questions.seen.take(asked)
+    items_of, seen = Csr.join([crowd, own.take(asked)]), questions.seen.take(asked)
     best = np.empty((len(asked), k), np.uint32)
 
     def rank(span: range) -> None:
         lists = (items_of, users_of, seen.take(np.asarray(span)))
-        views = [(one.offsets, one.members) for one in lists]
+        views = [(one.offsets, one.indices) for one in lists]
         queries = sampled + np.asarray(span, np.uint32)
         _native.top_k_by_shared_users(
             queries, views[0], views[1], views[2], best[span.start : span.stop]
         )
 
-    pool.each(rank, spans(0, len(asked), 256))
+    pool.each(rank, chunks(0, len(asked), 256))
     return asked, best

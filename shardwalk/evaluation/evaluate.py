@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.settings import Config
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.errors import UserError
 from shardwalk.evaluation.baselines import item_to_item, most_popular
 from shardwalk.evaluation.labels import score_labels
-from shardwalk.evaluation.queries import Questions, scored_relation
+from shardwalk.evaluation.queries import HeldOutQueries, scored_relation
 from shardwalk.evaluation.scores import Baseline, DegreeGroup, EdgeScores, Scores
 from shardwalk.events import log
 from shardwalk.formats.embeddings import read_manifest, read_vectors, vectors_of
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.base import GraphOpener
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.ranking import hits_in, looked_up, places_of, score_lists, top_k
 
 _AUC_COMPARISONS = 400_000
@@ -47,12 +47,12 @@ def evaluate(config: Config, folder: Path, open_graph: GraphOpener, pool: Pool) 
     return Scores(edges, score_labels(config, folder) if config.eval.labels else None)
 
 
-def _score_edges(config: Config, folder: Path, graph: Graph, pool: Pool) -> EdgeScores:
+def _score_edges(config: Config, folder: Path, graph: GraphClient, pool: Pool) -> EdgeScores:
     """Ranks every destination for each held-out source. A node with no vector is a miss."""
     assert config.eval is not None
     relation, k = scored_relation(config), config.eval.k
     items = read_vectors(folder, relation.destination)
-    questions = Questions.of(config, graph, items.ids)
+    questions = HeldOutQueries.of(config, graph, items.ids)
     values, found = vectors_of(folder, relation.source, questions.ids)
     numbers = questions.items.positions_of(items.ids)
     places = places_of(numbers, len(questions.items))
@@ -90,14 +90,14 @@ def _score_edges(config: Config, folder: Path, graph: Graph, pool: Pool) -> Edge
             values[known], items.values, answers.renumbered(places).take(known), seen.take(known)
         ),
         queries_without_vector=len(best) - len(known),
-        items_without_vector=len(np.unique(answers.members[places[answers.members] == NO_ROW])),
+        items_without_vector=len(np.unique(answers.indices[places[answers.indices] == NO_ROW])),
         pairs_in_training=questions.pairs_in_training,
         baselines=baselines,
         by_degree=_by_degree(questions.degrees, ours, theirs),
     )
 
 
-def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Lists) -> NDArray[np.float64]:
+def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Csr) -> NDArray[np.float64]:
     """For each question, or NaN for one that was not asked."""
     recalls = np.full(len(answers), np.nan)
     recalls[asked] = hits_in(ranked, answers.take(asked)).sum(axis=1) / answers.sizes[asked]
@@ -128,17 +128,17 @@ def _by_degree(
     return groups
 
 
-def _link_auc(sources: Floats, items: Floats, answers: Lists, seen: Lists) -> float | None:
+def _link_auc(sources: Floats, items: Floats, answers: Csr, seen: Csr) -> float | None:
     """How often a held-out item outscores a random one that its source has no edge to."""
-    if not len(answers.members):
+    if not len(answers.indices):
         return None
     random = np.random.default_rng(0)
-    pairs = random.integers(len(answers.members), size=_AUC_COMPARISONS)
-    owners, rivals = answers.owners[pairs], random.integers(len(items), size=len(pairs))
+    pairs = random.integers(len(answers.indices), size=_AUC_COMPARISONS)
+    owners, rivals = answers.rows[pairs], random.integers(len(items), size=len(pairs))
     fair = ~(answers.holds(owners, rivals) | seen.holds(owners, rivals))
-    owners, rights, rivals = owners[fair], answers.members[pairs][fair], rivals[fair]
+    owners, rights, rivals = owners[fair], answers.indices[pairs][fair], rivals[fair]
     signs = 0.0
-    for span in spans(0, len(owners), (1 << 19) // items.shape[1]):
+    for span in chunks(0, len(owners), (1 << 19) // items.shape[1]):
         at = slice(span.start, span.stop)
         signs += np.sign(
             np.einsum("ij,ij->i", sources[owners[at]], items[rights[at]] - items[rivals[at]])

@@ -15,8 +15,8 @@ from shardwalk.formats.embeddings import vectors_of
 from shardwalk.ids import Ids
 from shardwalk.paths import missing_extra
 
-_MOST_LABELS = 1000
-_MOST_NODES = 50_000
+_MAX_LABELS = 1000
+_MAX_NODES = 50_000
 
 
 def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
@@ -26,7 +26,7 @@ def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
         raise missing_extra("eval.labels", "labels", "scikit-learn")
     ids, texts = two_columns(config.eval.labels, config.encoding, "eval.labels", "label")
     nodes, node_of_line = ids.distinct()
-    chosen = np.sort(np.random.default_rng(0).permutation(len(nodes))[:_MOST_NODES])
+    chosen = np.sort(np.random.default_rng(0).permutation(len(nodes))[:_MAX_NODES])
     lines = np.flatnonzero(np.isin(node_of_line, chosen))
     pairs = [
         (row, label.strip())
@@ -36,9 +36,9 @@ def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
         for label in text.split(",")
     ]
     names, columns = np.unique([label for _, label in pairs], return_inverse=True)
-    if not 2 <= len(names) <= _MOST_LABELS:
+    if not 2 <= len(names) <= _MAX_LABELS:
         cause = (
-            f"it has {len(names):,} different labels, and there must be from 2 to {_MOST_LABELS:,}"
+            f"it has {len(names):,} different labels, and there must be from 2 to {_MAX_LABELS:,}"
         )
         raise UserError(config.eval.labels, cause, "A line is an id, a tab and its label.")
     truth = np.zeros((len(chosen), len(names)), bool)

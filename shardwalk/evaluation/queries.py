@@ -10,12 +10,12 @@ from shardwalk._native import NO_ROW
 from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.data.sources import Inputs, held_out_source
 from shardwalk.errors import UserError
 from shardwalk.evaluation.labels import read_labels
 from shardwalk.events import log
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.units import plural
 
@@ -34,29 +34,29 @@ def scored_relation(config: Config) -> Relation:
     return Schema.of(config).relation(config.eval.etype if config.eval else "", "eval.etype")
 
 
-def load_held_out(config: Config) -> Graph:
+def load_held_out(config: Config) -> GraphClient:
     # A node that is rare in this file may well have a vector.
     one_way = msgspec.structs.replace(config, min_count=1, meta_path=[], symmetry=False)
     relation = scored_relation(config)
-    return Graph.load(one_way, Inputs({relation: held_out_source(config, relation)}))
+    return GraphClient.load(one_way, Inputs({relation: held_out_source(config, relation)}))
 
 
 @dataclass(frozen=True)
-class Questions:
+class HeldOutQueries:
     """Sources to rank for. Items are numbered as the graph has them, and then the others."""
 
     ids: Ids
     rows: RowArray
     """In the graph, or NO_ROW."""
     items: Ids
-    answers: Lists
-    seen: Lists
+    answers: Csr
+    seen: Csr
     """What must not be ranked: a source's own edges, and itself."""
     degrees: NDArray[np.int64]
     pairs_in_training: int
 
     @staticmethod
-    def of(config: Config, graph: Graph, more_items: Ids) -> "Questions":
+    def of(config: Config, graph: GraphClient, more_items: Ids) -> "HeldOutQueries":
         assert config.eval is not None
         relation, test = scored_relation(config), load_held_out(config)
         asking = np.flatnonzero(test.strengths(relation))
@@ -73,20 +73,18 @@ class Questions:
         items, places = Ids.join(
             [graph.ids_of(relation.destination), more_items, held_ids]
         ).distinct()
-        answers = Lists.of_pairs(held.owners, places[-len(held_ids) :][held.members], len(ids))
+        answers = Csr.of_pairs(held.rows, places[-len(held_ids) :][held.indices], len(ids))
 
         rows = graph.ids_of(relation.source).positions_of(ids)
         own = graph.lists_of(relation, rows)
-        own = Lists.of_pairs(own.owners, own.members, len(ids))
-        is_known = own.holds(answers.owners, answers.members)
+        own = Csr.of_pairs(own.rows, own.indices, len(ids))
+        is_known = own.holds(answers.rows, answers.indices)
         seen = own
         if relation.source == relation.destination:
             seen = own.with_pairs(np.arange(len(ids)), IdIndex(items).positions_of(ids))
         if config.eval.hold_out:
             # A pair that comes again after the cut is nothing to find.
-            answers = Lists.of_pairs(
-                answers.owners[~is_known], answers.members[~is_known], len(ids)
-            )
+            answers = Csr.of_pairs(answers.rows[~is_known], answers.indices[~is_known], len(ids))
         elif is_known.any():
             pairs = plural(int(is_known.sum()), "held-out edge")
             log.warning(
@@ -102,7 +100,7 @@ class Questions:
             raise UserError(
                 config.eval.test or "eval.hold_out", "none of its sources has a vector", remedy
             )
-        return Questions(
+        return HeldOutQueries(
             ids.take(kept),
             rows[kept],
             items,

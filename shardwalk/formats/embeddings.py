@@ -17,7 +17,7 @@ from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import OutputFormat
 from shardwalk.durable import sync_file, write_synced
-from shardwalk.errors import HeldBack, UserError
+from shardwalk.errors import GateFailed, UserError
 from shardwalk.formats import vector_files
 from shardwalk.formats.id_check import IdCheck
 from shardwalk.formats.publishing import UPLOAD_MARK, check_writable, names_in
@@ -103,7 +103,7 @@ def write_embeddings(
         for piece in (piece for piece in pieces if len(piece.ids)):
             if not np.isfinite(piece.values).all():
                 cause = f"some {piece.node_type} vectors are not finite, so nothing is published"
-                raise HeldBack("gate", cause, "Train again with a lower lr.")
+                raise GateFailed("gate", cause, "Train again with a lower lr.")
             form = "tsv" if piece.relation and manifest.format == "graph4rec" else manifest.format
             names = vector_files.file_names(form, piece.stem)
             if names[0] not in writers:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from shardwalk.config.settings import FOLDER_NAME, differences
+from shardwalk.config.keys import FOLDER_NAME
+from shardwalk.config.settings import differences
 from shardwalk.formats.summary import GraphSummary, TypeRows, digest
 from shardwalk.machine import Usage
 
@@ -28,7 +29,7 @@ def moments_of(table: str) -> tuple[str, str]:
     return f"{table}.mean", f"{table}.square"
 
 
-class Layout(msgspec.Struct, frozen=True):
+class TableLayout(msgspec.Struct, frozen=True):
     types: list[TypeRows]
     tables: list[TableSpec]
     seed: Annotated[int, Meta(ge=0)]
@@ -56,7 +57,7 @@ class JobSpec(msgspec.Struct, frozen=True):
     task: Annotated[str, Meta(pattern=FOLDER_NAME)]
     settings: dict[str, str]
     graph: GraphSummary
-    layout: Layout
+    layout: TableLayout
     plan: Plan
     save_seconds: Annotated[float, Meta(gt=0)]
     max_seconds: Annotated[float, Meta(gt=0)] | None = None
@@ -75,7 +76,7 @@ class JobSpec(msgspec.Struct, frozen=True):
         return differences(ours, theirs, where)
 
 
-class Turnover(msgspec.Struct, frozen=True):
+class NodeChanges(msgspec.Struct, frozen=True):
     """One type's nodes, against those that a warm start found."""
 
     kept: int
@@ -87,7 +88,7 @@ class Turnover(msgspec.Struct, frozen=True):
 
 class WarmStart(msgspec.Struct, frozen=True):
     source: str
-    types: dict[str, Turnover]
+    types: dict[str, NodeChanges]
 
 
 class Position(msgspec.Struct):
@@ -107,7 +108,7 @@ class Position(msgspec.Struct):
     """Pairs trained and the loss then, at up to a few hundred points."""
 
 
-class Tally(msgspec.Struct):
+class WorkerStats(msgspec.Struct):
     """One worker process's totals."""
 
     pairs: int = 0
@@ -124,7 +125,7 @@ class WorkerRecord(msgspec.Struct):
     worker_id: int
     host: str
     threads: int
-    tally: Tally
+    tally: WorkerStats
 
 
 class JobStatus(msgspec.Struct, frozen=True):

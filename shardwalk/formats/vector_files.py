@@ -12,7 +12,7 @@ from shardwalk import _native
 from shardwalk.arrays import Floats
 from shardwalk.config.settings import OutputFormat
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.paths import missing_extra
 
 Piece = tuple[Ids, Floats]
@@ -103,7 +103,7 @@ class _Text:
             ).data
 
         for text in self._pool.stream(
-            lines, spans(0, len(ids), _FLOATS_PER_TASK // values.shape[1])
+            lines, chunks(0, len(ids), _FLOATS_PER_TASK // values.shape[1])
         ):
             self._file.write(text)
 

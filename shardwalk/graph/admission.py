@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
-from shardwalk.errors import ShardwalkError, Superseded, UserError
+from shardwalk.errors import ShardwalkError, StaleError, UserError
 from shardwalk.graph.client import SERVICE
 from shardwalk.graph.service import ADMISSION_SECONDS
 from shardwalk.rpc import graph_pb2 as pb
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 
 def second_worker(place: object, detail: str) -> UserError:
@@ -27,12 +27,12 @@ def second_worker(place: object, detail: str) -> UserError:
 
 
 @contextlib.contextmanager
-def only_worker(network: "Network") -> Iterator[None]:
+def only_worker(network: "ClusterConnector") -> Iterator[None]:
     request = pb.AdmitRequest(worker=secrets.token_hex(8), host=socket.gethostname())
     done = threading.Event()
 
     def stay_admitted() -> None:
-        with contextlib.suppress(ShardwalkError, Superseded):
+        with contextlib.suppress(ShardwalkError, StaleError):
             while not request.leaving:
                 request.leaving = done.wait(ADMISSION_SECONDS / 6)
                 server.call("Admit", request)

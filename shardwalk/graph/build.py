@@ -15,8 +15,8 @@ from shardwalk.data.sources import Inputs
 from shardwalk.errors import UserError
 from shardwalk.events import Progress
 from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk.graph.ingest import READING_SHARE, Counts, End, Intake, Logged
-from shardwalk.graph.memory_guard import Room
+from shardwalk.graph.ingest import READING_SHARE, Counts, EdgeSpill, End, Ingest
+from shardwalk.graph.memory_guard import MemoryGuard
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.store import PackedLists, Store
 from shardwalk.ids import Ids
@@ -29,7 +29,7 @@ Allocator = Callable[[int, DTypeLike], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Placement:
+class ShardSpec:
     symmetry: bool
     shard_num: int
     server_id: int = 0
@@ -54,8 +54,8 @@ class _Numbered:
 
 def load(
     inputs: Inputs,
-    placement: Placement,
-    room: Room,
+    placement: ShardSpec,
+    room: MemoryGuard,
     pool: Pool,
     progress: Progress,
     zeros: Allocator = np.zeros,
@@ -64,7 +64,7 @@ def load(
     # glibc keeps freed memory up to twice the largest block that it has seen freed. Until it has
     # seen one like this, each block of a file faults its buffers in anew.
     np.empty(16 << 20, np.uint8)
-    with Intake(inputs, placement.symmetry, room, pool) as intake:
+    with Ingest(inputs, placement.symmetry, room, pool) as intake:
         intake.read(progress)
         if placement.min_count > 1:
             intake.leave_out_rare_nodes(placement.min_count)
@@ -77,9 +77,9 @@ def load(
 class _Packing:
     def __init__(
         self,
-        intake: Intake,
-        placement: Placement,
-        room: Room,
+        intake: Ingest,
+        placement: ShardSpec,
+        room: MemoryGuard,
         pool: Pool,
         progress: Progress,
         zeros: Allocator,
@@ -197,7 +197,7 @@ class _Packing:
             done = (self.packed_edges + share * counted.edges) / all_edges
             self.progress.update(READING_SHARE + (1 - READING_SHARE) * done, f"packing {direction}")
 
-        def scatter(task: tuple[Logged, range, bool]) -> range:
+        def scatter(task: tuple[EdgeSpill, range, bool]) -> range:
             logged, span, flipped = task
             rows = (source.row_of, destination.row_of)
             packer.scatter(logged.edges, span.start, len(span), flipped, *rows)

@@ -15,30 +15,30 @@ from shardwalk.arrays import MESSAGE_BYTES, Floats, RawWalks, RowArray, pack, un
 from shardwalk.cluster.ip_list import Member, Role
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config, differences
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.data.sources import Inputs
 from shardwalk.errors import Failure, JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.graph.loader import Holder, visible_inputs
+from shardwalk.graph.loader import ShardLoader, visible_inputs
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.routing import make_router
 from shardwalk.graph.service import GraphService, shared_settings
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import Direct, Endpoint
 from shardwalk.rpc.codecs import decode_numbers
 from shardwalk.rpc.host import Host
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Graph"]
 _RESTART = "Use the servers' config, or restart them with this one."
 
 
-class Graph:
+class GraphClient:
     def __init__(self, servers: Sequence[Endpoint], descriptions: list[pb.Description]) -> None:
         self.servers = servers
         self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
@@ -57,17 +57,17 @@ class Graph:
                 raise UserError(server, cause, "Every graph server must read the same edge files.")
 
     @staticmethod
-    def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "Graph":
+    def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "GraphClient":
         """With `trains`, there must be room for the model's tables too."""
-        holder = Holder(config, trains=trains)
+        holder = ShardLoader(config, trains=trains)
         holder.load(inputs)
         service = GraphService(holder, Host())
-        return Graph([Direct(service)], [service.describe(pb.DescribeRequest())])
+        return GraphClient([Direct(service)], [service.describe(pb.DescribeRequest())])
 
     @staticmethod
     def connect(
-        config: Config, network: "Network", refresh: bool, compare_files: bool = False
-    ) -> "Graph":
+        config: Config, network: "ClusterConnector", refresh: bool, compare_files: bool = False
+    ) -> "GraphClient":
         """Waits for the servers, and checks that they hold the graph that `config` describes.
 
         With `refresh`, they first look at their files again. Then, or with `compare_files`,
@@ -83,7 +83,7 @@ class Graph:
                 if refresh:
                     server.call("Describe", pb.DescribeRequest(refresh=True))
             descriptions = [_wait_until_ready(server) for server in servers]
-            graph = Graph(servers, descriptions)
+            graph = GraphClient(servers, descriptions)
             for name, ours in (visible_inputs(config) if refresh or compare_files else {}).items():
                 if all(ours != description.inputs[name] for description in descriptions):
                     cause = f"its {name} edges are not those in {config.etype2files[name]}"
@@ -94,7 +94,7 @@ class Graph:
                 server.close()
             raise
 
-    def __enter__(self) -> "Graph":
+    def __enter__(self) -> "GraphClient":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -128,7 +128,7 @@ class Graph:
             list(self._ids(self.servers[-1], rows, pb.NodesRequest(loose_type=node_type)))
         )
 
-    def features(self, node_type: NodeType, nodes: RowArray) -> tuple[Lists, Floats]:
+    def features(self, node_type: NodeType, nodes: RowArray) -> tuple[Csr, Floats]:
         """For nodes numbered within their type: their slot values, and their dense features."""
         assert self.summary.features is not None
         of_type, width = (
@@ -153,14 +153,14 @@ class Graph:
         pieces = (
             (server, span)
             for server in range(len(self.servers))
-            for span in spans(ends[server], ends[server + 1], step)
+            for span in chunks(ends[server], ends[server + 1], step)
         )
         replies, back = list(self._calls.stream(ask, pieces)), np.argsort(order)
         counts, values, dense = (
             b"".join(getattr(one, name) for one in replies)
             for name in ("counts", "values", "dense")
         )
-        slots = Lists.of_sizes(unpack(counts, np.uint32), unpack(values, np.uint32))
+        slots = Csr.of_sizes(unpack(counts, np.uint32), unpack(values, np.uint32))
         return slots.take(back), unpack(dense, np.float16).reshape(len(nodes), width)[back].astype(
             np.float32
         )
@@ -186,7 +186,7 @@ class Graph:
             incoming=incoming,
         )
         pieces = []
-        for span in spans(0, nodes.count, MESSAGE_BYTES // 4):
+        for span in chunks(0, nodes.count, MESSAGE_BYTES // 4):
             request.begin, request.end = span.start, span.stop
             pieces.append(unpack(self.servers[0].call("Strengths", request).strengths, np.float32))
         return np.concatenate(pieces)
@@ -215,7 +215,7 @@ class Graph:
             self.fingerprint, self.ownership, self.servers, self._calls, self.packs_nodes
         )
         drawn = np.empty(len(nodes), np.uint32)
-        for span in spans(0, len(nodes), MESSAGE_BYTES // 8):
+        for span in chunks(0, len(nodes), MESSAGE_BYTES // 8):
             at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
             drawn[at] = router.answer(_native.Ask.AT_QUANTILE, nodes[at], directions, tickets[at])
         return drawn
@@ -228,13 +228,13 @@ class Graph:
         def sum_on(server_id: int) -> None:
             call = self.servers[server_id].call
             put = partial(pb.PutColumnsRequest, graph=self.fingerprint, upload=upload)
-            for span in spans(0, len(values), step):
+            for span in chunks(0, len(values), step):
                 piece = pack(values[span.start : span.stop])
                 call("PutColumns", put(columns=values.shape[1], first_row=span.start, values=piece))
             request = pb.SumsRequest(graph=self.fingerprint, upload=upload, scales=scales)
             for of_type in self.summary.types:
                 owned = self.ownership.rows(of_type, server_id)
-                for span in spans(owned.start, owned.stop, step):
+                for span in chunks(owned.start, owned.stop, step):
                     request.begin, request.end = span.start, span.stop
                     sums[span.start : span.stop] = unpack(
                         call("Sums", request).sums, np.float32
@@ -244,16 +244,16 @@ class Graph:
         self._calls.each(sum_on, range(len(self.servers)))
         return sums
 
-    def lists(self, direction: Relation, sources: int | None = None) -> Lists:
+    def lists(self, direction: Relation, sources: int | None = None) -> Csr:
         """A direction's edges, with both ends numbered within their types.
 
         `sources` limits them to the first so many sources, which are a random sample.
         """
-        return Lists.join(
+        return Csr.join(
             [piece for _, piece in self.list_pieces(direction, range(sources) if sources else None)]
         )
 
-    def lists_of(self, direction: Relation, sources: NDArray[np.integer]) -> Lists:
+    def lists_of(self, direction: Relation, sources: NDArray[np.integer]) -> Csr:
         """Those sources' lists, and an empty one for NO_ROW. It reads all that lie between them."""
         wanted, places = np.unique(sources, return_inverse=True)
         real = wanted[wanted != _native.NO_ROW].astype(np.int64)
@@ -262,12 +262,12 @@ class Graph:
             piece.take(real[slice(*np.searchsorted(real, [first, first + len(piece)]))] - first)
             for first, piece in self.list_pieces(direction, within)
         ]
-        empty = Lists(np.zeros(2, np.int64), np.empty(0, np.uint32))
-        return Lists.join([*pieces, empty]).take(places)
+        empty = Csr(np.zeros(2, np.int64), np.empty(0, np.uint32))
+        return Csr.join([*pieces, empty]).take(places)
 
     def list_pieces(
         self, direction: Relation, sources: range | None = None
-    ) -> Iterator[tuple[int, Lists]]:
+    ) -> Iterator[tuple[int, Csr]]:
         """A message at a time, each with its first source."""
         number, of_type = (
             self.summary.direction_number(direction),
@@ -283,7 +283,7 @@ class Graph:
             while request.begin < request.end:
                 reply = server.call("Lists", request)
                 weights = unpack(reply.weights, np.float32) if reply.weights else None
-                piece = Lists.of_sizes(
+                piece = Csr.of_sizes(
                     unpack(reply.degrees, np.uint32), unpack(reply.neighbours, np.uint32), weights
                 )
                 yield request.begin - of_type.first, piece

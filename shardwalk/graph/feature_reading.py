@@ -13,7 +13,7 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.data.sources import EdgeSource
 from shardwalk.errors import UserError, excerpt
 from shardwalk.formats.summary import FeatureSummary, TypeFeatureSummary, digest
@@ -22,7 +22,7 @@ from shardwalk.graph.store import Store
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.parallel import Pool
 
-MOST_DENSE = 4096
+MAX_DENSE = 4096
 _FORM = "A line is `type<TAB>id<TAB>s slot:value,slot:value<TAB>f 0.5 -1 3`, with either or both."
 # Further out than this, in standard deviations, a value would drown the node's other features.
 _FURTHEST = 100
@@ -127,7 +127,7 @@ class _Reader:
     def finish(self, numbers: RowArray) -> tuple[TypeFeatureSummary, TypeFeatures]:
         count = len(self._owned) + len(self._loose) * self._keeps_loose
         owners, values = (np.concatenate(side) for side in zip(*self._slots, strict=True))
-        slots = Lists.of_pairs(owners, numbers[values], count)
+        slots = Csr.of_pairs(owners, numbers[values], count)
         shift, square = self._moments / max(1, self._dense_lines)
         means, spreads = self._origin + shift, np.sqrt(np.maximum(square - shift**2, 0))
         spreads[spreads == 0] = 1
@@ -139,7 +139,7 @@ class _Reader:
         )
         narrow = (
             array.astype(np.min_scalar_type(int(array.max(initial=0))))
-            for array in (slots.offsets, slots.members)
+            for array in (slots.offsets, slots.indices)
         )
         return summary, TypeFeatures(
             self._owned.start, next(narrow), next(narrow), dense, Ids.join(self._loose_ids)
@@ -159,14 +159,14 @@ class _Reader:
 
     def _as_rows(self, dense: Floats, widths: RowArray, ids: Ids, place: str) -> Floats:
         width = self.width or int(widths[widths > 0][0])
-        for odd in np.flatnonzero((widths > 0) & ((widths != width) | (widths > MOST_DENSE)))[:1]:
+        for odd in np.flatnonzero((widths > 0) & ((widths != width) | (widths > MAX_DENSE)))[:1]:
             cause = (
                 f"it has {widths[odd]:,} dense features, and the first {self._type} has {width:,}"
             )
             raise UserError(
                 f"{place}, id {excerpt(ids.at(odd))}",
                 cause,
-                f"Give each node of a type as many, up to {MOST_DENSE:,}, or none.",
+                f"Give each node of a type as many, up to {MAX_DENSE:,}, or none.",
             )
         rows = dense.reshape(-1, width)
         if not self.width:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk.arrays import RowArray
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.ids import Ids
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
 
@@ -23,7 +23,7 @@ class TypeFeatures:
     loose_ids: Ids
     """Of the nodes with no edge, which end the last server's run."""
 
-    def take(self, nodes: RowArray) -> tuple[Lists, NDArray[np.float16]]:
+    def take(self, nodes: RowArray) -> tuple[Csr, NDArray[np.float16]]:
         places = nodes.astype(np.int64) - self.first
         require(bool(np.all((places >= 0) & (places < len(self.dense)))), "not this server's nodes")
         begins = self.starts[places].astype(np.int64)
@@ -33,7 +33,7 @@ class TypeFeatures:
             "too many nodes for one call",
         )
         wanted = np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
-        return Lists.of_sizes(sizes, self.values[wanted].astype(np.uint32)), self.dense[places]
+        return Csr.of_sizes(sizes, self.values[wanted].astype(np.uint32)), self.dense[places]
 
 
 @dataclass(frozen=True)

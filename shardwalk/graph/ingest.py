@@ -16,11 +16,11 @@ from shardwalk.data.sources import EdgeSource, Inputs
 from shardwalk.errors import UserError
 from shardwalk.events import Progress, log
 from shardwalk.formats.summary import digest
-from shardwalk.graph.memory_guard import Room
+from shardwalk.graph.memory_guard import MemoryGuard
 from shardwalk.graph.size_sample import id_lengths, no_edges, survey
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.sizing import limits
-from shardwalk.sizing.graph_size import Degrees, GraphSize, RelationSize
+from shardwalk.sizing.graph_size import DegreeSkew, GraphSize, RelationSize
 from shardwalk.units import count_text, plural
 
 Counts = NDArray[np.uint64]
@@ -39,7 +39,7 @@ class End:
     """Empty without weights."""
 
 
-class Logged:
+class EdgeSpill:
     """One relation's edges, in a file with no name, which goes away however the process ends."""
 
     def __init__(self, descriptor: int, weighted: bool) -> None:
@@ -49,21 +49,21 @@ class Logged:
         self.digest = ""
 
     def spans_backwards(self, step: int) -> list[range]:
-        return list(spans(0, len(self.edges), step))[::-1]
+        return list(chunks(0, len(self.edges), step))[::-1]
 
     def discard_from(self, edge: int) -> None:
         """Gives the disk back. Those edges must not be read again."""
         os.ftruncate(self._descriptor, edge * self._record_bytes)
 
 
-class Intake(contextlib.ExitStack):
-    def __init__(self, inputs: Inputs, symmetry: bool, room: Room, pool: Pool) -> None:
+class Ingest(contextlib.ExitStack):
+    def __init__(self, inputs: Inputs, symmetry: bool, room: MemoryGuard, pool: Pool) -> None:
         super().__init__()
         self._inputs, self._symmetry, self._room, self._pool = inputs, symmetry, room, pool
         relations = sorted(inputs.edges)
         names = sorted({end for r in relations for end in (r.source, r.destination)})
         self.tables = {name: _native.IdTable() for name in names}
-        self.logs: dict[Relation, Logged] = {}
+        self.logs: dict[Relation, EdgeSpill] = {}
         self.ends: dict[tuple[Relation, int], End] = {}
         self._read_size = 0
         self._next_nodes = self._next_edges = 0.0
@@ -118,17 +118,17 @@ class Intake(contextlib.ExitStack):
                 len(logged.edges),
                 logged.edges.has_weights,
                 (
-                    Degrees.of(self.ends[relation, 0].counts, types[relation.source]),
-                    Degrees.of(self.ends[relation, 1].counts, types[relation.destination]),
+                    DegreeSkew.of(self.ends[relation, 0].counts, types[relation.source]),
+                    DegreeSkew.of(self.ends[relation, 1].counts, types[relation.destination]),
                 ),
             )
             for relation, logged in self.logs.items()
         }
         return GraphSize(types, relations, self._symmetry, *id_lengths(self.tables, types))
 
-    def _new_log(self, weighted: bool) -> Logged:
+    def _new_log(self, weighted: bool) -> EdgeSpill:
         file = tempfile.TemporaryFile(prefix="shardwalk-", dir=self._room.spills.path)  # noqa: SIM115
-        return Logged(self.enter_context(file).fileno(), weighted)
+        return EdgeSpill(self.enter_context(file).fileno(), weighted)
 
     def _take_ends(self, relation: Relation) -> None:
         for side in (0, 1):

@@ -17,9 +17,9 @@ from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.events import Progress, log
 from shardwalk.formats.summary import digest
 from shardwalk.graph import cache
-from shardwalk.graph.build import Allocator, Placement, load
+from shardwalk.graph.build import Allocator, ShardSpec, load
 from shardwalk.graph.feature_reading import with_features
-from shardwalk.graph.memory_guard import Room, SpillFolder
+from shardwalk.graph.memory_guard import MemoryGuard, SpillFolder
 from shardwalk.graph.store import Store
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
@@ -50,16 +50,16 @@ def visible_inputs(config: Config) -> dict[str, str]:
 
 def load_store(config: Config, inputs: Inputs | None = None) -> Store:
     """The whole graph, in this process."""
-    return Holder(config, trains=False).load(inputs)
+    return ShardLoader(config, trains=False).load(inputs)
 
 
-class Holder:
+class ShardLoader:
     def __init__(
         self, config: Config, server_id: int = 0, servers: int | None = None, trains: bool = True
     ) -> None:
         """With no count of `servers` this is no server. If it `trains`, the model must fit too."""
         self.config, self._trains = config, trains and servers is None
-        self.placement = Placement(
+        self.placement = ShardSpec(
             config.symmetry, config.shard_num, server_id, servers or 1, config.min_count
         )
         self.store: Store | None = None
@@ -109,16 +109,16 @@ class Holder:
             self.failure = JobError("loading", repr(error), "See that server's log.")
         on_change()
 
-    def _room(self, trains: bool, mapped: bool) -> Room:
+    def _room(self, trains: bool, mapped: bool) -> MemoryGuard:
         spills = SpillFolder(Path(tempfile.gettempdir()), "TMPDIR")
         if self.config.cache_dir:
             folder = Path(self.config.cache_dir, self.config.task_name).absolute()
             spills = SpillFolder(folder, "cache_dir")
         with writing_to(spills.path, spills.setting):
             spills.path.mkdir(parents=True, exist_ok=True)
-            return Room(self.config, self.placement.servers, trains, mapped, spills)
+            return MemoryGuard(self.config, self.placement.servers, trains, mapped, spills)
 
-    def _pack(self, inputs: Inputs, room: Room, zeros: Allocator = np.zeros) -> Store:
+    def _pack(self, inputs: Inputs, room: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
         with (
             writing_to(room.spills.path, room.spills.setting),
             Pool(self.config.threads or allowed_cores()) as pool,
@@ -133,14 +133,14 @@ class Holder:
         with Pool(self.config.threads or allowed_cores()) as pool:
             return with_features(store, sources, self.config, self.placement.servers, pool)
 
-    def _read_files(self, room: Room, zeros: Allocator = np.zeros) -> Store:
+    def _read_files(self, room: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
         store = self._pack(inputs_of(self.config), room, zeros)
         if self._version != self._current_version():
             remedy = "Run again once they are complete."
             raise JobError("etype2files", "the files changed while they were being read", remedy)
         return store
 
-    def _through_cache(self, room: Room) -> Store:
+    def _through_cache(self, room: MemoryGuard) -> Store:
         config, placement = self.config, self.placement
         path = room.spills.path / f"shard-{placement.server_id}-of-{placement.servers}.bin"
         names = [*config.etype2files, *config.ntype2files]

@@ -25,7 +25,7 @@ class SpillFolder:
     """What chose it."""
 
 
-class Room:
+class MemoryGuard:
     """One process's limits. With `trains`, it is to hold the model as well as the graph."""
 
     def __init__(

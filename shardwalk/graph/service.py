@@ -12,12 +12,12 @@ from shardwalk import _native
 from shardwalk.arrays import MESSAGE_BYTES, RawWalks, pack, unpack
 from shardwalk.config.settings import Config
 from shardwalk.data.sources import reading_settings
-from shardwalk.errors import Superseded
+from shardwalk.errors import StaleError
 from shardwalk.events import log
 from shardwalk.graph.feature_store import FeatureStore
-from shardwalk.graph.loader import Holder, graph_settings
+from shardwalk.graph.loader import ShardLoader, graph_settings
 from shardwalk.graph.routing import make_router
-from shardwalk.graph.spmm_buffers import Uploads
+from shardwalk.graph.spmm_buffers import SpmmBuffers
 from shardwalk.graph.store import Store
 from shardwalk.graph.walk_cache import WalkCache
 from shardwalk.machine import allowed_cores
@@ -29,7 +29,7 @@ from shardwalk.units import size_text
 
 MAX_WALK_NODES = 1 << 24
 # Walks wait on other servers' Ask calls, so they must leave handler threads free for those.
-_MOST_WALK_CALLS = 512
+_MAX_WALK_CALLS = 512
 # Few enough for their trails to stay in cache.
 _LOCAL_GROUP_NODES = 1 << 15
 ADMISSION_SECONDS = 3.0
@@ -43,7 +43,7 @@ def shared_settings(config: Config) -> dict[str, str]:
 class GraphService:
     def __init__(
         self,
-        holder: Holder,
+        holder: ShardLoader,
         host: Host,
         cluster_lines: Sequence[str] = (),
         peers: Sequence[Endpoint] = (),
@@ -56,10 +56,10 @@ class GraphService:
         # With peers, a walking thread spends about half of its time waiting for them.
         walkers = 2 * threads if len(peers) > 1 else threads
         self._walking = threading.Semaphore(walkers)
-        self._walk_calls = threading.Semaphore(_MOST_WALK_CALLS)
+        self._walk_calls = threading.Semaphore(_MAX_WALK_CALLS)
         self._peer_calls = ThreadPoolExecutor(walkers * max(1, len(peers)))
         self._walk_cache = WalkCache()
-        self._uploads = Uploads(threads)
+        self._uploads = SpmmBuffers(threads)
         self._lock = threading.Lock()
         self._walk_steps = 0
         self._admitted, self._admitted_until = pb.AdmitRequest(), 0.0
@@ -123,7 +123,7 @@ class GraphService:
         slots, dense = held.take(unpack(request.nodes, np.uint32))
         return pb.FeaturesReply(
             counts=pack(slots.sizes.astype(np.uint32)),
-            values=pack(slots.members),
+            values=pack(slots.indices),
             dense=pack(dense),
         )
 
@@ -196,7 +196,7 @@ class GraphService:
     def _store(self, fingerprint: str) -> Store:
         store = self._holder.store
         if store is None or store.fingerprint != fingerprint:
-            raise Superseded("it is loading, or holds another graph now")
+            raise StaleError("it is loading, or holds another graph now")
         return store
 
     def _make_walks(self, store: Store, request: pb.WalksRequest) -> RawWalks:

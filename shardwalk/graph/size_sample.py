@@ -15,19 +15,19 @@ from shardwalk.data.sources import EdgeSource, Inputs
 from shardwalk.errors import UserError
 from shardwalk.machine import allowed_memory, memory_status
 from shardwalk.parallel import Pool
-from shardwalk.sizing.graph_size import Degrees, FeatureSize, GraphSize, RelationSize
+from shardwalk.sizing.graph_size import DegreeSkew, FeatureSize, GraphSize, RelationSize
 
 THOROUGH_EDGES = 30_000_000
 # A survey's id takes up to 150 bytes, and its tables may have a third of the memory that is left.
 _MEMORY_PER_ID = 450
 _COUNT_EVERY = 1 << 20
-_MOST_FEATURES = 5_000_000
+_MAX_FEATURES = 5_000_000
 
 Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Survey:
+class SizeSample:
     size: GraphSize
     edges_read: int
 
@@ -61,7 +61,7 @@ class _End:
         unseen += thrice / (4 * four + 4) * max(0, once - twice * thrice / (2 * four + 2))
         return self.seen - unseen * math.expm1(-once * (1 / share - 1) / unseen)
 
-    def degrees(self, share: float, type_nodes: int) -> Degrees:
+    def degrees(self, share: float, type_nodes: int) -> DegreeSkew:
         counts, lines = self.lines[self.lines > 0], int(self.lines.sum())
         nodes = self.nodes(share)
         grouped = 2 * self.runs.sum() < lines
@@ -69,7 +69,7 @@ class _End:
         prior = 0.0 if grouped else 1 - share
         relative = (counts + prior) / (lines / (self.seen if grouped else nodes) + prior)
         skew = math.exp(np.average(np.log(relative), weights=counts)) * type_nodes / nodes
-        return Degrees(max(1.0, skew), int(counts.max()) / lines * (share if grouped else 1))
+        return DegreeSkew(max(1.0, skew), int(counts.max()) / lines * (share if grouped else 1))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Sample:
     ends: tuple[_End, _End]
 
 
-def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = None) -> Survey:
+def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = None) -> SizeSample:
     """Reads about `most_edges`, shared out by size. The counts of a smaller input are exact."""
     most_edges = most_edges or THOROUGH_EDGES
     names = sorted({end for r in inputs.edges for end in (r.source, r.destination)})
@@ -119,7 +119,7 @@ def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = 
         for relation, sample in samples.items()
     }
     size = GraphSize(types, relations, symmetry, *id_lengths(tables, types))
-    return Survey(size, sum(sample.edges for sample in samples.values()))
+    return SizeSample(size, sum(sample.edges for sample in samples.values()))
 
 
 def survey_features(sources: Collection[EdgeSource], config: Config) -> FeatureSize:
@@ -133,7 +133,7 @@ def survey_features(sources: Collection[EdgeSource], config: Config) -> FeatureS
             )
             size, slots, numbers = size + batch_size, slots + len(values), numbers + len(dense)
             met.waiting.append(values)
-            if size and slots + numbers > _MOST_FEATURES:
+            if size and slots + numbers > _MAX_FEATURES:
                 slots, numbers = slots * source.size // size, numbers * source.size // size
                 break
         entries, dense_values = entries + slots, dense_values + numbers

@@ -5,15 +5,15 @@ import threading
 import numpy as np
 
 from shardwalk.arrays import MESSAGE_BYTES, Floats, unpack
-from shardwalk.errors import Superseded
+from shardwalk.errors import StaleError
 from shardwalk.graph.store import Store
 from shardwalk.machine import instruction_set
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import require
 
 UPLOAD_BYTES = 64 << 20
-_MOST_UPLOADS = 2
+_MAX_UPLOADS = 2
 _ROWS_PER_TASK = 512
 
 
@@ -22,7 +22,7 @@ def most_columns(nodes: int) -> int:
     return max(8, UPLOAD_BYTES // (4 * nodes) // 8 * 8)
 
 
-class Uploads:
+class SpmmBuffers:
     def __init__(self, threads: int) -> None:
         self._held: dict[tuple[str, str], Floats] = {}
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class Uploads:
             values = unpack(request.values, np.float32).reshape(-1, request.columns)
             require(request.first_row + len(values) <= nodes, "no such rows")
             if key not in self._held and request.first_row == 0:
-                if len(self._held) == _MOST_UPLOADS:
+                if len(self._held) == _MAX_UPLOADS:
                     del self._held[next(iter(self._held))]
                 self._held[key] = np.zeros((nodes, request.columns), np.float32)
         self._columns(key)[request.first_row : request.first_row + len(values)] = values
@@ -55,10 +55,10 @@ class Uploads:
             for direction, scale in enumerate(request.scales):
                 store.shard.add_neighbour_sums(direction, first, scale, values, part, kernels)
 
-        self._pool.each(add, spans(0, rows, _ROWS_PER_TASK))
+        self._pool.each(add, chunks(0, rows, _ROWS_PER_TASK))
         return sums
 
     def _columns(self, key: tuple[str, str]) -> Floats:
         if (values := self._held.get(key)) is None:
-            raise Superseded("newer uploads have pushed this one out")
+            raise StaleError("newer uploads have pushed this one out")
         return values

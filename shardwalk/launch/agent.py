@@ -37,7 +37,7 @@ def release() -> str:
     return f"{importlib.metadata.version('shardwalk')} (protocol {PROTOCOL_VERSION})"
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True):
+class TaskSpec(msgspec.Struct, frozen=True, kw_only=True):
     release: str = msgspec.field(default_factory=release)
     folder: str = "."
     words: list[str] = []
@@ -47,7 +47,7 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     ip_list: str = ""
     environment: dict[str, str] = {}
 
-    def changed(self, **fields: object) -> "Order":
+    def changed(self, **fields: object) -> "TaskSpec":
         return msgspec.structs.replace(self, **fields)
 
 
@@ -59,7 +59,7 @@ def main() -> int:
         if (theirs := json.loads(line)["release"]) != release():
             cause = f"it has Shardwalk {release()}, and the launcher has {theirs}"
             raise UserError(sys.executable, cause, "Install the same release on every machine.")
-        order = msgspec.json.decode(line, type=Order)
+        order = msgspec.json.decode(line, type=TaskSpec)
         folder = Path(order.folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         return _run(order, folder) if order.words else _hold(order.ports)
@@ -91,7 +91,7 @@ def _hold(ports: list[str]) -> int:
     return 0
 
 
-def _run(order: Order, folder: Path) -> int:
+def _run(order: TaskSpec, folder: Path) -> int:
     with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
         conf, ip_config = Path(scratch, "job.yaml"), Path(scratch, "ip_list.txt")
         conf.write_text(order.config, "utf-8")

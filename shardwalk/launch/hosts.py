@@ -14,13 +14,13 @@ from shardwalk.config.settings import Config
 from shardwalk.diagnostics.check import require_open_port
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import Event, log
-from shardwalk.launch.agent import READY, Order
-from shardwalk.launch.remote_process import Tether
-from shardwalk.launch.spec import Description, Task
+from shardwalk.launch.agent import READY, TaskSpec
+from shardwalk.launch.remote_process import RemoteProcess
+from shardwalk.launch.spec import LaunchSpec, Task
 from shardwalk.launch.supervised import run_supervised
 from shardwalk.launch.supervisor import CONNECTION_FAILED
 from shardwalk.result import RunResult
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE
 from shardwalk.small_files import read_typed_file
 
@@ -30,11 +30,11 @@ Reach = Callable[[str], list[str]]
 
 @dataclass(frozen=True)
 class OnHosts:
-    job: Description
-    network: Network
+    job: LaunchSpec
+    network: ClusterConnector
     hosts: dict[Task, str]
     reach: Reach
-    order: Order
+    order: TaskSpec
     """What all tasks' orders share."""
 
     @staticmethod
@@ -51,14 +51,14 @@ class OnHosts:
         cluster = network.cluster
         security = replace(network.security, token=network.security.token or secrets.token_hex(16))
         places = _worker_hosts(cluster)
-        job = Description.of_list(config, cluster, workers or len(places))
+        job = LaunchSpec.of_list(config, cluster, workers or len(places))
         hosts = {
             task: places[task.number % len(places)]
             if task.role is Role.WORKER
             else cluster.server(task.role, task.number).address.host
             for task in job.tasks
         }
-        order = Order(
+        order = TaskSpec(
             folder=folder,
             config=job.config_text(moved),
             ip_list=read_typed_file(flags.ip_config),
@@ -88,11 +88,11 @@ class OnHosts:
         tls_dir = self.network.security.tls_dir
         return self.job.words(task.role, task.number) + ["--tls_dir", str(tls_dir)] * bool(tls_dir)
 
-    def _start(self, task: Task) -> Tether:
+    def _start(self, task: Task) -> RemoteProcess:
         host = self.hosts[task]
         peers = sum(at == host and other.role is task.role for other, at in self.hosts.items())
         environment = self.order.environment | {"LOCAL_WORLD_SIZE": str(peers)}
-        return Tether(
+        return RemoteProcess(
             self.reach(host), self.order.changed(words=self._words(task), environment=environment)
         )
 
@@ -100,7 +100,10 @@ class OnHosts:
         """The host has this release, and its ports are free and can be reached."""
         members = [one for one in self.network.cluster.servers if one.address.host == host]
         ports = [str(member.address) for member in members]
-        agent, said = Tether(self.reach(host), Order(folder=self.order.folder, ports=ports)), []
+        agent, said = (
+            RemoteProcess(self.reach(host), TaskSpec(folder=self.order.folder, ports=ports)),
+            [],
+        )
         with contextlib.ExitStack() as stack:
             stack.callback(agent.wait)
             stack.callback(agent.kill)

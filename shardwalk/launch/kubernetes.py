@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwalk.config.settings import Config
-from shardwalk.errors import HeldBack, JobError, ShardwalkError, UserError
+from shardwalk.errors import GateFailed, JobError, ShardwalkError, UserError
 from shardwalk.events import log
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.launch.manifests import JOB_LABEL, Manifests, Object
-from shardwalk.launch.supervisor import MOST_RESTARTS
-from shardwalk.params.client import Parameters
+from shardwalk.launch.supervisor import MAX_RESTARTS
+from shardwalk.params.client import ParameterClient
 from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.worker import job_is_running
 from shardwalk.units import duration_text
 
 _POLL_SECONDS = 2.0
 _KINDS = "jobs,statefulsets,services,secrets,configmaps"
-_FINAL = {kind.exit_code: kind for kind in (UserError, HeldBack)}
+_FINAL = {kind.exit_code: kind for kind in (UserError, GateFailed)}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Kubectl:
             self._call("delete", _KINDS, ours, "--wait=false")
 
     def _wait(self, ours: str) -> None:
-        patience = self.manifests.job.config.wait_seconds
+        retry_seconds = self.manifests.job.config.wait_seconds
         last_well = time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
@@ -59,7 +59,7 @@ class Kubectl:
                 trouble = error
             if trouble is None:
                 last_well = time.monotonic()
-            elif time.monotonic() - last_well > patience:
+            elif time.monotonic() - last_well > retry_seconds:
                 raise trouble
 
     def _call(self, *words: str, text: str = "") -> str:
@@ -96,7 +96,7 @@ def _has_succeeded(items: list[Object]) -> bool:
         ended = container["state"].get("terminated") or container.get("lastState", {}).get(
             "terminated"
         )
-        hopeless = has_failed or container["restartCount"] > MOST_RESTARTS
+        hopeless = has_failed or container["restartCount"] > MAX_RESTARTS
         if ended and ended["exitCode"] and (hopeless or ended["exitCode"] in _FINAL):
             said = (ended.get("message") or "").rpartition("error: ")[2].strip().rstrip(".")
             cause = f"it exited with {ended['exitCode']} ({ended.get('reason')}): {said}"
@@ -130,12 +130,12 @@ def _pending(items: list[Object]) -> Iterator[ShardwalkError]:
         )
 
 
-def finish_after(run_id: str, config: Config, network: Network) -> RunResult:
+def finish_after(run_id: str, config: Config, network: ClusterConnector) -> RunResult:
     """The infer pod, which starts with the others and waits for their result."""
-    with Parameters.connect(network) as servers:
+    with ParameterClient.connect(network) as servers:
         last_busy = time.monotonic()
         while True:
-            with Graph.connect(config, network, refresh=False) as graph:
+            with GraphClient.connect(config, network, refresh=False) as graph:
                 # The same manifests may have been applied before, to other edges.
                 newest = [found.manifest for found in servers.checkpoints(config.task_name)[:1]]
                 ours = (run_id, True, graph.fingerprint)

@@ -17,13 +17,13 @@ from shardwalk.command import Flags, log_path
 from shardwalk.config.loading import find_config
 from shardwalk.config.settings import Config
 from shardwalk.launch.resources import require_room_here
-from shardwalk.launch.spec import Description, Task, list_text
+from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised, start_tasks
-from shardwalk.launch.supervisor import MOST_RESTARTS, LocalProcess, Process, Supervisor
+from shardwalk.launch.supervisor import MAX_RESTARTS, LocalProcess, Process, Supervisor
 from shardwalk.machine import allowed_cores
 from shardwalk.pipeline import Finish, graph_opener
 from shardwalk.result import RunResult
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
 from shardwalk.training.infer import output_folder
 from shardwalk.training.locate import locate_checkpoint
@@ -35,7 +35,7 @@ def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
         return [one.getsockname()[1] for one in sockets]
 
 
-def run_here(flags: Flags, job: Description) -> RunResult:
+def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
     require_room_here(job)
     servers = [task for task in job.tasks if task.role is not Role.WORKER]
     addresses = (f"127.0.0.1:{port}" for port in free_ports(len(servers)))
@@ -44,7 +44,7 @@ def run_here(flags: Flags, job: Description) -> RunResult:
     with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
         ip_config = Path(scratch, "ip_list.txt")
         ip_config.write_text(list_text(dict(zip(servers, addresses, strict=True))))
-        network = Network(Cluster.read(ip_config), security, job.config.wait_seconds)
+        network = ClusterConnector(Cluster.read(ip_config), security, job.config.wait_seconds)
         flags = Flags(flags.conf, flags.overrides, ip_config)
         start = partial(start_here, flags, job, {TOKEN_VARIABLE: security.token})
         if threads := job.config.threads:
@@ -56,8 +56,8 @@ def run_here(flags: Flags, job: Description) -> RunResult:
 
 def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
     """Workers that split the columns cannot go on without one of them, so all restart together."""
-    job = Description(config, {Role.WORKER: workers}, splits_columns=True)
-    for restarts in range(MOST_RESTARTS + 1):
+    job = LaunchSpec(config, {Role.WORKER: workers}, splits_columns=True)
+    for restarts in range(MAX_RESTARTS + 1):
         with (
             tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
             Supervisor() as supervisor,
@@ -80,13 +80,13 @@ def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
                         stops_first=leads,
                     )
                 )
-            if supervisor.wait_for_team(may_restart=restarts < MOST_RESTARTS):
+            if supervisor.wait_for_team(may_restart=restarts < MAX_RESTARTS):
                 break
     with locate_checkpoint(config, None, None) as checkpoint:
         return Finish(config, output_folder(config), graph_opener(config, None))(checkpoint)
 
 
-def run_workers_here(flags: Flags, job: Description, network: Network) -> None:
+def run_workers_here(flags: Flags, job: LaunchSpec, network: ClusterConnector) -> None:
     workers = [task for task in job.tasks if task.role is Role.WORKER]
     with Supervisor() as supervisor:
         start_tasks(supervisor, job, workers, network, partial(start_here, flags, job, {}))
@@ -94,7 +94,7 @@ def run_workers_here(flags: Flags, job: Description, network: Network) -> None:
 
 
 def start_here(
-    flags: Flags, job: Description, environment: dict[str, str], task: Task
+    flags: Flags, job: LaunchSpec, environment: dict[str, str], task: Task
 ) -> LocalProcess:
     flags = dataclasses.replace(flags, conf=str(find_config(flags.conf or "")))
     threads = job.config.threads or max(1, allowed_cores() // job.counts[task.role])

@@ -10,11 +10,11 @@ import yaml
 from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Role
 from shardwalk.config.settings import PATH_KEYS
 from shardwalk.coordinator.service import LAST_SAVE_SECONDS
-from shardwalk.errors import HeldBack, UserError
+from shardwalk.errors import GateFailed, UserError
 from shardwalk.formats.summary import digest
-from shardwalk.launch.resources import Needs
-from shardwalk.launch.spec import Description, Task, list_text
-from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.launch.resources import ResourceRequests
+from shardwalk.launch.spec import LaunchSpec, Task, list_text
+from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.rpc.security import TOKEN_VARIABLE
 
 Object = dict[str, Any]
@@ -40,8 +40,8 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 @dataclass(frozen=True)
 class Manifests:
-    job: Description
-    needs: Needs
+    job: LaunchSpec
+    needs: ResourceRequests
     image: str
     claim: str
 
@@ -124,7 +124,7 @@ class Manifests:
         return self._batch("infer", self._pod("infer", words, self.needs.infer, "Never", {}), 1)
 
     def _batch(self, part: str, pod: Object, count: int, **more: str) -> Object:
-        final = {"operator": "In", "values": [UserError.exit_code, HeldBack.exit_code]}
+        final = {"operator": "In", "values": [UserError.exit_code, GateFailed.exit_code]}
         rules = [
             {"action": "FailJob", "onExitCodes": final},
             {
@@ -136,7 +136,7 @@ class Manifests:
             **more,
             "completions": count,
             "parallelism": count,
-            "backoffLimit": MOST_RESTARTS * count,
+            "backoffLimit": MAX_RESTARTS * count,
             "podFailurePolicy": {"rules": rules},
             "template": pod,
         }

@@ -12,15 +12,15 @@ from typing import Any
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.errors import JobError
 from shardwalk.events import log
-from shardwalk.launch.agent import Order
+from shardwalk.launch.agent import TaskSpec
 from shardwalk.launch.resources import Counts, needs_of
-from shardwalk.launch.spec import Description, Task, list_text
+from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised
-from shardwalk.launch.supervisor import MOST_RESTARTS
+from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.paths import missing_extra
 from shardwalk.result import RunResult
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
 from shardwalk.sizing.shard_footprint import MIB
 from shardwalk.units import duration_text, size_text
@@ -29,7 +29,7 @@ Bundles = dict[Task, dict[str, float]]
 _SERVERS_SHARE = 0.25
 
 
-def describe(job: Description, counts: Counts) -> str:
+def describe(job: LaunchSpec, counts: Counts) -> str:
     """Asks Ray nothing, and so takes this machine for the cluster."""
     bundles = _bundles(job, counts, [{"CPU": allowed_cores(), "memory": allowed_memory()}])
     lines = ["One placement group. The CPUs are for a cluster of just this machine."]
@@ -39,9 +39,9 @@ def describe(job: Description, counts: Counts) -> str:
     return "\n".join([*lines, "", "# The config that each is sent", job.config_text().rstrip()])
 
 
-def run(job: Description, counts: Counts, address: str | None) -> RunResult:
+def run(job: LaunchSpec, counts: Counts, address: str | None) -> RunResult:
     with _connected(address) as ray:
-        from shardwalk.launch.ray_actor import Moved, Seat
+        from shardwalk.launch.ray_actor import Moved, TaskActor
 
         nodes = [
             one["Resources"] for one in ray.nodes() if one["Alive"] and "CPU" in one["Resources"]
@@ -58,11 +58,11 @@ def run(job: Description, counts: Counts, address: str | None) -> RunResult:
             raise JobError("Ray", cause, "Add a node, or use more servers so that each is smaller.")
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         seats = {
-            task: ray.remote(Seat)
+            task: ray.remote(TaskActor)
             .options(
                 num_cpus=bundle["CPU"],
                 memory=bundle["memory"],
-                max_restarts=MOST_RESTARTS,
+                max_restarts=MAX_RESTARTS,
                 max_task_retries=-1,
                 max_concurrency=2,
                 scheduling_strategy=strategy(group, index),
@@ -71,7 +71,7 @@ def run(job: Description, counts: Counts, address: str | None) -> RunResult:
             for index, (task, bundle) in enumerate(bundles.items())
         }
         try:
-            for _ in range(MOST_RESTARTS + 1):
+            for _ in range(MAX_RESTARTS + 1):
                 with contextlib.suppress(Moved):
                     return _run_in(ray, seats, job, bundles)
                 log.warning("a server has moved to another node. Starting every role again.")
@@ -100,8 +100,8 @@ def _connected(address: str | None) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _run_in(ray: Any, seats: dict[Task, Any], job: Description, bundles: Bundles) -> RunResult:
-    from shardwalk.launch.ray_actor import Seated
+def _run_in(ray: Any, seats: dict[Task, Any], job: LaunchSpec, bundles: Bundles) -> RunResult:
+    from shardwalk.launch.ray_actor import RayProcess
 
     places = {task: ray.get(seat.address.remote()) for task, seat in seats.items()}
     servers = {
@@ -110,24 +110,26 @@ def _run_in(ray: Any, seats: dict[Task, Any], job: Description, bundles: Bundles
         if task.role is not Role.WORKER
     }
     security = Security(secrets.token_hex(16))
-    network = Network(Cluster.parse(list_text(servers), "Ray"), security, job.config.wait_seconds)
-    order = Order(
+    network = ClusterConnector(
+        Cluster.parse(list_text(servers), "Ray"), security, job.config.wait_seconds
+    )
+    order = TaskSpec(
         config=job.config_text(),
         ip_list=list_text(servers),
         environment={TOKEN_VARIABLE: security.token},
     )
 
-    def start(task: Task) -> Seated:
+    def start(task: Task) -> RayProcess:
         threads = job.config.threads or math.ceil(bundles[task]["CPU"])
         words = [*job.words(task.role, task.number), "--set", f"threads={threads}"]
-        return Seated(
+        return RayProcess(
             seats[task], order.changed(words=words), places[task][0] if task in servers else None
         )
 
     return run_supervised(job, network, start, {task: host for task, (host, _) in places.items()})
 
 
-def _bundles(job: Description, counts: Counts, nodes: list[dict[str, float]]) -> Bundles:
+def _bundles(job: LaunchSpec, counts: Counts, nodes: list[dict[str, float]]) -> Bundles:
     """Divides the smallest node's cores among the tasks that each node will have."""
     cores, memory = (min(node[key] for node in nodes) for key in ("CPU", "memory"))
     workers = math.ceil(job.counts[Role.WORKER] / len(nodes))

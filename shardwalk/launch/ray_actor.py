@@ -13,7 +13,7 @@ import ray
 
 from shardwalk.launch import agent
 from shardwalk.launch.local import free_ports
-from shardwalk.launch.remote_process import Tether
+from shardwalk.launch.remote_process import RemoteProcess
 
 _POLL_SECONDS = 1.0
 
@@ -22,20 +22,20 @@ class Moved(Exception):
     """Ray has restarted a server on another machine, so every process needs a new list."""
 
 
-class Seat:
+class TaskActor:
     """The actor. If it dies, its task goes with it, and Ray starts an empty one."""
 
     def __init__(self) -> None:
-        self._task: Tether | None = None
+        self._task: RemoteProcess | None = None
         self._lines: queue.Queue[bytes | None] = queue.Queue()
 
     def address(self) -> tuple[str, int]:
         host = ray.util.get_node_ip_address()
         return host, free_ports(1, host)[0]
 
-    def start(self, order: agent.Order) -> None:
+    def start(self, order: agent.TaskSpec) -> None:
         self.signal("kill")
-        self._task = task = Tether([sys.executable, *agent.WORDS], order)
+        self._task = task = RemoteProcess([sys.executable, *agent.WORDS], order)
         self._lines = lines = queue.Queue[bytes | None]()
 
         def relay() -> None:
@@ -60,10 +60,10 @@ class Seat:
             getattr(self._task, name)()
 
 
-class Seated:
+class RayProcess:
     """A task that runs in a Seat."""
 
-    def __init__(self, seat: Any, order: agent.Order, listed_host: str | None) -> None:
+    def __init__(self, seat: Any, order: agent.TaskSpec, listed_host: str | None) -> None:
         self._seat, self._ended = seat, threading.Event()
         self._code: int | None = None
         if listed_host not in (None, ray.get(seat.address.remote())[0]):

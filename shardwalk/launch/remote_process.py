@@ -7,14 +7,14 @@ import threading
 import msgspec
 
 from shardwalk.errors import UserError
-from shardwalk.launch.agent import SIGNALLED, SILENCE_SECONDS, Order
+from shardwalk.launch.agent import SIGNALLED, SILENCE_SECONDS, TaskSpec
 from shardwalk.launch.supervisor import CONNECTION_FAILED, LocalProcess
 
 _PARTING_SECONDS = 5.0
 
 
-class Tether:
-    def __init__(self, argv: list[str], order: Order) -> None:
+class RemoteProcess:
+    def __init__(self, argv: list[str], order: TaskSpec) -> None:
         try:
             self._process = LocalProcess(argv, {})
         except FileNotFoundError:
@@ -47,7 +47,7 @@ class Tether:
     def kill(self) -> None:
         self._cut.set()
 
-    def _hold(self, order: Order) -> None:
+    def _hold(self, order: TaskSpec) -> None:
         self._say(msgspec.json.encode(order) + b"\n")
         while not self._cut.wait(SILENCE_SECONDS / 8) and self._process.poll() is None:
             self._say(b"\n")

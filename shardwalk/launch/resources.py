@@ -6,7 +6,7 @@ from shardwalk.cluster.ip_list import Role
 from shardwalk.errors import UserError
 from shardwalk.estimate.calculator import footprint_of, graph_size
 from shardwalk.graph.memory_guard import SURE_SHARE
-from shardwalk.launch.spec import Description
+from shardwalk.launch.spec import LaunchSpec
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 from shardwalk.sizing.shard_footprint import MIB
@@ -26,14 +26,14 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceRequests:
     """MiB to ask for, for one process."""
 
     by_role: dict[Role, int]
     infer: int
 
 
-def needs_of(job: Description, counts: Counts, cores: int, memory: int) -> Needs:
+def needs_of(job: LaunchSpec, counts: Counts, cores: int, memory: int) -> ResourceRequests:
     """`cores` and `memory` are one machine's."""
     try:
         size, _ = graph_size(
@@ -47,12 +47,12 @@ def needs_of(job: Description, counts: Counts, cores: int, memory: int) -> Needs
     def asked(peak: int) -> int:
         return round(peak * _MARGIN / MIB)
 
-    return Needs(
+    return ResourceRequests(
         {role: asked(peak) for role, peak in _peaks(footprint).items()}, asked(footprint.infer)
     )
 
 
-def require_room_here(job: Description) -> None:
+def require_room_here(job: LaunchSpec) -> None:
     """Each process checks its own need, and only this knows that they share one machine."""
     config, limit = job.config, allowed_memory(shared=True)
     if config.min_count > 1:
@@ -78,7 +78,7 @@ def require_room_here(job: Description) -> None:
         raise UserError("etype2files", cause, remedy)
 
 
-def _deployment(job: Description, cores: int, memory: int, one_machine: bool) -> Deployment:
+def _deployment(job: LaunchSpec, cores: int, memory: int, one_machine: bool) -> Deployment:
     counts = (job.counts[role] for role in (Role.GRAPH, Role.PARAMETERS, Role.WORKER))
     return Deployment(next(counts), next(counts), next(counts), cores, memory, one_machine)
 

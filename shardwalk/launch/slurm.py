@@ -16,14 +16,14 @@ from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.launch import agent
 from shardwalk.launch.hosts import OnHosts
-from shardwalk.launch.resources import Needs
-from shardwalk.launch.spec import Description
+from shardwalk.launch.resources import ResourceRequests
+from shardwalk.launch.spec import LaunchSpec
 
 
 @dataclass(frozen=True)
-class Batch:
-    job: Description
-    needs: Needs
+class SlurmScript:
+    job: LaunchSpec
+    needs: ResourceRequests
     machines: int
     python: str
 

@@ -37,7 +37,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Description:
+class LaunchSpec:
     config: Config
     counts: dict[Role, int]
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -50,13 +50,13 @@ class Description:
             raise second_worker("the cluster", f"{workers} are asked for")
 
     @staticmethod
-    def of(config: Config, graph_servers: int, param_servers: int, workers: int) -> "Description":
+    def of(config: Config, graph_servers: int, param_servers: int, workers: int) -> "LaunchSpec":
         counts = {Role.GRAPH: graph_servers, Role.PARAMETERS: param_servers, Role.WORKER: workers}
-        return Description(config, counts)
+        return LaunchSpec(config, counts)
 
     @staticmethod
-    def of_list(config: Config, cluster: Cluster, workers: int) -> "Description":
-        return Description(
+    def of_list(config: Config, cluster: Cluster, workers: int) -> "LaunchSpec":
+        return LaunchSpec(
             config, {role: len(cluster.of(role)) for role in Role} | {Role.WORKER: workers}
         )
 

@@ -6,17 +6,17 @@ from functools import partial
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import log_path
 from shardwalk.events import log
-from shardwalk.launch.spec import Description, Task
+from shardwalk.launch.spec import LaunchSpec, Task
 from shardwalk.launch.supervisor import Process, Running, Supervisor
 from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
-from shardwalk.rpc.client import Network
+from shardwalk.rpc.client import ClusterConnector
 
 Starter = Callable[[Task], Running]
 
 
 def run_supervised(
-    job: Description, network: Network, start: Starter, hosts: dict[Task, str] | None = None
+    job: LaunchSpec, network: ClusterConnector, start: Starter, hosts: dict[Task, str] | None = None
 ) -> RunResult:
     """`hosts` is for tasks that run on other machines. Infer runs in this process."""
     log.info("Each process keeps a log in %s", log_path(job.config, "run").parent)
@@ -28,9 +28,9 @@ def run_supervised(
 
 def start_tasks(
     supervisor: Supervisor,
-    job: Description,
+    job: LaunchSpec,
     tasks: Iterable[Task],
-    network: Network,
+    network: ClusterConnector,
     start: Starter,
     hosts: dict[Task, str] | None = None,
 ) -> None:

@@ -21,7 +21,7 @@ from shardwalk.events import Event, keep_in_file, log
 
 Result = TypeVar("Result")
 
-MOST_RESTARTS = 3
+MAX_RESTARTS = 3
 # ssh's own exit code.
 CONNECTION_FAILED = 255
 _POLL_SECONDS = 0.02
@@ -213,14 +213,12 @@ class Supervisor:
             if child.running.poll() is not None
             and not (child.process.is_worker and (servers_only or child.running.poll() == 0))
         ]
-        if hopeless := [
-            child for child in ended if child.errors or child.restarts == MOST_RESTARTS
-        ]:
+        if hopeless := [child for child in ended if child.errors or child.restarts == MAX_RESTARTS]:
             # A server's trouble is a cause, and a worker's is more likely its effect.
             raise min(hopeless, key=lambda child: child.process.is_worker).failure()
         for child in ended:
             restarts = child.restarts + 1
-            count = f"{restarts} of at most {MOST_RESTARTS}"
+            count = f"{restarts} of at most {MAX_RESTARTS}"
             log.warning("%s: %s. Restarting it (%s).", child.process.name, child.death, count)
             self._children[self._children.index(child)] = _Child(child.process, restarts)
 

@@ -9,34 +9,34 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import JobError
 from shardwalk.formats.embeddings import Vectors
 from shardwalk.formats.job import Plan, TableSpec, WarmStart
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.numbering import Numbering
 from shardwalk.parallel import Pool
-from shardwalk.params.client import Parameters
+from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.training.session import Session
 
 if TYPE_CHECKING:
     from shardwalk.models.export import Export
-    from shardwalk.models.gnn.column_group import Team
-    from shardwalk.models.warm_start import Heir
+    from shardwalk.models.gnn.column_group import ColumnGroup
+    from shardwalk.models.warm_start import WarmStartPolicy
 
 
 @dataclass(frozen=True)
-class Bench:
+class WorkerContext:
     """What a worker has to work with."""
 
     config: Config
-    graph: Graph
-    parameters: Parameters
+    graph: GraphClient
+    parameters: ParameterClient
     pool: Pool
     expected_workers: int
-    team: "Team | None" = None
+    team: "ColumnGroup | None" = None
     """The processes that split the columns with this one."""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PhaseResult:
     notes: str
     total: int = 0
     """The job's new length, or 0 to keep it."""
@@ -51,7 +51,7 @@ class Diverged(JobError):
         super().__init__("training", "the loss is no longer finite", remedy)
 
 
-class Step(Protocol):
+class Trainer(Protocol):
     @property
     def numbering(self) -> Numbering: ...
 
@@ -66,24 +66,24 @@ class Step(Protocol):
     def plan(self) -> Plan: ...
 
     @property
-    def heir(self) -> "Heir": ...
+    def heir(self) -> "WarmStartPolicy": ...
 
-    def set_up(self, lease: pb.Lease) -> Verdict:
+    def set_up(self, lease: pb.Lease) -> PhaseResult:
         """Writes what new tables need beyond their random values."""
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         """Trains the leased unit, and returns once its rows are all back on the servers."""
 
-    def review(self, lease: pb.Lease, session: Session) -> Verdict: ...
+    def review(self, lease: pb.Lease, session: Session) -> PhaseResult: ...
 
     def close(self) -> None: ...
 
 
-GraphOpener = Callable[[], AbstractContextManager[Graph]]
+GraphOpener = Callable[[], AbstractContextManager[GraphClient]]
 
 
 @dataclass(frozen=True)
 class Model:
-    make_step: Callable[[Bench], Step]
+    make_step: Callable[[WorkerContext], Trainer]
     export: Callable[["Export"], Iterator[Vectors]]
     """Turns a checkpoint into vectors whose dot product ranks them."""

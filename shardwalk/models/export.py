@@ -16,16 +16,16 @@ from shardwalk.config.settings import Config, differences
 from shardwalk.durable import writing_to
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint, PartRows
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.models.base import GraphOpener
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 
 _PIECE_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
+class ExportChunk:
     """A run of one type's nodes. One that training never saw has rows of zeros."""
 
     node_type: NodeType
@@ -42,12 +42,12 @@ class Export:
     checkpoint: Checkpoint
     open_graph: GraphOpener
     pool: Pool
-    expects_news: bool = False
+    has_new_data: bool = False
     """The files have changed, so even a model that needs no graph should look at it."""
     has_changed: bool = False
 
     @contextlib.contextmanager
-    def graph(self) -> Iterator[Graph]:
+    def graph(self) -> Iterator[GraphClient]:
         trained = self.checkpoint.manifest.job.graph
         with self.open_graph() as graph:
             self.has_changed = graph.fingerprint != trained.fingerprint
@@ -66,19 +66,19 @@ class Export:
             if part.node_type in types
         )
 
-    def pieces(self, graph: Graph, tables: Sequence[str]) -> Iterator[Piece]:
+    def pieces(self, graph: GraphClient, tables: Sequence[str]) -> Iterator[ExportChunk]:
         """Every node of the graph, in its order."""
         if not self.has_changed:
             for rows in self.parts_of([one.name for one in graph.summary.types]):
                 run = range(rows.part.first_row, rows.part.first_row + len(rows.ids))
-                yield Piece(
+                yield ExportChunk(
                     rows.part.node_type, run, rows.ids, rows.tables, np.zeros(len(run), bool)
                 )
             return
         placed, is_new = self.placed(graph, tables)
         for node_type, run, ids in runs_of(graph, self.config.embed_size):
             at = slice(run.start, run.stop)
-            yield Piece(
+            yield ExportChunk(
                 node_type,
                 run,
                 ids,
@@ -87,7 +87,7 @@ class Export:
             )
 
     def placed(
-        self, graph: Graph, tables: Sequence[str]
+        self, graph: GraphClient, tables: Sequence[str]
     ) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
         """The tables with a row for each node of the graph, on disk, and which nodes are new."""
         widths = {spec.name: spec.columns for spec in self.checkpoint.manifest.job.layout.tables}
@@ -104,9 +104,9 @@ class Export:
         return placed, is_new
 
 
-def runs_of(graph: Graph, columns: int) -> Iterator[tuple[NodeType, range, Ids]]:
+def runs_of(graph: GraphClient, columns: int) -> Iterator[tuple[NodeType, range, Ids]]:
     for of_type in graph.summary.types:
-        for run in spans(of_type.first, of_type.rows.stop, max(1, _PIECE_VALUES // columns)):
+        for run in chunks(of_type.first, of_type.rows.stop, max(1, _PIECE_VALUES // columns)):
             yield of_type.name, run, graph.all_ids(run)
 
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from shardwalk.config.schema import NodeType
 from shardwalk.formats.summary import TypeRows
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import Ids
-from shardwalk.parallel import spans
+from shardwalk.parallel import chunks
 
 # No node type can have these names. As rows with ids, they are saved, resumed and warm started as
 # nodes are.
@@ -18,7 +18,7 @@ _IDS_AT_ONCE = 1 << 15
 
 @dataclass(frozen=True)
 class Numbering:
-    graph: Graph
+    graph: GraphClient
     others: dict[NodeType, Ids] = field(default_factory=dict)
 
     @cached_property
@@ -40,5 +40,5 @@ class Numbering:
         yield from self.graph.ids(range(rows.start, min(rows.stop, self.graph.summary.nodes)))
         for name, ids in self.others.items():
             own = self.rows_of(name)
-            for span in spans(max(rows.start, own.start), min(rows.stop, own.stop), _IDS_AT_ONCE):
+            for span in chunks(max(rows.start, own.start), min(rows.stop, own.stop), _IDS_AT_ONCE):
                 yield ids.slice(span.start - own.start, span.stop - own.start)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.models.base import Bench, Model, Step
+from shardwalk.models.base import Model, Trainer, WorkerContext
 from shardwalk.models.export import Export
 from shardwalk.models.gnn.plain_lightgcn import export_plain_lightgcn
 from shardwalk.models.skipgram.export import MODEL
@@ -56,10 +56,10 @@ def require_trainable(config: Config) -> None:
         users_class(config)
 
 
-def _gradient_step(bench: Bench) -> Step:
-    from shardwalk.models.gnn.trainer import GradientStep
+def _gradient_step(bench: WorkerContext) -> Trainer:
+    from shardwalk.models.gnn.trainer import GradientTrainer
 
-    return GradientStep(bench, encoder_of(bench.config))
+    return GradientTrainer(bench, encoder_of(bench.config))
 
 
 def _gradient_export(export: Export) -> Iterator[Vectors]:

@@ -10,19 +10,19 @@ from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Config
 from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.sizing import limits
 
 
 @dataclass(frozen=True)
-class Walking:
+class WalkConfig:
     plan: pb.WalkPlan
     walk_times: int
     window: int
 
     @staticmethod
-    def of(config: Config, summary: GraphSummary) -> "Walking":
+    def of(config: Config, summary: GraphSummary) -> "WalkConfig":
         paths = [
             pb.Metapath(
                 first_start=summary.type(steps[0].source).first,
@@ -46,14 +46,14 @@ class Walking:
         stored = sum(direction.edges for direction in summary.directions)
         starts = sum(path.starts for path in paths)
         times = config.walk_times or limits.default_walk_times(stored, starts, config.walk_len)
-        return Walking(plan, times, config.win_size or limits.default_window(config.model))
+        return WalkConfig(plan, times, config.win_size or limits.default_window(config.model))
 
     @property
     def walks_per_epoch(self) -> int:
         return self.walk_times * sum(path.starts for path in self.plan.metapaths)
 
 
-def visit_rates(config: Config, graph: Graph) -> Floats:
+def visit_rates(config: Config, graph: GraphClient) -> Floats:
     """About how often walks meet each node, up to a factor. It is 0 for a node that none can."""
     summary, schema = graph.summary, Schema.of(config)
     rates = np.zeros(summary.nodes, np.float64)

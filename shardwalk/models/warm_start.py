@@ -10,7 +10,7 @@ from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import TableSpec
-from shardwalk.models.base import Bench, Verdict
+from shardwalk.models.base import PhaseResult, WorkerContext
 from shardwalk.models.numbering import Numbering
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.sizing.limits import ORIGIN_COLUMNS
@@ -20,7 +20,7 @@ PUBLISHED = "published"
 KEPT, ORIGIN = "kept", "origin"
 
 
-class Heir(Protocol):
+class WarmStartPolicy(Protocol):
     @property
     def tables(self) -> tuple[str, ...]:
         """Those that carry over from a checkpoint, and that new nodes take from neighbours."""
@@ -37,7 +37,7 @@ class Heir(Protocol):
     ) -> dict[str, Floats]:
         """First values for these rows, from an earlier job's tables or from PUBLISHED."""
 
-    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> Verdict:
+    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> PhaseResult:
         """The set-up's verdict for a job that needs this share of a cold start's training."""
 
 
@@ -47,7 +47,7 @@ def warm_tables(config: Config) -> list[TableSpec]:
     return [TableSpec(KEPT, 1), origin] if config.warm_start_from else []
 
 
-def frozen_nodes(bench: Bench, numbering: Numbering, lease: pb.Lease) -> NDArray[np.bool_]:
+def frozen_nodes(bench: WorkerContext, numbering: Numbering, lease: pb.Lease) -> NDArray[np.bool_]:
     """A flag for each row. A frozen type's new nodes have nothing to keep, and are trained."""
     summary = bench.graph.summary
     flags = np.zeros(summary.nodes, bool)

@@ -15,15 +15,15 @@ from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Endpoint, Unreachable
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Aggregator"]
-_PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 120.0
+_RETRY_SECONDS, _RETRY_SECONDS = 10.0, 120.0
 # The bits in which two addresses of one rack may differ.
 _RACK_BITS = {4: 8, 6: 64}
 
 
-class Detour:
+class AggregatorClient:
     def __init__(self, aggregator: Endpoint) -> None:
         self._aggregator, self._next_try = aggregator, 0.0
 
@@ -43,7 +43,7 @@ class Detour:
         self._aggregator.close()
 
 
-def detour_for(network: "Network") -> Detour | None:
+def detour_for(network: "ClusterConnector") -> AggregatorClient | None:
     """Through this host's aggregator, or else the one in this rack with the nearest address."""
     near = {
         member: bits
@@ -54,7 +54,9 @@ def detour_for(network: "Network") -> Detour | None:
         return None
     member = min(near, key=near.__getitem__)
     log.info("Sampled rows and their gradients go through %s", member)
-    return Detour(dataclasses.replace(network, patience=_PATIENCE_SECONDS).connect(member, SERVICE))
+    return AggregatorClient(
+        dataclasses.replace(network, retry_seconds=_RETRY_SECONDS).connect(member, SERVICE)
+    )
 
 
 def _distance(member: Member) -> int | None:

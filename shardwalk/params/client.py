@@ -16,20 +16,20 @@ from numpy.typing import NDArray
 
 from shardwalk.arrays import MESSAGE_BYTES, Floats, RowArray, pack
 from shardwalk.cluster.ip_list import Role
-from shardwalk.errors import Superseded
+from shardwalk.errors import StaleError
 from shardwalk.formats.checkpoint import Checkpoint, Manifest, Part, decode_manifest
-from shardwalk.formats.job import Layout
+from shardwalk.formats.job import TableLayout
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, share, spans
-from shardwalk.params.aggregator_client import Detour, detour_for
+from shardwalk.parallel import Pool, chunks, even_split
+from shardwalk.params.aggregator_client import AggregatorClient, detour_for
 from shardwalk.params.service import ParameterService
-from shardwalk.params.tables import Move
+from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Direct, Endpoint
-from shardwalk.rpc.codecs import Wire, decode_rows, encode_numbers, encode_rows
+from shardwalk.rpc.codecs import CompressionOptions, decode_rows, encode_numbers, encode_rows
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Parameters"]
 COORDINATOR = pb.DESCRIPTOR.services_by_name["Coordinator"]
@@ -59,31 +59,31 @@ class Route:
 EXACT = Route()
 
 
-class Parameters:
+class ParameterClient:
     def __init__(self, servers: Sequence[Endpoint]) -> None:
         self.servers = servers
         # Two calls for each server, so that one is packed while the other travels.
         self._calls = Pool(2 * len(servers))
         self._pushes = itertools.count(1)
-        self.wire = Wire()
-        self._detour: Detour | None = None
+        self.wire = CompressionOptions()
+        self._detour: AggregatorClient | None = None
 
     @staticmethod
-    def connect(network: "Network") -> "Parameters":
+    def connect(network: "ClusterConnector") -> "ParameterClient":
         members = network.cluster.of(Role.PARAMETERS)
         with contextlib.ExitStack() as on_failure:
             servers = [network.connect(member, SERVICE) for member in members]
-            parameters = on_failure.enter_context(Parameters(servers))
+            parameters = on_failure.enter_context(ParameterClient(servers))
             for member, found in zip(members, parameters.describe(), strict=True):
                 network.cluster.check_peer(member, found.server_id, list(found.cluster))
             on_failure.pop_all()
         return parameters
 
-    def use_aggregator(self, network: "Network") -> None:
+    def use_aggregator(self, network: "ClusterConnector") -> None:
         """For gathers and pushes, if the list has one near this machine."""
         self._detour = detour_for(network)
 
-    def __enter__(self) -> "Parameters":
+    def __enter__(self) -> "ParameterClient":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,7 +103,7 @@ class Parameters:
     def describe(self) -> list[pb.Description]:
         return self._call_all("Describe", pb.DescribeRequest())
 
-    def open_tables(self, generation: str, layout: Layout) -> None:
+    def open_tables(self, generation: str, layout: TableLayout) -> None:
         request = pb.OpenRequest(generation=generation, layout=msgspec.json.encode(layout))
         self._call_all("Open", request)
 
@@ -114,13 +114,13 @@ class Parameters:
     def confirm(self, generation: str) -> None:
         for server, description in zip(self.servers, self.describe(), strict=True):
             if description.generation != generation:
-                raise Superseded(f"{server}: it has restarted")
+                raise StaleError(f"{server}: it has restarted")
 
     def put_ids(
         self, generation: str, nodes: int, ids_of: Callable[[range], Iterator[Ids]]
     ) -> None:
         for server_id, server in enumerate(self.servers):
-            rows = share(nodes, server_id, len(self.servers))
+            rows = even_split(nodes, server_id, len(self.servers))
             request = pb.PutIdsRequest(generation=generation, first_row=rows.start)
             for ids in ids_of(rows):
                 request.id_text, request.id_offsets = pack(ids.text), pack(ids.offsets)
@@ -184,7 +184,7 @@ class Parameters:
         nodes: int,
         rows: RowArray,
         gradients: Floats,
-        move: Move,
+        move: AdamStep,
         route: Route = EXACT,
     ) -> None:
         """The caller makes one push at a time."""
@@ -205,7 +205,7 @@ class Parameters:
         server_id: int,
         rows: RowArray,
         gradients: tuple[pb.Form, bytes],
-        move: Move,
+        move: AdamStep,
         staleness: pb.Staleness,
     ) -> bool:
         """For one server's rows, with the gradients already encoded."""
@@ -287,14 +287,14 @@ class Parameters:
         )
 
     def _pushing(
-        self, lease: pb.Lease, rows: pb.GatherRequest, gradients: bytes, move: Move
+        self, lease: pb.Lease, rows: pb.GatherRequest, gradients: bytes, move: AdamStep
     ) -> pb.PushRequest:
         return pb.PushRequest(
             rows=rows,
             gradients=gradients,
             stream=lease.number,
             sequence=next(self._pushes),
-            oldest_holder=lease.oldest_holder,
+            min_valid_token=lease.min_valid_token,
             rate=move.rate,
             momentum=move.momentum,
             step=move.step,
@@ -307,7 +307,7 @@ class Parameters:
         most = _AGGREGATED_BYTES if self._detour and route.is_shared else MESSAGE_BYTES
         step, groups = max(1, most // (4 * columns)), []
         for server_id in range(len(self.servers)):
-            owned = share(nodes, server_id, len(self.servers))
+            owned = even_split(nodes, server_id, len(self.servers))
             places = np.flatnonzero((rows >= owned.start) & (rows < owned.stop))
             groups.append((server_id, [places[i : i + step] for i in range(0, len(places), step)]))
         return groups
@@ -320,9 +320,9 @@ class Parameters:
         step = max(1, MESSAGE_BYTES // (4 * values.shape[1]))
         pieces = []
         for server_id, server in enumerate(self.servers):
-            owned = share(nodes, server_id, len(self.servers))
+            owned = even_split(nodes, server_id, len(self.servers))
             begin, end = (len(range(first, row, stride)) for row in (owned.start, owned.stop))
-            for turn, run in enumerate(spans(begin, min(end, len(values)), step)):
+            for turn, run in enumerate(chunks(begin, min(end, len(values)), step)):
                 wanted = pb.Slice(
                     generation=partition.lease.generation,
                     table=partition.table,
@@ -331,7 +331,7 @@ class Parameters:
                     count=len(run),
                     form=partition.form,
                     holder=partition.holder,
-                    oldest_holder=partition.lease.oldest_holder,
+                    min_valid_token=partition.lease.min_valid_token,
                 )
                 pieces.append((turn, (server, wanted, values[run.start : run.stop])))
         return [piece for _, piece in sorted(pieces, key=lambda entry: entry[0])]

@@ -7,12 +7,13 @@ from pathlib import Path
 import msgspec
 
 from shardwalk.arrays import MESSAGE_BYTES, padded_width
-from shardwalk.config.settings import FOLDER_NAME, Config
+from shardwalk.config.keys import FOLDER_NAME
+from shardwalk.config.settings import Config
 from shardwalk.durable import writing_to
-from shardwalk.errors import Superseded, UserError
+from shardwalk.errors import StaleError, UserError
 from shardwalk.events import log
 from shardwalk.formats import checkpoint
-from shardwalk.formats.job import Layout
+from shardwalk.formats.job import TableLayout
 from shardwalk.ids import Ids
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.parallel import Pool
@@ -43,7 +44,7 @@ class ParameterService:
     def tables(self, generation: str) -> Tables:
         held = self._open
         if held is None or held[0] != generation:
-            raise Superseded("its tables have been rebuilt")
+            raise StaleError("its tables have been rebuilt")
         return held[1]
 
     def figures(self) -> dict[str, float]:
@@ -67,7 +68,7 @@ class ParameterService:
             if held and held[0] == request.generation:
                 self._open = None
         elif not held or held[0] != request.generation:
-            layout = msgspec.json.decode(request.layout, type=Layout)
+            layout = msgspec.json.decode(request.layout, type=TableLayout)
             self._check_fit(layout)
             self._open = held = None
             tables = Tables(layout, self._server_id, self._servers, self._pool)
@@ -145,7 +146,7 @@ class ParameterService:
         require(name is None or bool(re.search(checkpoint.NAME, name)), "not a checkpoint's name")
         return Path(self._config.save_dir, task, name or "")
 
-    def _check_fit(self, layout: Layout) -> None:
+    def _check_fit(self, layout: TableLayout) -> None:
         widths = [padded_width(t.columns) if t.padded else t.columns for t in layout.tables]
         whole, limit = 4 * layout.nodes * sum(widths), allowed_memory()
         if whole / self._servers > _TABLE_SHARE * limit:

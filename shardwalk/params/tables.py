@@ -12,11 +12,11 @@ import xxhash
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.durable import sync_file
-from shardwalk.errors import JobError, Superseded
+from shardwalk.errors import JobError, StaleError
 from shardwalk.formats import checkpoint
-from shardwalk.formats.job import Layout, moments_of
+from shardwalk.formats.job import TableLayout, moments_of
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, share, spans
+from shardwalk.parallel import Pool, chunks, even_split
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
 from shardwalk.rpc.codecs import decode_numbers, decode_rows, encode_rows, row_bytes
@@ -25,7 +25,7 @@ _ROWS_PER_TASK = 1 << 12
 
 
 @dataclass(frozen=True)
-class Move:
+class AdamStep:
     """One step of Adam."""
 
     rate: float
@@ -34,9 +34,9 @@ class Move:
 
 
 class Tables:
-    def __init__(self, layout: Layout, server_id: int, servers: int, pool: Pool) -> None:
+    def __init__(self, layout: TableLayout, server_id: int, servers: int, pool: Pool) -> None:
         self.layout, self.server_id = layout, server_id
-        self.rows = share(layout.nodes, server_id, servers)
+        self.rows = even_split(layout.nodes, server_id, servers)
         self.padded: dict[str, Floats] = {}
         self.values: dict[str, Floats] = {}
         for spec in layout.tables:
@@ -48,7 +48,7 @@ class Tables:
                 self._randomise(self.values[spec.name], key, spec.init_scale, pool)
         self._id_pieces: dict[int, Ids] = {}
         self._ids: Ids | None = None
-        self._holders: dict[tuple[str, int, int], int] = {}
+        self._param_servers: dict[tuple[str, int, int], int] = {}
         self._oldest_holder = self._version = 0
         self._last_pushed: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -105,18 +105,24 @@ class Tables:
         require(sound, "bad optimiser settings")
         if applies := self._admit(request):
             self.move(
-                name, places, gradients, Move(request.rate, request.momentum, request.step), pool
+                name,
+                places,
+                gradients,
+                AdamStep(request.rate, request.momentum, request.step),
+                pool,
             )
         return applies
 
-    def move(self, table: str, places: RowArray, gradients: Floats, by: Move, pool: Pool) -> None:
+    def move(
+        self, table: str, places: RowArray, gradients: Floats, by: AdamStep, pool: Pool
+    ) -> None:
         tables = [self.values[name] for name in (table, *moments_of(table))]
 
         def move_run(run: range) -> None:
             at = slice(run.start, run.stop)
             _native.apply_adam(by.rate, by.momentum, by.step, places[at], gradients[at], *tables)
 
-        pool.each(move_run, spans(0, len(places), _ROWS_PER_TASK))
+        pool.each(move_run, chunks(0, len(places), _ROWS_PER_TASK))
 
     def copy(self, request: pb.CopyRequest) -> None:
         source, target = self.values[request.source], self.values[request.target]
@@ -137,7 +143,7 @@ class Tables:
         """Records a push as applied, unless it is a repeat or too stale."""
         origins = [(one.stream, one.sequence) for one in request.summed or [request]]
         with self._lock:
-            self._refuse_below(min(origins)[0], request.oldest_holder)
+            self._refuse_below(min(origins)[0], request.min_valid_token)
             if any(sequence <= self._last_pushed.get(stream, 0) for stream, sequence in origins):
                 return False
             self._last_pushed.update(origins)
@@ -152,7 +158,7 @@ class Tables:
         runs = [
             (of_type.name, run)
             for of_type in self.layout.types
-            for run in spans(
+            for run in chunks(
                 max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step
             )
         ]
@@ -173,7 +179,7 @@ class Tables:
         def fill(run: range) -> None:
             _native.randomise_rows(values[run.start : run.stop], self.rows[run.start], key, scale)
 
-        pool.each(fill, spans(0, len(values), _ROWS_PER_TASK))
+        pool.each(fill, chunks(0, len(values), _ROWS_PER_TASK))
 
     def _rows(self, wanted: pb.Slice) -> Floats:
         require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
@@ -196,17 +202,17 @@ class Tables:
 
     def _fence(self, wanted: pb.Slice) -> None:
         with self._lock:
-            self._refuse_below(wanted.holder, wanted.oldest_holder)
-            if wanted.holder < self._holders.get(_partition(wanted), 0):
-                raise Superseded("the partition has a later holder")
-            self._holders[_partition(wanted)] = wanted.holder
+            self._refuse_below(wanted.holder, wanted.min_valid_token)
+            if wanted.holder < self._param_servers.get(_partition(wanted), 0):
+                raise StaleError("the partition has a later holder")
+            self._param_servers[_partition(wanted)] = wanted.holder
 
-    def _refuse_below(self, holder: int, oldest_holder: int) -> None:
-        if oldest_holder > self._oldest_holder:
-            self._oldest_holder = oldest_holder
-            self._last_pushed = {s: n for s, n in self._last_pushed.items() if s >= oldest_holder}
+    def _refuse_below(self, holder: int, min_valid_token: int) -> None:
+        if min_valid_token > self._oldest_holder:
+            self._oldest_holder = min_valid_token
+            self._last_pushed = {s: n for s, n in self._last_pushed.items() if s >= min_valid_token}
         if holder < self._oldest_holder:
-            raise Superseded("the lease has run out")
+            raise StaleError("the lease has run out")
 
 
 def _partition(wanted: pb.Slice) -> tuple[str, int, int]:

@@ -11,7 +11,7 @@ from shardwalk.serving.ranking import unit_rows
 
 WIDTH, HEIGHT = 400, 150
 MAP_SIDE = 400
-_MOST_MAPPED_COLUMNS = 256
+_MAX_MAPPED_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def curve(points: Sequence[tuple[float, float]]) -> Curve | None:
 
 def map_places(samples: Sequence[Vectors]) -> list[NDArray[np.float64]]:
     """The vectors' directions on their two principal axes, with each type centred by itself."""
-    units = [unit_rows(sample.values[:, :_MOST_MAPPED_COLUMNS]) for sample in samples]
+    units = [unit_rows(sample.values[:, :_MAX_MAPPED_COLUMNS]) for sample in samples]
     centred = np.concatenate([unit - unit.mean(axis=0) for unit in units]).astype(np.float64)
     axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, ::-1]
     flat = centred @ axes[:, [0, min(1, len(axes) - 1)]]

@@ -14,7 +14,7 @@ from shardwalk.evaluation.scores import BASELINES, Scores
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.embeddings import EmbeddingsManifest
 from shardwalk.machine import allowed_cores, allowed_memory
-from shardwalk.models.gnn.schedule import Notes
+from shardwalk.models.gnn.schedule import TrainState
 from shardwalk.report import charts
 from shardwalk.report.names import read_names
 from shardwalk.report.sample import Sampler
@@ -40,7 +40,7 @@ def write_report(
     )
     template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     samples = list(sampler.mapped.values())
-    validation = Notes.decode(job.position.notes).scores if job.position.notes else []
+    validation = TrainState.decode(job.position.notes).scores if job.position.notes else []
     text = template.render(
         task=config.task_name,
         written=written,

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from shardwalk.cluster.ip_list import Cluster, Member
-from shardwalk.errors import Failure, JobError, Superseded, UserError
+from shardwalk.errors import Failure, JobError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.rpc import calls
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
@@ -37,29 +37,29 @@ _WORTH_A_RETRY = {
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
-_LEAST_DEADLINE_SECONDS = 3.0
+_MIN_DEADLINE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Network:
+class ClusterConnector:
     """A cluster, and how to call it."""
 
     cluster: Cluster
     security: Security
-    patience: float
+    retry_seconds: float
     """Seconds for which a call is tried. With 0 it is tried once."""
 
     def connect(self, member: Member, service: ServiceDescriptor) -> "Remote":
-        return Remote(member, service, self.security, self.patience)
+        return Remote(member, service, self.security, self.retry_seconds)
 
 
 class Remote:
     """An endpoint in another process. Safe to share between threads."""
 
     def __init__(
-        self, member: Member, service: ServiceDescriptor, security: Security, patience: float
+        self, member: Member, service: ServiceDescriptor, security: Security, retry_seconds: float
     ) -> None:
-        self.member, self._patience = member, patience
+        self.member, self._retry_seconds = member, retry_seconds
         self._closed = threading.Event()
         self._next_notice = 0.0
         self._metadata = (
@@ -84,9 +84,9 @@ class Remote:
         data, started = request.SerializeToString(), time.monotonic()
         pause = 0.02
         while not self._closed.is_set():
-            left = self._patience - (time.monotonic() - started)
+            left = self._retry_seconds - (time.monotonic() - started)
             try:
-                deadline = max(left, _LEAST_DEADLINE_SECONDS)
+                deadline = max(left, _MIN_DEADLINE_SECONDS)
                 return self._methods[method](data, timeout=deadline, metadata=self._metadata)
             except grpc.RpcError as error:
                 if error.code() not in _WORTH_A_RETRY or _is_tls_failure(error):
@@ -98,7 +98,7 @@ class Remote:
                     raise
             self._closed.wait(pause)
             pause = min(1.5 * pause, 0.5)
-        raise Superseded(f"the connection to {self.member} is closed")
+        raise StaleError(f"the connection to {self.member} is closed")
 
     def close(self) -> None:
         """Also ends the calls that other threads are making."""
@@ -111,7 +111,7 @@ class Remote:
     def _note_waiting(self, waited: float, error: grpc.RpcError) -> None:
         if self._closed.is_set():
             return
-        if waited >= self._patience:
+        if waited >= self._retry_seconds:
             reason = (error.details() or "").rpartition(": ")[2]
             raise calls.Unreachable(
                 self.member,
@@ -132,7 +132,7 @@ class Remote:
             return msgspec.structs.replace(failure, place=place).error()
         match error.code():
             case grpc.StatusCode.ABORTED:
-                return Superseded(f"{self.member}: {details}")
+                return StaleError(f"{self.member}: {details}")
             case grpc.StatusCode.UNAUTHENTICATED:
                 remedy = f"Give every process the same {TOKEN_VARIABLE} or --token_file."
                 return UserError(self.member, details, remedy)

@@ -16,7 +16,7 @@ _POWER_RANK = 4
 
 
 @dataclass(frozen=True)
-class Wire:
+class CompressionOptions:
     """What a worker's messages use."""
 
     rows: Form = FLOAT32

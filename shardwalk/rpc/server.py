@@ -20,7 +20,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from shardwalk import machine
 from shardwalk.cluster.ip_list import Address, Member
 from shardwalk.command import Terminated
-from shardwalk.errors import JobError, ShardwalkError, Superseded, UserError
+from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.rpc import calls
 from shardwalk.rpc.client import KEEPALIVE_MS
@@ -104,7 +104,7 @@ class Server(Host, grpc.GenericRpcHandler):
                 reply: bytes = handle(request_type.FromString(data)).SerializeToString()
             except ShardwalkError as error:
                 _abort_with(context, error)
-            except Superseded as error:
+            except StaleError as error:
                 context.abort(grpc.StatusCode.ABORTED, str(error))
             except calls.Busy as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.parallel import Pool
 from shardwalk.paths import missing_extra
 from shardwalk.serving.ranking import top_k
@@ -36,7 +36,7 @@ class Index:
         self._index.train(items[: lists * _TRAINING_ITEMS_PER_LIST])
         self._index.add(items)
 
-    def calibrate(self, queries: Floats, seen: Lists) -> float:
+    def calibrate(self, queries: Floats, seen: Csr) -> float:
         """Chooses the depth on some queries, and returns the recall on others."""
         trial, proof = np.array_split(np.arange(min(len(queries), 2 * _TRIAL_QUERIES)), 2)
         exact = self._exact(queries, seen, trial)
@@ -48,7 +48,7 @@ class Index:
         proof = proof if len(proof) else trial
         return self._recall(queries[proof], seen.take(proof), self._exact(queries, seen, proof))
 
-    def top_k(self, queries: Floats, seen: Lists) -> RowArray:
+    def top_k(self, queries: Floats, seen: Csr) -> RowArray:
         spare = min(_SPARE_RESULTS, int(seen.sizes.max()))
         found = self._index.search(queries, self._k + spare)[1].astype(np.uint32)
         found[seen.holds(np.arange(len(found))[:, None], found)] = NO_ROW
@@ -58,10 +58,10 @@ class Index:
         best[short] = self._exact(queries, seen, short)
         return best
 
-    def _exact(self, queries: Floats, seen: Lists, rows: NDArray[np.intp]) -> RowArray:
+    def _exact(self, queries: Floats, seen: Csr, rows: NDArray[np.intp]) -> RowArray:
         return top_k(queries[rows], self._items, seen.take(rows), self._k, self._pool)
 
-    def _recall(self, queries: Floats, seen: Lists, exact: RowArray) -> float:
+    def _recall(self, queries: Floats, seen: Csr, exact: RowArray) -> float:
         found = self.top_k(queries, seen)
         return float(
             np.mean([np.isin(right, ours) for right, ours in zip(exact, found, strict=True)])

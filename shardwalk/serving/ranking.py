@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.csr import Lists
+from shardwalk.csr import Csr
 from shardwalk.machine import instruction_set
-from shardwalk.parallel import Pool, spans
+from shardwalk.parallel import Pool, chunks
 
 _QUERIES_PER_TASK = 192
 
@@ -26,7 +26,7 @@ def unit_rows(values: Floats) -> Floats:
     return np.divide(values, lengths, out=np.zeros_like(values), where=lengths > 0)
 
 
-def top_k(queries: Floats, items: Floats, seen: Lists, k: int, pool: Pool) -> RowArray:
+def top_k(queries: Floats, items: Floats, seen: Csr, k: int, pool: Pool) -> RowArray:
     """Each query's best items, the best first, without those in its sorted `seen` list.
 
     A list that runs out of items ends in NO_ROW. Memory does not grow with queries times items.
@@ -36,9 +36,9 @@ def top_k(queries: Floats, items: Floats, seen: Lists, k: int, pool: Pool) -> Ro
 
     def rank(rows: range) -> None:
         at, offsets = slice(rows.start, rows.stop), seen.offsets[rows.start : rows.stop + 1]
-        _native.top_k(queries[at], items, offsets, seen.members, best[at], kernels)
+        _native.top_k(queries[at], items, offsets, seen.indices, best[at], kernels)
 
-    pool.each(rank, spans(0, len(queries), _QUERIES_PER_TASK))
+    pool.each(rank, chunks(0, len(queries), _QUERIES_PER_TASK))
     return best
 
 
@@ -54,11 +54,11 @@ def looked_up(table: RowArray, places: RowArray) -> RowArray:
     return np.append(table, np.uint32(_native.NO_ROW))[np.minimum(places, len(table))]
 
 
-def hits_in(best: RowArray, held_out: Lists) -> NDArray[np.bool_]:
+def hits_in(best: RowArray, held_out: Csr) -> NDArray[np.bool_]:
     return held_out.holds(np.arange(len(best))[:, None], best)
 
 
-def score_lists(best: RowArray, held_out: Lists) -> RankingScores:
+def score_lists(best: RowArray, held_out: Csr) -> RankingScores:
     """Averages over the queries, each of which must have a held-out item."""
     k, hits = best.shape[1], hits_in(best, held_out)
     gains = 1 / np.log2(np.arange(k) + 2)

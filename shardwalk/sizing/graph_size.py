@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.config.schema import NodeType, Relation, directions_of
 from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk.parallel import spans
+from shardwalk.parallel import chunks
 
 
 @dataclass(frozen=True)
-class Degrees:
+class DegreeSkew:
     """How a relation's edges fall on the nodes at one end."""
 
     skew: float = 1.0
@@ -23,19 +23,19 @@ class Degrees:
     largest_share: float = 0.0
 
     @staticmethod
-    def of(degrees: NDArray[np.uint64], nodes: int) -> "Degrees":
+    def of(degrees: NDArray[np.uint64], nodes: int) -> "DegreeSkew":
         edges, logarithms = int(degrees.sum()), 0.0
-        for span in spans(0, len(degrees), 1 << 16):
+        for span in chunks(0, len(degrees), 1 << 16):
             piece = degrees[span.start : span.stop].astype(np.float64)
             logarithms += float((piece * np.log(np.maximum(piece, 1))).sum())
-        return Degrees(math.exp(logarithms / edges) * nodes / edges, int(degrees.max()) / edges)
+        return DegreeSkew(math.exp(logarithms / edges) * nodes / edges, int(degrees.max()) / edges)
 
 
 @dataclass(frozen=True)
 class RelationSize:
     edges: int
     weighted: bool
-    ends: tuple[Degrees, Degrees] = (Degrees(), Degrees())
+    ends: tuple[DegreeSkew, DegreeSkew] = (DegreeSkew(), DegreeSkew())
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,18 @@ LANE_TABLE_BYTES = 64 << 20
 # Each thread holds this many edges at a time while packing, and more of a large graph's.
 BIN_EDGES = 1 << 18
 _EDGES_PER_WRITE = 2048
-_MOST_LANES = 8
+_MAX_LANES = 8
 _LOCAL_CHUNKS_PER_THREAD = 4
-_MOST_EPISODES = 24
+_MAX_EPISODES = 24
 _EPISODE_NODES_PER_THREAD = 1 << 23
 _ROW_BYTES_PER_PAIR = 1.5
 # The shares of a worker's memory that its partitions and its walks may take.
 _PARTITION_SHARE, _WALK_SHARE = 0.4, 0.3
 # With walk_times unset, walks cross each stored edge about this often, within the bounds below.
 _CROSSINGS = 40
-_FEWEST_WALKS, _MOST_WALKS = 10, 200
+_MIN_WALKS, _MAX_WALKS = 10, 200
 _SMALL_JOB_NODES = 500_000
-_LEAST_PROBE_WALKS = 2000
+_MIN_PROBE_WALKS = 2000
 _FEW_THREADS = 2
 
 
@@ -48,7 +48,7 @@ def spill_record_bytes(weighted: bool) -> int:
 
 def default_walk_times(stored_edges: int, starts: int, walk_len: int) -> int:
     wanted = max(_CROSSINGS * stored_edges, _SMALL_JOB_NODES) / (starts * walk_len)
-    return round(min(max(wanted, _FEWEST_WALKS), _MOST_WALKS))
+    return round(min(max(wanted, _MIN_WALKS), _MAX_WALKS))
 
 
 def default_window(model: str) -> int:
@@ -109,7 +109,7 @@ def shared_walk_plan(
     row_bytes = episode_row_bytes(nodes, columns, units)
     pairs = walks * walk_len * (win_size + 1)
     # A very long job gets more, so that it does not hold minutes of walks at once.
-    most = max(_MOST_EPISODES, walks * walk_len // (_EPISODE_NODES_PER_THREAD * workers * threads))
+    most = max(_MAX_EPISODES, walks * walk_len // (_EPISODE_NODES_PER_THREAD * workers * threads))
     affordable = min(most, int(pairs * _ROW_BYTES_PER_PAIR / row_bytes))
     needed = math.ceil(walks * walk_len * EPISODE_BYTES_PER_NODE / (_WALK_SHARE * memory))
     episodes = max(least_episodes(units), affordable, needed)
@@ -127,7 +127,7 @@ def shared_walk_plan(
 
 def lanes_for(nodes: int, columns: int, threads: int) -> int:
     """Threads seldom meet in a large table, and there lanes would only cost memory and time."""
-    return min(threads, _MOST_LANES) if _is_small(nodes, columns) else 1
+    return min(threads, _MAX_LANES) if _is_small(nodes, columns) else 1
 
 
 def _is_small(nodes: int, columns: int) -> bool:
@@ -136,4 +136,4 @@ def _is_small(nodes: int, columns: int) -> bool:
 
 def _probe_walks(nodes: int) -> int:
     """With fewer, moving the tables would hide the true speed."""
-    return max(nodes // 4, _LEAST_PROBE_WALKS)
+    return max(nodes // 4, _MIN_PROBE_WALKS)

@@ -16,18 +16,18 @@ from google.protobuf.message_factory import GetMessageClass
 from shardwalk.cluster.ranks import MEETING_VARIABLE, Rank
 from shardwalk.config.settings import Config, training_settings
 from shardwalk.durable import write_synced, writing_to
-from shardwalk.errors import Failure, JobError, ShardwalkError, Superseded, UserError
+from shardwalk.errors import Failure, JobError, ShardwalkError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.summary import digest
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.machine import allowed_cores
-from shardwalk.models.base import Bench
-from shardwalk.models.gnn.column_group import Team
-from shardwalk.models.gnn.trainer import GradientStep
+from shardwalk.models.base import WorkerContext
+from shardwalk.models.gnn.column_group import ColumnGroup
+from shardwalk.models.gnn.trainer import GradientTrainer
 from shardwalk.models.registry import encoder_of
 from shardwalk.parallel import Pool
-from shardwalk.params.client import SERVICE, Parameters
+from shardwalk.params.client import SERVICE, ParameterClient
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Direct
@@ -51,15 +51,15 @@ def train_in_team(config: Config, rank: Rank) -> Checkpoint | None:
     with _explaining():
         meeting = os.environ.get(MEETING_VARIABLE)
         where = f"file://{meeting}" if meeting else "env://"
-        patience = datetime.timedelta(seconds=config.wait_seconds)
+        retry_seconds = datetime.timedelta(seconds=config.wait_seconds)
         distributed.init_process_group(
-            "gloo", where, rank=rank.number, world_size=rank.of, timeout=patience
+            "gloo", where, rank=rank.number, world_size=rank.of, timeout=retry_seconds
         )
         calls = distributed.new_group(timeout=_NO_LIMIT)
-        graph = Graph.load(config)
+        graph = GraphClient.load(config)
         _require_alike(calls, digest([graph.fingerprint, training_settings(config)]))
         service = ParameterService(config, Host(), rank.number, rank.of)
-        team = Team(
+        team = ColumnGroup(
             service,
             distributed.new_group(timeout=_NO_LIMIT),
             halves=config.compression not in ("auto", "none"),
@@ -70,13 +70,13 @@ def train_in_team(config: Config, rank: Rank) -> Checkpoint | None:
     return None
 
 
-def _lead(config: Config, graph: Graph, team: Team, calls: Any) -> Checkpoint:
+def _lead(config: Config, graph: GraphClient, team: ColumnGroup, calls: Any) -> Checkpoint:
     log.info("Graph: %s", graph.summary)
     log.info("%d workers split the %d columns.", team.size, config.embed_size)
     others = [_Member(calls, rank) for rank in range(1, team.size)]
-    team.holders = [Direct(team.service), *others]
+    team.param_servers = [Direct(team.service), *others]
     checkpoint = train_with_own_rows(config, graph, team)
-    served = Parameters(team.holders).checkpoint(config.save_dir, checkpoint.manifest)
+    served = ParameterClient(team.param_servers).checkpoint(config.save_dir, checkpoint.manifest)
     # Infer needs every part, and the other members' disks may be their own.
     for part in checkpoint.manifest.parts:
         if (
@@ -93,12 +93,12 @@ def _lead(config: Config, graph: Graph, team: Team, calls: Any) -> Checkpoint:
     return checkpoint
 
 
-def _follow(config: Config, graph: Graph, team: Team, calls: Any) -> None:
+def _follow(config: Config, graph: GraphClient, team: ColumnGroup, calls: Any) -> None:
     own = Direct(team.service)
     threading.Thread(target=_serve, args=[calls, own], daemon=True).start()
     with Pool(config.threads or allowed_cores()) as pool:
-        GradientStep(
-            Bench(config, graph, Parameters([own]), pool, 1, team), encoder_of(config)
+        GradientTrainer(
+            WorkerContext(config, graph, ParameterClient([own]), pool, 1, team), encoder_of(config)
         ).follow()
     team.meet()
 
@@ -118,7 +118,7 @@ class _Member:
             failure = msgspec.json.decode(data, type=Failure)
             raise msgspec.structs.replace(failure, place=f"{self}: {failure.place}").error()
         if outcome == _SUPERSEDED:
-            raise Superseded(f"{self}: {data.decode()}")
+            raise StaleError(f"{self}: {data.decode()}")
         return GetMessageClass(described.output_type).FromString(data)
 
     def end(self) -> None:
@@ -144,7 +144,7 @@ def _serve(calls: Any, own: Direct) -> None:
                         method.name, GetMessageClass(method.input_type).FromString(asked[1])
                     ).SerializeToString(),
                 )
-            except Superseded as error:
+            except StaleError as error:
                 reply = _SUPERSEDED, str(error).encode()
             except Exception as error:
                 known = (

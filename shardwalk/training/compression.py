@@ -8,19 +8,27 @@ import numpy as np
 
 from shardwalk.config.settings import Config
 from shardwalk.events import log
-from shardwalk.graph.client import Graph
-from shardwalk.params.client import Parameters
+from shardwalk.graph.client import GraphClient
+from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import graph_pb2
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Direct
-from shardwalk.rpc.codecs import Wire, decode_numbers, decode_rows, encode_numbers, encode_rows
+from shardwalk.rpc.codecs import (
+    CompressionOptions,
+    decode_numbers,
+    decode_rows,
+    encode_numbers,
+    encode_rows,
+)
 from shardwalk.sizing.limits import is_skip_gram
 
 _FIXED = {
-    "none": Wire(),
-    "bf16": Wire(pb.BFLOAT16, pb.BFLOAT16),
-    "int8": Wire(pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True),
-    "powersgd": Wire(pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True, low_rank=True),
+    "none": CompressionOptions(),
+    "bf16": CompressionOptions(pb.BFLOAT16, pb.BFLOAT16),
+    "int8": CompressionOptions(pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True),
+    "powersgd": CompressionOptions(
+        pb.INT8, pb.INT8, packs_rows=True, packs_nodes=True, low_rank=True
+    ),
 }
 _PROBE_BYTES = 1 << 20
 _TRIAL_VALUES = 1 << 16
@@ -29,7 +37,9 @@ _MARGIN = 4
 _WORDS = {pb.FLOAT32: 32, pb.BFLOAT16: 16, pb.INT8: 8}
 
 
-def choose_wire(config: Config, graph: Graph, parameters: Parameters) -> Wire:
+def choose_wire(
+    config: Config, graph: GraphClient, parameters: ParameterClient
+) -> CompressionOptions:
     to_rows = to_graph = 0.0
     if config.compression != "auto":
         wire = _FIXED[config.compression]
@@ -49,7 +59,7 @@ def choose_wire(config: Config, graph: Graph, parameters: Parameters) -> Wire:
             to_rows / _PROBE_BYTES, to_graph / _PROBE_BYTES, graph.summary.nodes, config.embed_size
         )
     if parameters.local:
-        return Wire(packs_nodes=wire.packs_nodes and not graph.is_local)
+        return CompressionOptions(packs_nodes=wire.packs_nodes and not graph.is_local)
     if to_rows:
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
@@ -59,13 +69,13 @@ def choose_wire(config: Config, graph: Graph, parameters: Parameters) -> Wire:
     return wire
 
 
-def wire_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> Wire:
+def wire_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> CompressionOptions:
     """From each link's seconds for a byte."""
     if not (to_rows or to_graph):
-        return Wire()
-    chance = np.random.default_rng(0)
-    rows = chance.standard_normal((max(1, _TRIAL_VALUES // columns), columns), np.float32)
-    numbers = chance.integers(nodes, size=_TRIAL_VALUES, dtype=np.uint32)
+        return CompressionOptions()
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((max(1, _TRIAL_VALUES // columns), columns), np.float32)
+    numbers = rng.integers(nodes, size=_TRIAL_VALUES, dtype=np.uint32)
 
     def row_cost(form: pb.Form) -> float:
         seconds = _quickest(lambda: decode_rows(encode_rows(rows, form), form, np.empty_like(rows)))
@@ -77,7 +87,7 @@ def wire_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> Wire:
     form = min((pb.BFLOAT16, pb.INT8), key=row_cost)
     saved = numbers.nbytes - len(encode_numbers(numbers, True))
     packing = 2 * _quickest(lambda: decode_numbers(encode_numbers(numbers, True), True))
-    return Wire(
+    return CompressionOptions(
         form, pb.BFLOAT16, to_rows * saved > packing, to_graph * saved > packing, form == pb.INT8
     )
 

@@ -10,7 +10,7 @@ from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.embeddings import EmbeddingsManifest, Vectors
 from shardwalk.formats.id_check import IdCheck
 from shardwalk.formats.publishing import folder_at
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.export import Export
 from shardwalk.models.registry import model_of
 
@@ -19,7 +19,7 @@ def output_folder(config: Config) -> Path:
     return folder_at(config.output_dir, config.task_name)
 
 
-def check_output(config: Config, graph: Graph) -> None:
+def check_output(config: Config, graph: GraphClient) -> None:
     """Refuses, before any training, an output format that cannot hold the graph's ids."""
     check = IdCheck(config.output_format)
     for rows in graph.summary.types:

@@ -11,16 +11,16 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import MANIFEST, Checkpoint, list_checkpoints, open_checkpoint
-from shardwalk.params.client import Parameters
+from shardwalk.params.client import ParameterClient
 from shardwalk.rpc.calls import Unreachable
 
 if TYPE_CHECKING:
-    from shardwalk.rpc.client import Network
+    from shardwalk.rpc.client import ClusterConnector
 
 
 @contextlib.contextmanager
 def locate_checkpoint(
-    config: Config, network: "Network | None", source: Path | None
+    config: Config, network: "ClusterConnector | None", source: Path | None
 ) -> Iterator[Checkpoint]:
     """`source` is a checkpoint's folder or a task's. By default it is the config's task's."""
     task_folder = Path(config.save_dir, config.task_name)
@@ -35,8 +35,8 @@ def locate_checkpoint(
             whole = bool(found) and found[0].is_all_here
             try:
                 # Servers know best which job is the newest, but are not needed for one on disk.
-                asked = dataclasses.replace(network, patience=0) if whole else network
-                servers = stack.enter_context(Parameters.connect(asked))
+                asked = dataclasses.replace(network, retry_seconds=0) if whole else network
+                servers = stack.enter_context(ParameterClient.connect(asked))
                 held = servers.checkpoints(config.task_name)
             except Unreachable as error:
                 if not whole:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from shardwalk.errors import Superseded, UserError
+from shardwalk.errors import StaleError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint, Manifest
-from shardwalk.models.base import Bench, Diverged, Step, Verdict
+from shardwalk.models.base import Diverged, PhaseResult, Trainer, WorkerContext
 from shardwalk.params.client import Partition
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.training import stats
@@ -18,7 +18,7 @@ from shardwalk.training.warm.start import start_warm
 _REJOIN_PAUSE_SECONDS = 0.2
 
 
-def work(bench: Bench, step: Step, session: Session) -> Checkpoint | None:
+def work(bench: WorkerContext, step: Trainer, session: Session) -> Checkpoint | None:
     """Returns the job's last checkpoint, or None if others had finished the job already."""
     if not session.join():
         return None
@@ -36,7 +36,7 @@ def work(bench: Bench, step: Step, session: Session) -> Checkpoint | None:
             except (Diverged, UserError) as error:
                 session.fail_job(error)
                 raise
-            except Superseded as change:
+            except StaleError as change:
                 log.info("Joining again, because of %s", change)
                 time.sleep(_REJOIN_PAUSE_SECONDS)
                 bench.graph.confirm()
@@ -46,8 +46,8 @@ def work(bench: Bench, step: Step, session: Session) -> Checkpoint | None:
     return Checkpoint(Path(lease.folder), msgspec.json.decode(lease.manifest, type=Manifest))
 
 
-def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
-    verdict = Verdict(notes="")
+def _do(lease: pb.Lease, bench: WorkerContext, step: Trainer, session: Session) -> None:
+    verdict = PhaseResult(notes="")
     if lease.kind == lease.TRAIN:
         step.train(lease, session)
     elif lease.kind == lease.REVIEW:
@@ -63,7 +63,7 @@ def _do(lease: pb.Lease, bench: Bench, step: Step, session: Session) -> None:
     session.complete(verdict.total, verdict.notes, verdict.notice, verdict.warm_start)
 
 
-def _restore(lease: pb.Lease, bench: Bench) -> None:
+def _restore(lease: pb.Lease, bench: WorkerContext) -> None:
     """The same graph numbers its nodes the same way, so the servers may be any in number."""
     manifest = msgspec.json.decode(lease.manifest, type=Manifest)
     for rows in bench.parameters.checkpoint(bench.config.save_dir, manifest):

@@ -18,12 +18,12 @@ from shardwalk.data.sources import (
     inputs_of,
 )
 from shardwalk.errors import UserError, excerpt, nearest_hint
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.sizing.limits import is_skip_gram
 
 
 @dataclass(frozen=True)
-class News:
+class NewData:
     """Each is NAME=PATH, or just a path if there is only one name that it could have."""
 
     edges: Sequence[str] = ()
@@ -32,7 +32,7 @@ class News:
     def __bool__(self) -> bool:
         return bool(self.edges or self.nodes)
 
-    def graph(self, config: Config) -> Graph:
+    def graph(self, config: Config) -> GraphClient:
         if self.nodes and not config.has_features:
             raise UserError(
                 "--new_nodes", "the model was trained with no features", "Pass only --new_edges."
@@ -57,7 +57,9 @@ class News:
             {relation: Chained(parts) for relation, parts in edges.items()},
             features={name: Chained(parts) for name, parts in features.items()},
         )
-        return Graph.load(replace(plain, symmetry=config.symmetry or is_skip_gram(config)), inputs)
+        return GraphClient.load(
+            replace(plain, symmetry=config.symmetry or is_skip_gram(config)), inputs
+        )
 
 
 def _named(text: str, names: Collection[str], flag: str) -> tuple[str, str]:

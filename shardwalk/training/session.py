@@ -13,9 +13,9 @@ import msgspec
 
 from shardwalk import machine
 from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
-from shardwalk.errors import ShardwalkError, Superseded
+from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.events import Progress, log, measure
-from shardwalk.formats.job import JobSpec, JobStatus, Tally, WarmStart
+from shardwalk.formats.job import JobSpec, JobStatus, WarmStart, WorkerStats
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Direct, Endpoint
 from shardwalk.units import count_text
@@ -26,7 +26,7 @@ _MEASURE_EVERY_SHARE = 0.002
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerOptions:
     """How a worker was started."""
 
     worker_id: int | None = None
@@ -43,7 +43,7 @@ class Meter:
     """What a step reports as it goes."""
 
     def __init__(self) -> None:
-        self.tally = Tally()
+        self.tally = WorkerStats()
         self.share_done = 0.0
         """Of the lease in hand."""
 
@@ -58,7 +58,9 @@ class Meter:
 
 
 class Session(Meter):
-    def __init__(self, coordinator: Endpoint, spec: JobSpec, seat: Seat, threads: int) -> None:
+    def __init__(
+        self, coordinator: Endpoint, spec: JobSpec, seat: WorkerOptions, threads: int
+    ) -> None:
         self._coordinator = coordinator
         self._name = secrets.token_hex(8)
         self._joining = pb.JoinRequest(
@@ -155,7 +157,7 @@ class Session(Meter):
         return status
 
     def end_progress(self) -> None:
-        with contextlib.suppress(ShardwalkError, Superseded):
+        with contextlib.suppress(ShardwalkError, StaleError):
             self._beat()
         with self._showing:
             if self._progress:
@@ -171,7 +173,7 @@ class Session(Meter):
         while not leaving:
             leaving = self._leaving.wait(HEARTBEAT_SECONDS)
             # The main thread meets the same trouble on its next call, and deals with it.
-            with contextlib.suppress(ShardwalkError, Superseded):
+            with contextlib.suppress(ShardwalkError, StaleError):
                 self._beat(leaving)
 
     def _beat(self, leaving: bool = False) -> JobStatus:

@@ -2,7 +2,7 @@
 
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Manifest
-from shardwalk.models.base import Bench
+from shardwalk.models.base import WorkerContext
 from shardwalk.training.session import Session
 from shardwalk.units import count_text, duration_text, plural
 
@@ -11,16 +11,20 @@ _WORTH_MENDING = 0.25
 _SHORT_JOB_SECONDS = 10.0
 
 
-def say_who_joined(bench: Bench, session: Session) -> None:
+def say_who_joined(bench: WorkerContext, session: Session) -> None:
     status = session.start_progress()
     if bench.graph.is_local:
         return
-    holders = ["parameters in this process"] if bench.parameters.local else bench.parameters.servers
+    param_servers = (
+        ["parameters in this process"] if bench.parameters.local else bench.parameters.servers
+    )
     workers = [
         f"worker {worker.worker_id} on {worker.host} ({plural(worker.threads, 'thread')})"
         for worker in status.workers
     ]
-    members = "".join(f"\n  {member}" for member in [*bench.graph.servers, *holders, *workers])
+    members = "".join(
+        f"\n  {member}" for member in [*bench.graph.servers, *param_servers, *workers]
+    )
     log.info(
         "Joined job %s as worker %d. The cluster:%s", status.job_id, session.worker_id, members
     )

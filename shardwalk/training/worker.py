@@ -11,17 +11,17 @@ from shardwalk.coordinator.service import LAST_SAVE_SECONDS, CoordinatorService
 from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
-from shardwalk.formats.job import JobSpec, Layout
+from shardwalk.formats.job import JobSpec, TableLayout
 from shardwalk.graph.admission import only_worker, second_worker
 from shardwalk.graph.client import SERVICE as GRAPH
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.machine import allowed_cores
-from shardwalk.models.base import Bench
+from shardwalk.models.base import WorkerContext
 from shardwalk.models.registry import model_of, require_trainable
 from shardwalk.models.warm_start import warm_tables
 from shardwalk.monitoring import serving_metrics
 from shardwalk.parallel import Pool
-from shardwalk.params.client import COORDINATOR, Parameters
+from shardwalk.params.client import COORDINATOR, ParameterClient
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import graph_pb2
 from shardwalk.rpc.calls import Direct, Endpoint
@@ -30,34 +30,36 @@ from shardwalk.sizing.limits import is_skip_gram
 from shardwalk.training import loop, stats
 from shardwalk.training.compression import choose_wire
 from shardwalk.training.infer import check_output
-from shardwalk.training.session import Seat, Session, job_status
+from shardwalk.training.session import Session, WorkerOptions, job_status
 from shardwalk.training.warm.drift import warm_report
 from shardwalk.training.warm.source import check_source
 from shardwalk.units import plural
 
 if TYPE_CHECKING:
-    from shardwalk.models.gnn.column_group import Team
-    from shardwalk.rpc.client import Network
+    from shardwalk.models.gnn.column_group import ColumnGroup
+    from shardwalk.rpc.client import ClusterConnector
 
 _HEARTBEATS_MISSED = 6
 
 
-def train_alone(config: Config) -> tuple[Checkpoint, Graph]:
+def train_alone(config: Config) -> tuple[Checkpoint, GraphClient]:
     """Also returns the graph, so that what follows need not load it again."""
     require_trainable(config)
     check_source(config)
-    graph = Graph.load(config, trains=True)
+    graph = GraphClient.load(config, trains=True)
     log.info("Graph: %s", graph.summary)
     return train_with_own_rows(config, graph), graph
 
 
-def train_with_own_rows(config: Config, graph: Graph, team: "Team | None" = None) -> Checkpoint:
-    with Parameters(
-        team.holders if team else [Direct(ParameterService(config, Host()))]
+def train_with_own_rows(
+    config: Config, graph: GraphClient, team: "ColumnGroup | None" = None
+) -> Checkpoint:
+    with ParameterClient(
+        team.param_servers if team else [Direct(ParameterService(config, Host()))]
     ) as parameters:
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
-            result = _train(config, graph, parameters, Direct(coordinator), Seat(), team)
+            result = _train(config, graph, parameters, Direct(coordinator), WorkerOptions(), team)
         except Terminated:
             coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
             raise
@@ -67,7 +69,9 @@ def train_with_own_rows(config: Config, graph: Graph, team: "Team | None" = None
     return result
 
 
-def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoint | None:
+def train_on_cluster(
+    config: Config, network: "ClusterConnector", seat: WorkerOptions
+) -> Checkpoint | None:
     """Returns None to a latecomer."""
     require_trainable(config)
     check_source(config)
@@ -76,9 +80,9 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
     coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
     with (
         contextlib.closing(coordinator),
-        Parameters.connect(network) as parameters,
+        ParameterClient.connect(network) as parameters,
         # A restarted worker of a run must get back in even if the files have changed since.
-        Graph.connect(
+        GraphClient.connect(
             config, network, not job_is_running(network), compare_files=not seat.run
         ) as graph,
     ):
@@ -88,13 +92,13 @@ def train_on_cluster(config: Config, network: "Network", seat: Seat) -> Checkpoi
         return _train(config, graph, parameters, coordinator, seat)
 
 
-def job_is_running(network: "Network") -> bool:
+def job_is_running(network: "ClusterConnector") -> bool:
     """While one is, graph servers must not look at their files again."""
-    holders = network.cluster.of(Role.PARAMETERS)
-    if not holders:
+    param_servers = network.cluster.of(Role.PARAMETERS)
+    if not param_servers:
         with contextlib.closing(network.connect(network.cluster.servers[0], GRAPH)) as server:
             return server.call("Describe", graph_pb2.DescribeRequest()).has_lone_worker
-    with contextlib.closing(network.connect(holders[0], COORDINATOR)) as coordinator:
+    with contextlib.closing(network.connect(param_servers[0], COORDINATOR)) as coordinator:
         first = status = job_status(coordinator)
         # Workers that were killed are listed for a while yet, so wait for a heartbeat.
         deadline = time.monotonic() + _HEARTBEATS_MISSED * HEARTBEAT_SECONDS
@@ -106,22 +110,24 @@ def job_is_running(network: "Network") -> bool:
     return False
 
 
-def _train_on_graph_servers(config: Config, network: "Network", seat: Seat) -> Checkpoint:
+def _train_on_graph_servers(
+    config: Config, network: "ClusterConnector", seat: WorkerOptions
+) -> Checkpoint:
     place = network.cluster.path or "the bundled ip_list.txt"
     if seat.worker_id:
         raise second_worker(place, f"this is worker {seat.worker_id}")
-    with only_worker(network), Graph.connect(config, network, refresh=True) as graph:
+    with only_worker(network), GraphClient.connect(config, network, refresh=True) as graph:
         log.info("Graph: %s", graph.summary)
         return train_with_own_rows(config, graph)
 
 
 def _train(
     config: Config,
-    graph: Graph,
-    parameters: Parameters,
+    graph: GraphClient,
+    parameters: ParameterClient,
     coordinator: Endpoint,
-    seat: Seat,
-    team: "Team | None" = None,
+    seat: WorkerOptions,
+    team: "ColumnGroup | None" = None,
 ) -> Checkpoint | None:
     check_output(config, graph)
     for rows in graph.summary.types:
@@ -131,14 +137,16 @@ def _train(
         parameters.wire = choose_wire(config, graph, parameters)
         graph.packs_nodes = parameters.wire.packs_nodes
     with Pool(config.threads or allowed_cores()) as pool:
-        bench = Bench(config, graph, parameters, pool, seat.expected_workers, team)
+        bench = WorkerContext(config, graph, parameters, pool, seat.expected_workers, team)
         with contextlib.closing(model_of(config).make_step(bench)) as step:
             spec = JobSpec(
                 task=config.task_name,
                 settings=training_settings(config) | step.facts,
                 inputs=graph.inputs,
                 graph=graph.summary,
-                layout=Layout(step.numbering.types, step.tables + warm_tables(config), config.seed),
+                layout=TableLayout(
+                    step.numbering.types, step.tables + warm_tables(config), config.seed
+                ),
                 plan=step.plan,
                 save_seconds=config.save_seconds,
                 max_seconds=config.max_time,

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.fold_in import neighbour_means
 from shardwalk.serving.ranking import unit_rows
 
 # With fewer examples than this, a fit would say little but their mean.
-_FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 8192
+_MIN_EXAMPLES, _MAX_EXAMPLES = 50, 8192
 # More neighbours than this share one fit.
-_MOST_NEIGHBOURS = 10
+_MAX_NEIGHBOURS = 10
 _SHRINKAGE = 0.3
 
 
@@ -42,7 +42,7 @@ class ColdStart:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: GraphClient,
         known: Known,
         node_type: NodeType,
         describe: Callable[[RowArray], Floats],
@@ -51,7 +51,7 @@ class ColdStart:
         rows = graph.summary.type(node_type).rows
         trained = rows.start + np.flatnonzero(~known.is_new[rows.start : rows.stop])
         self._examples = np.sort(
-            np.random.default_rng(0).permutation(trained)[:_MOST_EXAMPLES].astype(np.uint32)
+            np.random.default_rng(0).permutation(trained)[:_MAX_EXAMPLES].astype(np.uint32)
         )
         self._described = describe(self._examples)
         self._fitted = cache(self._fit)
@@ -68,7 +68,7 @@ class ColdStart:
         self, means: Floats, counts: NDArray[np.intp], described: Floats, otherwise: Floats
     ) -> Floats:
         result, inputs = otherwise.copy(), np.hstack([means, unit_rows(described)])
-        cases = np.stack([np.minimum(counts, _MOST_NEIGHBOURS), described.any(axis=1)], axis=1)
+        cases = np.stack([np.minimum(counts, _MAX_NEIGHBOURS), described.any(axis=1)], axis=1)
         for case in np.unique(cases, axis=0):
             if fit := self._fitted(int(case[0]), bool(case[1])):
                 alike = (cases == case).all(axis=1)
@@ -82,7 +82,7 @@ class ColdStart:
         usable = np.full(len(counts), bool(neighbours or has_features))
         usable &= (counts > 0) | (not neighbours)
         usable &= self._described.any(axis=1) | (not has_features)
-        if np.count_nonzero(usable) < _FEWEST_EXAMPLES:
+        if np.count_nonzero(usable) < _MIN_EXAMPLES:
             return None
         vectors, trust = (
             values[self._examples[usable]] for values in (self._known.vectors, self._known.trust)

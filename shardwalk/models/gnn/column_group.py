@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.parallel import share
+from shardwalk.parallel import even_split
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Endpoint
@@ -19,7 +19,7 @@ _CHUNK_VALUES = 1 << 21
 Shapes = list[tuple[int, int]]
 
 
-class Team:
+class ColumnGroup:
     """A team of one exchanges nothing. Every member must make the same calls in the same order."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Team:
         self.service, self._group = service, group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
-        self.holders: Sequence[Endpoint] = ()
+        self.param_servers: Sequence[Endpoint] = ()
         """The leader's way to every member's rows."""
         self._travels_as = torch.bfloat16 if halves else torch.float32
 
@@ -94,12 +94,14 @@ class Team:
         return tuple(received)
 
     def _widths(self, columns: int) -> list[int]:
-        return [len(share(columns, rank, self.size)) for rank in range(self.size)]
+        return [len(even_split(columns, rank, self.size)) for rank in range(self.size)]
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, team: Team, coming: Shapes, *going: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, team: ColumnGroup, coming: Shapes, *going: Tensor
+    ) -> tuple[Tensor, ...]:
         context.team, context.shapes = team, [tuple(piece.shape) for piece in going]
         return team.exchange(going, coming)
 

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import RowArray
-from shardwalk.models.skipgram.walk_loader import key_of
+from shardwalk.models.skipgram.walk_loader import derive_seed
 
 
 @dataclass(frozen=True)
-class Noise:
+class DropoutRng:
     key: int
     first_row: int = 0
 
@@ -20,7 +20,7 @@ class Noise:
         """Uniform from 0 to 1."""
         lots = np.empty((rows, columns), np.float32)
         if rows:
-            _native.randomise_rows(lots, self.first_row, key_of(self.key, purpose), 0.5)
+            _native.randomise_rows(lots, self.first_row, derive_seed(self.key, purpose), 0.5)
         return torch.from_numpy(lots).add_(0.5)
 
     def kept_pairs(self, rows: RowArray, others: RowArray, rate: float) -> NDArray[np.bool_]:

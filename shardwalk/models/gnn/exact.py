@@ -9,17 +9,17 @@ import numpy as np
 from shardwalk.arrays import Floats
 from shardwalk.durable import writing_to
 from shardwalk.events import Progress
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.graph.spmm_buffers import most_columns
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.parallel import spans
+from shardwalk.parallel import chunks
 
 
-def spread_exactly(values: Floats, graph: Graph, normalisation: Normalisation) -> Floats:
+def spread_exactly(values: Floats, graph: GraphClient, normalisation: Normalisation) -> Floats:
     factors, scales = normalisation.factors[:, None], list(normalisation.scales.values())
     sums = [
         graph.neighbour_sums(values[:, span.start : span.stop] * factors, scales)
-        for span in spans(0, values.shape[1], most_columns(len(values)))
+        for span in chunks(0, values.shape[1], most_columns(len(values)))
     ]
     result = sums[0] if len(sums) == 1 else np.hstack(sums or [values])
     result *= factors
@@ -33,7 +33,7 @@ def by_columns(
 
     The table waits in temporary files, so that no process holds it.
     """
-    slices, sizes = list(spans(0, columns, most_columns(nodes))), []
+    slices, sizes = list(chunks(0, columns, most_columns(nodes))), []
     progress = Progress("Propagating")
     with contextlib.ExitStack() as stack:
         with writing_to(tempfile.gettempdir(), "TMPDIR"):

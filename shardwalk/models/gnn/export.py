@@ -7,33 +7,33 @@ import numpy as np
 from shardwalk.arrays import Floats
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import Ids
-from shardwalk.models.export import Export, Piece
+from shardwalk.models.export import Export, ExportChunk
 from shardwalk.models.gnn.exact import by_columns
-from shardwalk.models.gnn.schedule import Notes
+from shardwalk.models.gnn.schedule import TrainState
 from shardwalk.models.gnn.tables import EMBEDDING
 from shardwalk.models.gnn.validation import with_length_power
 from shardwalk.models.warm_start import KEPT
 
 # With fewer of the trained edges than this, the old nodes' vectors would be spoilt.
-_LEAST_EDGE_SHARE = 0.8
+_MIN_EDGE_SHARE = 0.8
 
 
-def notes_of(export: Export) -> Notes:
-    return Notes.decode(export.checkpoint.manifest.position.notes)
+def notes_of(export: Export) -> TrainState:
+    return TrainState.decode(export.checkpoint.manifest.position.notes)
 
 
 def tables_of(export: Export) -> list[str]:
     return [EMBEDDING, *([KEPT] if export.config.freeze else [])]
 
 
-def check_graph(export: Export, graph: Graph) -> None:
+def check_graph(export: Export, graph: GraphClient) -> None:
     """It may have grown since training, but must be the same kind of graph."""
     now, then = graph.summary, export.checkpoint.manifest.job.graph
     if [one.name for one in now.directions] != [one.name for one in then.directions]:
         cause = f"it had the relations {', '.join(one.name for one in then.directions)}"
-    elif now.edges < _LEAST_EDGE_SHARE * then.edges:
+    elif now.edges < _MIN_EDGE_SHARE * then.edges:
         cause = f"it had {then.edges:,} edges, and this has {now.edges:,}"
     elif then.features and not now.features:
         cause = "it had features"
@@ -63,10 +63,10 @@ def check_graph(export: Export, graph: Graph) -> None:
 
 def smoothed(
     export: Export,
-    graph: Graph,
-    before: Callable[[Piece], Floats],
+    graph: GraphClient,
+    before: Callable[[ExportChunk], Floats],
     smooth: Callable[[Floats], Floats],
-) -> Iterator[tuple[Piece, Floats]]:
+) -> Iterator[tuple[ExportChunk, Floats]]:
     """`before` has each run of rows, and then `smooth` each slice of columns."""
     inputs = map(before, export.pieces(graph, tables_of(export)))
     outputs = by_columns(inputs, graph.summary.nodes, export.config.embed_size, smooth)
@@ -75,7 +75,11 @@ def smoothed(
 
 
 def published(
-    export: Export, piece: Piece, values: Floats, labels: Ids | None = None, relation: str = ""
+    export: Export,
+    piece: ExportChunk,
+    values: Floats,
+    labels: Ids | None = None,
+    relation: str = "",
 ) -> Vectors:
     """A new node that nothing known leads to has only zeros, and is left out."""
     values = with_length_power(values, notes_of(export).length_power)

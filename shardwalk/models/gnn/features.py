@@ -10,13 +10,13 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.formats.summary import FeatureSummary
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 
 Places = NDArray[np.intp]
 # With this many edges, a node's own row and its features count alike. With few, a row of its own
 # would only learn them by heart.
 _EVEN_DEGREE = 20
-_MOST_OWN_SHARE = 0.8
+_MAX_OWN_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class FeatureReader:
     """`trained` is what a model has learnt from, and `known` the slot values that it has met."""
 
     def __init__(
-        self, graph: Graph, trained: FeatureSummary, known: NDArray[np.bool_] | None = None
+        self, graph: GraphClient, trained: FeatureSummary, known: NDArray[np.bool_] | None = None
     ) -> None:
         assert graph.summary.features is not None
         self._graph, self._now, self._trained, self._known = (
@@ -63,7 +63,7 @@ class FeatureReader:
             places = np.flatnonzero((rows >= of_type.first) & (rows < of_type.rows.stop))
             groups.append((of_type.name, places, rows[places] - np.uint32(of_type.first)))
         shares = self._degrees[rows] / (self._degrees[rows] + _EVEN_DEGREE)
-        return self._read(np.minimum(shares, _MOST_OWN_SHARE), groups, every_slot_value)
+        return self._read(np.minimum(shares, _MAX_OWN_SHARE), groups, every_slot_value)
 
     def of_loose(self, node_type: NodeType, numbers: range) -> Features:
         nodes = self._graph.summary.type(node_type).count + np.asarray(numbers, np.uint32)
@@ -82,9 +82,9 @@ class FeatureReader:
         for name, places, nodes in groups:
             if name in self._now.types and len(nodes):
                 slots, numbers = self._graph.features(name, nodes)
-                kept = slice(None) if self._known is None else self._known[slots.members]
-                owners.append(places[slots.owners][kept].astype(np.uint32))
-                values.append(slots.members[kept])
+                kept = slice(None) if self._known is None else self._known[slots.indices]
+                owners.append(places[slots.rows][kept].astype(np.uint32))
+                values.append(slots.indices[kept])
                 has_any[owners[-1]] = True
                 if numbers.size and name in self._trained.types and self._trained.types[name].means:
                     given = ~np.isnan(numbers[:, 0])

@@ -6,11 +6,16 @@ from functools import cached_property
 
 from shardwalk.arrays import MESSAGE_BYTES
 from shardwalk.graph.spmm_buffers import most_columns
-from shardwalk.models.gnn.hyperparams import CAREFUL, SMOOTHING_MODELS, Recipe, infer_step
+from shardwalk.models.gnn.hyperparams import (
+    EVAL_FANOUT_FACTOR,
+    SMOOTHING_MODELS,
+    Hyperparams,
+    infer_step,
+)
 from shardwalk.models.gnn.positives import GROUP_PAIRS
 from shardwalk.models.gnn.schedule import FIRST_GUESS_EPOCHS
-from shardwalk.models.gnn.validation import MOST_CANDIDATES
-from shardwalk.models.gnn.validation_split import MOST_SOURCES
+from shardwalk.models.gnn.validation import MAX_CANDIDATES
+from shardwalk.models.gnn.validation_split import MAX_SOURCES
 from shardwalk.sizing.job_footprint import JobFootprint
 from shardwalk.sizing.shard_footprint import MIB
 
@@ -53,7 +58,7 @@ class GradientFootprint(JobFootprint):
         asked = self._distinct(self._batch_nodes)
         step = batch + self._row * (5 * asked + 4 * self._step_rows)
         step += self._encoding(asked) + 2 * self._features(self._step_rows)
-        judged = self._distinct(MOST_SOURCES + MOST_CANDIDATES)
+        judged = self._distinct(MAX_SOURCES + MAX_CANDIDATES)
         return _TORCH_TRAINING_BYTES + by_node + max(step, self._scoring(judged))
 
     @property
@@ -86,11 +91,11 @@ class GradientFootprint(JobFootprint):
         return round(self._steps * (rows + 14 * draws) + layers)
 
     @cached_property
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> Hyperparams:
         shared = bool(self.on.param_servers)
         # A job that insists on full propagation is sized even if it cannot fit.
         memory = sys.maxsize if self.config.propagation == "full" else self.on.memory
-        return Recipe.of(self.config, self.graph.summary, shared, memory)
+        return Hyperparams.of(self.config, self.graph.summary, shared, memory)
 
     @property
     def _row(self) -> int:
@@ -137,7 +142,7 @@ class GradientFootprint(JobFootprint):
 
     def _scoring(self, asked: float) -> float:
         """A forward pass, as validation and infer make."""
-        rows, entries = self._reach(asked, CAREFUL)
+        rows, entries = self._reach(asked, EVAL_FANOUT_FACTOR)
         attention = _ATTENTION_BYTES if self.config.model == "gat" else 0
         layers = self._row * asked * self._activations / 2 + attention * entries
         return (

@@ -11,14 +11,14 @@ from shardwalk.sizing.limits import WALK_MODELS
 from shardwalk.units import size_text
 
 # On a dense graph a pass over every edge would be far more than the vectors need.
-_MOST_PAIRS_PER_NODE = 30
-_FEWEST_EPOCH_PAIRS = 16 * GROUP_PAIRS
+_MAX_PAIRS_PER_NODE = 30
+_MIN_EPOCH_PAIRS = 16 * GROUP_PAIRS
 # Full propagation costs the same for any batch, so steps are few and large.
 _STEPS_PER_EPOCH = 24
-_MOST_FULL_PAIRS, _MOST_SAMPLED_PAIRS = 1 << 20, 1 << 16
-_MOST_SAMPLED_ROWS, _MOST_INFER_ROWS = 1 << 22, 1 << 20
+_MAX_FULL_PAIRS, _MAX_SAMPLED_PAIRS = 1 << 20, 1 << 16
+_MAX_SAMPLED_ROWS, _MAX_INFER_ROWS = 1 << 22, 1 << 20
 # Scoring and infer look at this many times the neighbours that training does.
-CAREFUL = 3
+EVAL_FANOUT_FACTOR = 3
 FULL_LAYERS, FAN_OUT = 3, 10
 _FAN_OUTS = [FAN_OUT, 5]
 _LABEL_LAYERS, _LABEL_STEPS_PER_EPOCH = 10, 20
@@ -30,7 +30,7 @@ _NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparams:
     is_full: bool
     reason: str
     layers: int
@@ -48,7 +48,7 @@ class Recipe:
     @staticmethod
     def of(
         config: Config, summary: GraphSummary, shared: bool, memory: int, team: int = 1
-    ) -> "Recipe":
+    ) -> "Hyperparams":
         """`shared` says that the rows are on parameter servers. A `team` splits the columns."""
         fan_outs = fan_outs_of(config)
         if config.sample_num_list and config.num_layers not in (None, len(fan_outs)):
@@ -56,7 +56,7 @@ class Recipe:
             raise UserError(
                 "sample_num_list", cause, "Give one for each layer, or leave num_layers out."
             )
-        pairs = max(_FEWEST_EPOCH_PAIRS, min(summary.edges, _MOST_PAIRS_PER_NODE * summary.nodes))
+        pairs = max(_MIN_EPOCH_PAIRS, min(summary.edges, _MAX_PAIRS_PER_NODE * summary.nodes))
         asked = (
             0 if config.model in WALK_MODELS else len(config.sample_num_list) or config.num_layers
         )
@@ -64,11 +64,11 @@ class Recipe:
         is_full, reason = _choose(config, summary, shared, memory, pairs, full_layers, team)
         # Features are worth spreading further than ids are.
         layers = full_layers if is_full or asked is not None else 1 + config.has_features
-        most = _MOST_FULL_PAIRS
+        most = _MAX_FULL_PAIRS
         if not is_full:
             reach = 3 * _reach(fan_outs, layers)
-            crowded = summary.nodes > _MOST_SAMPLED_ROWS
-            most = min(_MOST_SAMPLED_PAIRS, _MOST_SAMPLED_ROWS // reach if crowded else most)
+            crowded = summary.nodes > _MAX_SAMPLED_ROWS
+            most = min(_MAX_SAMPLED_PAIRS, _MAX_SAMPLED_ROWS // reach if crowded else most)
         batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // _STEPS_PER_EPOCH))
         negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
         groups = math.ceil(pairs / GROUP_PAIRS)
@@ -84,7 +84,7 @@ class Recipe:
             and not config.has_features
         )
         streams = is_full and full_bytes(summary, config.embed_size, team) > memory
-        return Recipe(
+        return Hyperparams(
             is_full,
             reason,
             layers,
@@ -104,7 +104,7 @@ def fan_outs_of(config: Config) -> list[int]:
 
 def infer_step(fan_outs: list[int], layers: int) -> int:
     """The nodes that a sampled infer takes at a time."""
-    return max(1, _MOST_INFER_ROWS // (CAREFUL * _reach(fan_outs, layers)))
+    return max(1, _MAX_INFER_ROWS // (EVAL_FANOUT_FACTOR * _reach(fan_outs, layers)))
 
 
 def _reach(fan_outs: list[int], layers: int) -> int:
@@ -159,11 +159,11 @@ def _choose(
         return False, "sample_num_list is set"
     if need > memory * 0.7:
         return False, too_large
-    steps = max(_STEPS_PER_EPOCH, pairs / _MOST_FULL_PAIRS)
+    steps = max(_STEPS_PER_EPOCH, pairs / _MAX_FULL_PAIRS)
     full = pairs * _NS_PER_PAIR + steps * 2 * layers * stored * _NS_PER_FULL_EDGE
     rows = min(
         3 * (1 + FAN_OUT) * pairs,
-        max(_STEPS_PER_EPOCH, pairs / _MOST_SAMPLED_PAIRS) * summary.nodes,
+        max(_STEPS_PER_EPOCH, pairs / _MAX_SAMPLED_PAIRS) * summary.nodes,
     )
     sampled = pairs * _NS_PER_PAIR + rows * _NS_PER_SAMPLED_ROW
     # Exact propagation gives better vectors, which is worth some time.

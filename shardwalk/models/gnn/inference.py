@@ -15,14 +15,14 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.models.export import Export, Piece, on_disk, runs_of
+from shardwalk.models.export import Export, ExportChunk, on_disk, runs_of
 from shardwalk.models.gnn.cold_start import ColdStart, Known
 from shardwalk.models.gnn.export import check_graph, notes_of, published, smoothed, tables_of
 from shardwalk.models.gnn.features import FeatureReader, Features
 from shardwalk.models.gnn.hyperparams import fan_outs_of, infer_step
-from shardwalk.models.gnn.model import MakeEncoder, Shape, Smoother
+from shardwalk.models.gnn.model import DecoupledEncoder, EncoderSpec, MakeEncoder
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.passes import Passes, Sample, main_vectors
 from shardwalk.models.gnn.propagators import FullPropagator
@@ -30,7 +30,7 @@ from shardwalk.models.gnn.sampling import Sampling, sampled_for
 from shardwalk.models.gnn.storage import Values
 from shardwalk.models.gnn.tables import EMBEDDING
 from shardwalk.models.numbering import SLOTS, WEIGHTS
-from shardwalk.parallel import spans
+from shardwalk.parallel import chunks
 from shardwalk.serving.ranking import unit_rows
 
 _LOOSE_AT_ONCE = 1 << 14
@@ -45,14 +45,14 @@ def infer_with(make_encoder: MakeEncoder, export: Export) -> Iterator[Vectors]:
 
 
 class _Inference:
-    def __init__(self, make_encoder: MakeEncoder, export: Export, graph: Graph) -> None:
+    def __init__(self, make_encoder: MakeEncoder, export: Export, graph: GraphClient) -> None:
         self._export, self._graph, self._notes = export, graph, notes_of(export)
         self._trained, self._columns = (
             export.checkpoint.manifest.job.graph,
             export.config.embed_size,
         )
         self._passes = Passes(
-            Shape(export.config, self._trained, self._notes.layers, len(self._notes.classes)),
+            EncoderSpec(export.config, self._trained, self._notes.layers, len(self._notes.classes)),
             make_encoder,
             export.pool,
         )
@@ -78,9 +78,9 @@ class _Inference:
             careful=True,
         )
 
-    def everything(self) -> Iterator[tuple[Piece, Floats]]:
+    def everything(self) -> Iterator[tuple[ExportChunk, Floats]]:
         encoder, features = self._passes.network.encoder, self._graph.summary.features
-        if isinstance(encoder, Smoother) and self._notes.layers:
+        if isinstance(encoder, DecoupledEncoder) and self._notes.layers:
             linked = self._smoothed(encoder)
         else:
             linked = self._sampled()
@@ -92,8 +92,8 @@ class _Inference:
         return chain(linked, self._loose())
 
     def _with_cold_start(
-        self, linked: Iterator[tuple[Piece, Floats]]
-    ) -> Iterator[tuple[Piece, Floats]]:
+        self, linked: Iterator[tuple[ExportChunk, Floats]]
+    ) -> Iterator[tuple[ExportChunk, Floats]]:
         graph, first = self._graph, next(linked)
         shape, nodes = first[1].shape[1:], graph.summary.nodes
         known = Known(
@@ -118,17 +118,17 @@ class _Inference:
         for piece, vectors in self._loose():
             yield piece, for_type(piece.node_type).for_loose(main_vectors(vectors), vectors)
 
-    def _loose(self) -> Iterator[tuple[Piece, Floats]]:
+    def _loose(self) -> Iterator[tuple[ExportChunk, Floats]]:
         """The nodes that have features and no edge."""
         if self._features is None or self._graph.summary.features is None:
             return
         for name in map(NodeType, self._graph.summary.features.types):
             ids = self._graph.loose_ids(name)
-            for span in spans(0, len(ids), _LOOSE_AT_ONCE):
+            for span in chunks(0, len(ids), _LOOSE_AT_ONCE):
                 zeros = np.zeros((len(span), self._columns), np.float32)
                 tables = dict.fromkeys(tables_of(self._export), zeros)
                 is_new = np.ones(len(span), bool)
-                piece = Piece(name, span, ids.slice(span.start, span.stop), tables, is_new)
+                piece = ExportChunk(name, span, ids.slice(span.start, span.stop), tables, is_new)
                 yield piece, self._from_features(self._features.of_loose(name, span))
 
     def _described(self, nodes: RowArray) -> Floats:
@@ -145,7 +145,7 @@ class _Inference:
         zeros = np.zeros((count, self._columns), np.float32)
         return (self._vectors(Sample(around, features), zeros).T * features.has_any).T
 
-    def published(self, piece: Piece, vectors: Floats) -> Iterator[Vectors]:
+    def published(self, piece: ExportChunk, vectors: Floats) -> Iterator[Vectors]:
         classifier, labels = self._passes.network.classifier, None
         if classifier and self._notes.label_type in (None, piece.node_type):
             odds = self._using(lambda: classifier(torch.from_numpy(vectors)))
@@ -155,14 +155,14 @@ class _Inference:
             if piece.node_type in (counted.relation.source, counted.relation.destination):
                 yield published(self._export, piece, vectors[:, number], relation=counted.name)
 
-    def _smoothed(self, encoder: Smoother) -> Iterator[tuple[Piece, Floats]]:
+    def _smoothed(self, encoder: DecoupledEncoder) -> Iterator[tuple[ExportChunk, Floats]]:
         gates: list[torch.Tensor] = []
         everything = FullPropagator(self._graph, self._normalisation, streams=True)
         hops = everything.around(
             np.empty(0, np.uint32), self._notes.layers, None, np.random.default_rng(0)
         ).hops
 
-        def before(piece: Piece) -> Floats:
+        def before(piece: ExportChunk) -> Floats:
             nodes = np.arange(piece.rows.start, piece.rows.stop, dtype=np.uint32)
             features = self._features.of_rows(nodes) if self._features else None
             rows, slots = (
@@ -185,7 +185,7 @@ class _Inference:
 
         return smoothed(self._export, self._graph, before, smooth)
 
-    def _sampled(self) -> Iterator[tuple[Piece, Floats]]:
+    def _sampled(self) -> Iterator[tuple[ExportChunk, Floats]]:
         graph, layers, fan_outs = self._graph, self._notes.layers, fan_outs_of(self._export.config)
         tables, is_new = self._export.placed(graph, tables_of(self._export))
         sampling = Sampling(self._propagator, self._features)
@@ -200,11 +200,11 @@ class _Inference:
             vectors = np.concatenate(
                 [
                     encode(np.arange(span.start, span.stop, dtype=np.uint32))
-                    for span in spans(run.start, run.stop, step)
+                    for span in chunks(run.start, run.stop, step)
                 ]
             )
             yield (
-                Piece(
+                ExportChunk(
                     node_type,
                     run,
                     ids,

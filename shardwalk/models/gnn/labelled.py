@@ -12,13 +12,13 @@ from shardwalk.config.settings import Config
 from shardwalk.data.sources import two_columns
 from shardwalk.errors import UserError
 from shardwalk.events import log
-from shardwalk.graph.client import Graph
-from shardwalk.models.gnn.validation_split import Split
-from shardwalk.parallel import share
+from shardwalk.graph.client import GraphClient
+from shardwalk.models.gnn.validation_split import ValidationSplit
+from shardwalk.parallel import even_split
 from shardwalk.units import plural
 
-MOST_CLASSES = 1000
-_MOST_FULL_NODES, _MOST_SAMPLED_NODES = 1 << 20, 1 << 12
+MAX_CLASSES = 1000
+_MAX_FULL_NODES, _MAX_SAMPLED_NODES = 1 << 20, 1 << 12
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class LabelBatch:
         return len(self.nodes)
 
     def part(self, number: int, parts: int) -> "LabelBatch":
-        own = share(len(self.nodes), number, parts)
+        own = even_split(len(self.nodes), number, parts)
         return LabelBatch(self.nodes[own.start : own.stop], self.classes[own.start : own.stop])
 
 
 class Labelled:
-    def __init__(self, config: Config, graph: Graph, is_full: bool) -> None:
+    def __init__(self, config: Config, graph: GraphClient, is_full: bool) -> None:
         assert config.labels is not None
         node_type = Schema.of(config).node_type(config.label_type, "label_type")
         ids, labels = two_columns(config.labels, config.encoding, "labels", "label")
@@ -49,10 +49,10 @@ class Labelled:
                 plural(len(rows) - len(found), f"{node_type} node"),
             )
         names, classes = labels.take(found).distinct()
-        if not 2 <= len(names) <= MOST_CLASSES:
+        if not 2 <= len(names) <= MAX_CLASSES:
             cause = (
                 f"the graph's {node_type} nodes have {len(names):,} different labels here, and "
-                f"there must be from 2 to {MOST_CLASSES:,}"
+                f"there must be from 2 to {MAX_CLASSES:,}"
             )
             raise UserError(
                 config.labels, cause, "A line is an id, a tab and its label. Check label_type too."
@@ -61,13 +61,15 @@ class Labelled:
         self._all = LabelBatch(
             rows[found] + np.uint32(graph.summary.type(node_type).first), classes
         )
-        self._size = config.batch_size or (_MOST_FULL_NODES if is_full else _MOST_SAMPLED_NODES)
+        self._size = config.batch_size or (_MAX_FULL_NODES if is_full else _MAX_SAMPLED_NODES)
         self.digest = xxhash.xxh3_64_hexdigest(
             self._all.nodes.tobytes() + classes.tobytes() + names.lines()
         )
 
-    def batch(self, numbers: range, split: Split | None, chance: np.random.Generator) -> LabelBatch:
+    def batch(
+        self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
+    ) -> LabelBatch:
         if self._all.pairs <= self._size:
             return self._all
-        chosen = chance.choice(self._all.pairs, self._size, replace=False)
+        chosen = rng.choice(self._all.pairs, self._size, replace=False)
         return LabelBatch(self._all.nodes[chosen], self._all.classes[chosen])

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.models.gnn import operations
-from shardwalk.models.gnn.dropout import Noise
+from shardwalk.models.gnn.dropout import DropoutRng
 from shardwalk.models.gnn.features import Features
-from shardwalk.models.gnn.propagators import Hop
+from shardwalk.models.gnn.propagators import Block
 from shardwalk.parallel import Pool
 
 _SLOT_DROPOUT = 0.5
 
 
 @dataclass(frozen=True)
-class Shape:
+class EncoderSpec:
     """What an encoder is built for."""
 
     config: Config
@@ -31,24 +31,24 @@ class Shape:
     """That it learns to tell from labels. With 0, it learns links."""
 
 
-class Smoother(nn.Module):
+class DecoupledEncoder(nn.Module):
     """An encoder that works row by row first, and then column by column with a fixed matrix."""
 
-    def before(self, x: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor | None]:
+    def before(self, x: Tensor, noise: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
         """Also gives a weight for each node, if neighbours are to attend to it."""
         return x, None
 
     def smooth(
-        self, h: Tensor, gate: Tensor | None, hops: list[Hop], keeps_own: bool, pool: Pool
+        self, h: Tensor, gate: Tensor | None, hops: list[Block], keeps_own: bool, pool: Pool
     ) -> Tensor:
         return h
 
 
-MakeEncoder = Callable[[Shape], nn.Module]
+MakeEncoder = Callable[[EncoderSpec], nn.Module]
 
 
-class Network(nn.Module):
-    def __init__(self, shape: Shape, make_encoder: MakeEncoder, pool: Pool) -> None:
+class EmbeddingModel(nn.Module):
+    def __init__(self, shape: EncoderSpec, make_encoder: MakeEncoder, pool: Pool) -> None:
         super().__init__()
         dim, features = shape.config.embed_size, shape.graph.features
         widths = {
@@ -67,7 +67,7 @@ class Network(nn.Module):
         return work()
 
     def inputs(
-        self, rows: Tensor, slot_rows: Tensor, features: Features | None, noise: Noise | None
+        self, rows: Tensor, slot_rows: Tensor, features: Features | None, noise: DropoutRng | None
     ) -> Tensor:
         """Each node's own row, and what its features add."""
         if features is None:
@@ -87,7 +87,7 @@ class Network(nn.Module):
                 owners, features.slot_values[members], _SLOT_DROPOUT
             ) / np.float32(1 - _SLOT_DROPOUT)
         x = x + operations.spread(
-            slot_rows, Hop.of(len(rows), len(slot_rows), [(owners, members, weights)]), self._pool
+            slot_rows, Block.of(len(rows), len(slot_rows), [(owners, members, weights)]), self._pool
         )
         for name, (places, values) in features.dense.items():
             x = x.index_add(

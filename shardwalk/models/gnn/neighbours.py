@@ -8,18 +8,20 @@ import torch
 
 from shardwalk import _native
 from shardwalk.arrays import RowArray
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn import operations
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.propagators import Drawn, Hop, Neighbourhood, draw
-from shardwalk.models.gnn.validation_split import Split
+from shardwalk.models.gnn.propagators import Block, Neighbourhood, SampledNeighbours, draw
+from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
 
 
 class Neighbours:
     """Those of one direction. Every number is a row of the layer's input."""
 
-    def __init__(self, drawn: Drawn, members: RowArray, inputs: int, pool: Pool) -> None:
+    def __init__(
+        self, drawn: SampledNeighbours, members: RowArray, inputs: int, pool: Pool
+    ) -> None:
         weights = drawn.is_real / np.maximum(
             1, drawn.is_real.sum(axis=1, keepdims=True, dtype=np.float32)
         )
@@ -29,7 +31,7 @@ class Neighbours:
         self.degrees = torch.from_numpy(drawn.strengths)
         owners = np.repeat(np.arange(len(members), dtype=np.uint32), members.shape[1])
         self._hop, self._pool = (
-            Hop.of(len(members), inputs, [(owners, members.ravel(), weights.ravel())]),
+            Block.of(len(members), inputs, [(owners, members.ravel(), weights.ravel())]),
             pool,
         )
 
@@ -46,7 +48,7 @@ class Layer:
 
 class NeighbourSampler:
     def __init__(
-        self, graph: Graph, normalisation: Normalisation, fan_outs: Sequence[int], pool: Pool
+        self, graph: GraphClient, normalisation: Normalisation, fan_outs: Sequence[int], pool: Pool
     ) -> None:
         self._graph, self._normalisation, self._fan_outs, self._pool = (
             graph,
@@ -56,14 +58,14 @@ class NeighbourSampler:
         )
 
     def around(
-        self, nodes: RowArray, layers: int, split: Split | None, chance: np.random.Generator
+        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Neighbourhood:
         seen = _native.RowSet()
         places, hops = seen.add(nodes), []
         for layer in range(layers):
             inner, fan_out = seen.rows(), self._fan_outs[min(layer, len(self._fan_outs) - 1)]
             draws = [
-                draw(self._graph, self._normalisation, one, inner, fan_out, split, chance)
+                draw(self._graph, self._normalisation, one, inner, fan_out, split, rng)
                 for one in self._normalisation.scales
             ]
             members = [seen.add(one.members.ravel()).reshape(-1, fan_out) for one in draws]

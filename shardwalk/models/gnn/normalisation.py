@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import Relation
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Normalisation:
     factors: Floats
 
     @staticmethod
-    def of(graph: Graph) -> "Normalisation":
+    def of(graph: GraphClient) -> "Normalisation":
         summary = graph.summary
         strengths = {one.relation: graph.strengths(one.relation) for one in summary.directions}
         degrees, scales = np.zeros(summary.nodes, np.float64), {}

@@ -8,8 +8,8 @@ import torch
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.machine import instruction_set
-from shardwalk.models.gnn.positives import Batch
-from shardwalk.models.gnn.propagators import Hop, Sparse
+from shardwalk.models.gnn.positives import PairBatch
+from shardwalk.models.gnn.propagators import Block, Sparse
 from shardwalk.parallel import Pool
 
 
@@ -19,7 +19,7 @@ def _array(tensor: torch.Tensor) -> Floats:
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, hop: Hop, pool: Pool) -> torch.Tensor:
+    def forward(context: Any, rows: torch.Tensor, hop: Block, pool: Pool) -> torch.Tensor:
         context.hop, context.pool = hop, pool
         return torch.from_numpy(hop.matrix.times(dense := _array(rows), dense[:0], pool))
 
@@ -33,13 +33,13 @@ class _Spread(torch.autograd.Function):
         )
 
 
-def spread(rows: torch.Tensor, hop: Hop, pool: Pool) -> torch.Tensor:
+def spread(rows: torch.Tensor, hop: Block, pool: Pool) -> torch.Tensor:
     return _Spread.apply(rows, hop, pool)  # type: ignore[no-untyped-call]
 
 
 class _SumOverHops(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, hops: list[Hop], pool: Pool) -> torch.Tensor:
+    def forward(context: Any, rows: torch.Tensor, hops: list[Block], pool: Pool) -> torch.Tensor:
         context.hops, context.pool = hops, pool
         total = own = _array(rows)
         for hop in reversed(hops):
@@ -62,7 +62,7 @@ class _SumOverHops(torch.autograd.Function):
         return torch.from_numpy(reached[-1]), None, None
 
 
-def sum_over_hops(rows: torch.Tensor, hops: list[Hop], pool: Pool) -> torch.Tensor:
+def sum_over_hops(rows: torch.Tensor, hops: list[Block], pool: Pool) -> torch.Tensor:
     """x + A₁x + A₁A₂x + …, for the innermost nodes."""
     return _SumOverHops.apply(rows, hops, pool) if hops else rows  # type: ignore[no-untyped-call]
 
@@ -73,7 +73,7 @@ class _CosineSoftmax(torch.autograd.Function):
         context: Any,
         vectors: torch.Tensor,
         places: RowArray,
-        batch: Batch,
+        batch: PairBatch,
         temperature: float,
         pool: Pool,
     ) -> torch.Tensor:
@@ -113,14 +113,14 @@ class _CosineSoftmax(torch.autograd.Function):
 
 
 def cosine_softmax(
-    vectors: torch.Tensor, places: RowArray, batch: Batch, temperature: float, pool: Pool
+    vectors: torch.Tensor, places: RowArray, batch: PairBatch, temperature: float, pool: Pool
 ) -> torch.Tensor:
     """The mean loss of picking each pair's target out of its type, as the negatives sample it."""
     return _CosineSoftmax.apply(vectors, places, batch, temperature, pool)  # type: ignore[no-untyped-call]
 
 
 def bpr(
-    vectors: torch.Tensor, rows: torch.Tensor, places: RowArray, batch: Batch, penalty: float
+    vectors: torch.Tensor, rows: torch.Tensor, places: RowArray, batch: PairBatch, penalty: float
 ) -> torch.Tensor:
     """LightGCN's loss. A group's negatives are dealt out evenly among its pairs."""
     triples = [

@@ -13,12 +13,12 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.settings import Config
 from shardwalk.models.base import Diverged
 from shardwalk.models.gnn import operations
-from shardwalk.models.gnn.column_group import Team
-from shardwalk.models.gnn.dropout import Noise
+from shardwalk.models.gnn.column_group import ColumnGroup
+from shardwalk.models.gnn.dropout import DropoutRng
 from shardwalk.models.gnn.features import Features
 from shardwalk.models.gnn.labelled import LabelBatch
-from shardwalk.models.gnn.model import MakeEncoder, Network, Shape, Smoother
-from shardwalk.models.gnn.positives import Batch
+from shardwalk.models.gnn.model import DecoupledEncoder, EmbeddingModel, EncoderSpec, MakeEncoder
+from shardwalk.models.gnn.positives import PairBatch
 from shardwalk.models.gnn.propagators import Neighbourhood
 from shardwalk.models.gnn.storage import Values
 from shardwalk.models.gnn.weights import Weights
@@ -47,19 +47,19 @@ class Sample:
 class Passes:
     def __init__(
         self,
-        shape: Shape,
+        shape: EncoderSpec,
         make_encoder: MakeEncoder,
         pool: Pool,
-        team: Team | None = None,
+        team: ColumnGroup | None = None,
     ) -> None:
         self._config: Config = shape.config
-        self._pool, self._team = pool, team or Team(None)
+        self._pool, self._team = pool, team or ColumnGroup(None)
         self.runs: list[range] = []
         """In a team, each member's nodes."""
         torch.set_num_threads(pool.threads)
         with torch.random.fork_rng():
             torch.manual_seed(shape.config.seed)
-            self.network = Network(shape, make_encoder, pool)
+            self.network = EmbeddingModel(shape, make_encoder, pool)
         self.weights = Weights(self.network, shape.config.embed_size)
 
     def vectors(self, sample: Sample, values: Values) -> Floats:
@@ -84,9 +84,9 @@ class Passes:
         self,
         sample: Sample,
         values: Values,
-        batch: Batch | LabelBatch,
+        batch: PairBatch | LabelBatch,
         temperature: float,
-        noise: Noise,
+        noise: DropoutRng,
     ) -> tuple[float, Values]:
         leaves = [leaf.requires_grad_() for leaf in _tensors(values)]
         self.network.train()
@@ -113,12 +113,12 @@ class Passes:
         return float(total[0]), Values(found[0], found[1], found[2], values.versions)
 
     def _encode(
-        self, sample: Sample, rows: Tensor, slot_rows: Tensor, noise: Noise | None
+        self, sample: Sample, rows: Tensor, slot_rows: Tensor, noise: DropoutRng | None
     ) -> tuple[Tensor, Tensor]:
         """The vectors, and the inputs that made them. In a team, this member's columns."""
         encoder, team = self.network.encoder, self._team
         x = self.network.inputs(rows, slot_rows, sample.features, noise)
-        if isinstance(encoder, Smoother):
+        if isinstance(encoder, DecoupledEncoder):
             x, gate = encoder.before(x, noise)
             x = team.to_columns(x, self.runs)
             gate = gate if gate is None else team.to_columns(gate.expand(-1, team.size), self.runs)
@@ -142,9 +142,9 @@ class Passes:
         sample: Sample,
         rows: Tensor,
         slot_rows: Tensor,
-        whole: Batch | LabelBatch,
+        whole: PairBatch | LabelBatch,
         temperature: float,
-        noise: Noise,
+        noise: DropoutRng,
     ) -> Tensor:
         vectors, x = self._encode(sample, rows, slot_rows, noise)
         batch, places, team, uses_bpr = (
@@ -174,7 +174,7 @@ class Passes:
                 odds, torch.from_numpy(batch.classes.astype(np.int64))
             )
         elif uses_bpr:
-            assert isinstance(whole, Batch)
+            assert isinstance(whole, PairBatch)
             # Every group has as many triples, however many pairs it has.
             share = len(batch.group_pairs) / len(whole.group_pairs)
             return operations.bpr(main_vectors(vectors), x, places, batch, BPR_PENALTY) * share

@@ -12,12 +12,12 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import TypeRows
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.validation_split import Split
-from shardwalk.models.skipgram.walk_loader import key_of
-from shardwalk.models.walks import Walking
-from shardwalk.parallel import share
+from shardwalk.models.gnn.validation_split import ValidationSplit
+from shardwalk.models.skipgram.walk_loader import derive_seed
+from shardwalk.models.walks import WalkConfig
+from shardwalk.parallel import even_split
 from shardwalk.sizing.limits import WALK_MODELS
 
 # A job's items are groups of this many pairs, which share their negatives.
@@ -27,7 +27,7 @@ Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
 
 
 @dataclass(frozen=True)
-class Batch:
+class PairBatch:
     """Groups end to end. Each is its sources, then its targets, then its negatives."""
 
     nodes: RowArray
@@ -36,14 +36,14 @@ class Batch:
     relations: list[int] | None = None
     """Each group's, if the pairs are edges."""
 
-    def part(self, number: int, parts: int) -> "Batch":
-        groups = share(len(self.group_pairs), number, parts)
+    def part(self, number: int, parts: int) -> "PairBatch":
+        groups = even_split(len(self.group_pairs), number, parts)
         begin, end = (
             2 * sum(self.group_pairs[:at]) + at * self.negatives
             for at in (groups.start, groups.stop)
         )
         own = slice(groups.start, groups.stop)
-        return Batch(
+        return PairBatch(
             self.nodes[begin:end],
             self.group_pairs[own],
             self.negatives,
@@ -66,12 +66,12 @@ class Batch:
             at = end
 
 
-def evenly(of_type: TypeRows, count: int, chance: np.random.Generator) -> RowArray:
+def evenly(of_type: TypeRows, count: int, rng: np.random.Generator) -> RowArray:
     """Uniform rows, none of which comes twice before all have come once. That lessens the noise."""
-    order = chance.choice(of_type.count, min(count, of_type.count), replace=False)
+    order = rng.choice(of_type.count, min(count, of_type.count), replace=False)
     # A small type comes round several times, each time from a new place in the order.
     turns = np.arange(count)
-    shifts = chance.integers(of_type.count, size=count // of_type.count + 1)
+    shifts = rng.integers(of_type.count, size=count // of_type.count + 1)
     places = (turns + shifts[turns // of_type.count]) % max(1, len(order))
     return (of_type.first + order[places]).astype(np.uint32)
 
@@ -86,15 +86,13 @@ class _EdgeOrder:
         self._ends, self._edges, self._seed = np.cumsum(strengths, dtype=np.float64), edges, seed
         self._strengths = strengths
 
-    def at(
-        self, numbers: range, chance: np.random.Generator
-    ) -> tuple[RowArray, NDArray[np.float64]]:
+    def at(self, numbers: range, rng: np.random.Generator) -> tuple[RowArray, NDArray[np.float64]]:
         """Each edge's source, within its type, and its quantile among that source's edges."""
         slots, begin = [np.empty(0, np.int64)], numbers.start
         while begin < numbers.stop:
             turn, first = divmod(begin, self._edges)
             count = min(numbers.stop - begin, self._edges - first)
-            key = key_of(self._seed, turn)
+            key = derive_seed(self._seed, turn)
             stride = next(
                 step
                 for step in itertools.count(self._edges // 4 + key % (self._edges // 8 + 1))
@@ -104,7 +102,7 @@ class _EdgeOrder:
                 ((key + first * stride) % self._edges + np.arange(count) * stride) % self._edges
             )
             begin += count
-        places = np.concatenate(slots) + chance.random(len(numbers))
+        places = np.concatenate(slots) + rng.random(len(numbers))
         places *= self._ends[-1] / self._edges
         sources = np.searchsorted(self._ends, places, "right").clip(max=len(self._ends) - 1)
         strengths = np.maximum(self._strengths[sources], np.finfo(np.float32).tiny)
@@ -113,11 +111,11 @@ class _EdgeOrder:
 
 class Positives:
     def __init__(
-        self, config: Config, graph: Graph, normalisation: Normalisation, negatives: int
+        self, config: Config, graph: GraphClient, normalisation: Normalisation, negatives: int
     ) -> None:
         self._graph, self._negatives = graph, negatives
         self._walking = (
-            Walking.of(config, graph.summary)
+            WalkConfig.of(config, graph.summary)
             if config.positives == "walks" or config.model in WALK_MODELS
             else None
         )
@@ -129,27 +127,29 @@ class Positives:
             for counted in graph.summary.relations
         ]
 
-    def batch(self, numbers: range, split: Split | None, chance: np.random.Generator) -> Batch:
+    def batch(
+        self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
+    ) -> PairBatch:
         """The job's pairs with these numbers, but for those that the split holds out."""
         draw = self._from_walks if self._walking else self._from_edges
         pieces, sizes, relations = [np.empty(0, np.uint32)], [], []
-        for of_type, sources, targets, relation in draw(numbers, split, chance):
+        for of_type, sources, targets, relation in draw(numbers, split, rng):
             starts = range(0, len(sources), GROUP_PAIRS)
-            negatives = evenly(of_type, len(starts) * self._negatives, chance)
+            negatives = evenly(of_type, len(starts) * self._negatives, rng)
             for at, shared in zip(starts, negatives.reshape(-1, self._negatives), strict=True):
                 pieces += [sources[at : at + GROUP_PAIRS], targets[at : at + GROUP_PAIRS], shared]
                 sizes.append(len(pieces[-2]))
                 relations += [] if relation is None else [relation]
-        return Batch(np.concatenate(pieces), sizes, self._negatives, relations or None)
+        return PairBatch(np.concatenate(pieces), sizes, self._negatives, relations or None)
 
     def _from_edges(
-        self, numbers: range, split: Split | None, chance: np.random.Generator
+        self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Iterator[Pairs]:
         summary = self._graph.summary
         for number, relation in enumerate(self._relations):
             order, part = self._orders[number], self._shares[number]
             sources, quantiles = order.at(
-                range(int(numbers.start * part), int(numbers.stop * part)), chance
+                range(int(numbers.start * part), int(numbers.stop * part)), rng
             )
             sources += summary.type(relation.source).first
             targets = self._graph.neighbours_at(relation, sources, quantiles)
@@ -159,17 +159,17 @@ class Positives:
             yield summary.type(relation.destination), sources[kept], targets[kept], number
 
     def _from_walks(
-        self, numbers: range, split: Split | None, chance: np.random.Generator
+        self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Iterator[Pairs]:
         assert self._walking is not None
         pairs = len(numbers)
         summary, plan, window = self._graph.summary, self._walking.plan, self._walking.window
-        first, key = (int(value) for value in chance.integers(1 << 48, size=2))
+        first, key = (int(value) for value in rng.integers(1 << 48, size=2))
         # A few pairs from each of many walks make a better batch than all the pairs of a few.
         nodes, lengths = self._graph.walks(plan, range(first, first + 1 + pairs // plan.length))
         block = _native.WalkBlock(nodes, lengths, summary.nodes, 1, 0, window, key)
         sources, targets = block.pairs(0, 0)
-        picked = chance.permutation(len(sources))[:pairs]
+        picked = rng.permutation(len(sources))[:pairs]
         sources, targets = sources[picked], targets[picked]
         kept = np.ones(len(sources), bool)
         for direction in summary.directions if split else []:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros
 from shardwalk.config.schema import Relation
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.machine import instruction_set
 from shardwalk.models.gnn.exact import spread_exactly
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.validation_split import Split
+from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
 
 Entries = tuple[RowArray, RowArray, Floats]
@@ -48,16 +48,16 @@ class Sparse:
 
 
 @dataclass(frozen=True)
-class Hop:
+class Block:
     """Sums a wider set of nodes into a narrower one, which is the first rows of the wider."""
 
     matrix: Matrix
     transposed: Matrix
 
     @staticmethod
-    def of(rows: int, columns: int, pieces: list[Entries]) -> "Hop":
+    def of(rows: int, columns: int, pieces: list[Entries]) -> "Block":
         matrix = _matrix(rows, columns, pieces)
-        return Hop(Sparse(matrix), Sparse(matrix.transposed()))
+        return Block(Sparse(matrix), Sparse(matrix.transposed()))
 
 
 def _matrix(rows: int, columns: int, pieces: list[Entries]) -> _native.SparseMatrix:
@@ -77,7 +77,7 @@ class Neighbourhood:
 
 class Propagator(Protocol):
     def around(
-        self, nodes: RowArray, layers: int, split: Split | None, chance: np.random.Generator
+        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Neighbourhood:
         """The split's edges are left out."""
 
@@ -86,7 +86,7 @@ class Propagator(Protocol):
 class _Streamed:
     """The whole graph's matrix, read from the store as it is used, less some edges."""
 
-    graph: Graph
+    graph: GraphClient
     normalisation: Normalisation
     left_out: Matrix
 
@@ -104,20 +104,22 @@ class _Streamed:
 class FullPropagator:
     """Exact. Every step touches every row and, unless it `streams`, it holds the whole graph."""
 
-    def __init__(self, graph: Graph, normalisation: Normalisation, streams: bool = False) -> None:
+    def __init__(
+        self, graph: GraphClient, normalisation: Normalisation, streams: bool = False
+    ) -> None:
         self._graph, self._normalisation, self._streams = graph, normalisation, streams
         self._rows = np.arange(graph.summary.nodes, dtype=np.uint32)
-        self._built: tuple[Split | None, Hop] | None = None
+        self._built: tuple[ValidationSplit | None, Block] | None = None
 
     def around(
-        self, nodes: RowArray, layers: int, split: Split | None, chance: np.random.Generator
+        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Neighbourhood:
         if self._built is None or self._built[0] is not split:
             self._built = None
             self._built = (split, self._streamed(split) if self._streams else self._held(split))
         return Neighbourhood(self._rows, nodes, [self._built[1]] * layers)
 
-    def _held(self, split: Split | None) -> Hop:
+    def _held(self, split: ValidationSplit | None) -> Block:
         pieces = []
         for direction in self._normalisation.scales:
             owners, members, values = self._entries(direction)
@@ -127,9 +129,9 @@ class FullPropagator:
         back = forth if self._graph.summary.is_symmetric else forth.transposed()
         for matrix in {forth, back}:
             matrix.group_rows()
-        return Hop(Sparse(forth), Sparse(back))
+        return Block(Sparse(forth), Sparse(back))
 
-    def _streamed(self, split: Split | None) -> Hop:
+    def _streamed(self, split: ValidationSplit | None) -> Block:
         """For a symmetric graph."""
         pieces: list[Entries] = [(self._rows[:0], self._rows[:0], np.empty(0, np.float32))]
         for relation, sources in split.sources.items() if split else ():
@@ -145,12 +147,12 @@ class FullPropagator:
             pieces.append((members[held], owners[held], values[held]))
         left_out = Sparse(_matrix(len(self._rows), len(self._rows), pieces))
         matrix = _Streamed(self._graph, self._normalisation, left_out)
-        return Hop(matrix, matrix)
+        return Block(matrix, matrix)
 
     def _entries(self, direction: Relation, sources: int | None = None) -> Entries:
         summary, lists = self._graph.summary, self._graph.lists(direction, sources)
-        owners = lists.owners + np.uint32(summary.type(direction.source).first)
-        members = lists.members + np.uint32(summary.type(direction.destination).first)
+        owners = lists.rows + np.uint32(summary.type(direction.source).first)
+        members = lists.indices + np.uint32(summary.type(direction.destination).first)
         factors = self._normalisation.factors
         values = factors[owners] * np.float32(self._normalisation.scales[direction])
         if lists.weights is not None:
@@ -162,11 +164,13 @@ class FullPropagator:
 class SampledPropagator:
     """Draws neighbours by weight on the graph servers, scaled so that their sum has no bias."""
 
-    def __init__(self, graph: Graph, normalisation: Normalisation, fan_outs: Sequence[int]) -> None:
+    def __init__(
+        self, graph: GraphClient, normalisation: Normalisation, fan_outs: Sequence[int]
+    ) -> None:
         self._graph, self._normalisation, self._fan_outs = graph, normalisation, fan_outs
 
     def around(
-        self, nodes: RowArray, layers: int, split: Split | None, chance: np.random.Generator
+        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Neighbourhood:
         seen = _native.RowSet()
         places, hops = seen.add(nodes), []
@@ -174,9 +178,9 @@ class SampledPropagator:
             inner, pieces = seen.rows(), []
             fan_out = self._fan_outs[min(layer, len(self._fan_outs) - 1)]
             for direction in self._normalisation.scales:
-                owners, members, values = self._draw(direction, inner, fan_out, split, chance)
+                owners, members, values = self._draw(direction, inner, fan_out, split, rng)
                 pieces.append((owners, seen.add(members), values))
-            hops.append(Hop.of(len(inner), len(seen.rows()), pieces))
+            hops.append(Block.of(len(inner), len(seen.rows()), pieces))
         return Neighbourhood(seen.rows(), places, hops)
 
     def _draw(
@@ -184,12 +188,12 @@ class SampledPropagator:
         direction: Relation,
         nodes: RowArray,
         fan_out: int,
-        split: Split | None,
-        chance: np.random.Generator,
+        split: ValidationSplit | None,
+        rng: np.random.Generator,
     ) -> Entries:
         """Gives places in `nodes`, and the rows of their neighbours."""
         drawn, factors = (
-            draw(self._graph, self._normalisation, direction, nodes, fan_out, split, chance),
+            draw(self._graph, self._normalisation, direction, nodes, fan_out, split, rng),
             self._normalisation.factors,
         )
         scale = np.float32(self._normalisation.scales[direction] / fan_out)
@@ -202,7 +206,7 @@ class SampledPropagator:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledNeighbours:
     """For those of some nodes that have an edge in one direction."""
 
     places: RowArray
@@ -213,25 +217,25 @@ class Drawn:
 
 
 def draw(
-    graph: Graph,
+    graph: GraphClient,
     normalisation: Normalisation,
     direction: Relation,
     nodes: RowArray,
     fan_out: int,
-    split: Split | None,
-    chance: np.random.Generator,
-) -> Drawn:
+    split: ValidationSplit | None,
+    rng: np.random.Generator,
+) -> SampledNeighbours:
     of_type = graph.summary.type(direction.source)
     places = np.flatnonzero((nodes >= of_type.first) & (nodes < of_type.rows.stop))
     strengths = normalisation.strengths[direction][nodes[places] - of_type.first]
     places, strengths = places[strengths > 0], strengths[strengths > 0]
     sources = np.repeat(nodes[places], fan_out)
     # Evenly spaced quantiles repeat no neighbour until they must.
-    quantiles = (chance.random((len(places), 1)) + np.arange(fan_out)) / fan_out
+    quantiles = (rng.random((len(places), 1)) + np.arange(fan_out)) / fan_out
     members = graph.neighbours_at(direction, sources, quantiles.ravel())
     held = split.is_held(direction, sources, members) if split else np.zeros(len(members), bool)
     members[held] = sources[held]
-    return Drawn(
+    return SampledNeighbours(
         places.astype(np.uint32),
         strengths,
         members.reshape(-1, fan_out),

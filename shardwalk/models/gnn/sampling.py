@@ -3,29 +3,29 @@
 import numpy as np
 
 from shardwalk.arrays import RowArray
-from shardwalk.graph.client import Graph
+from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn.features import FeatureReader, Features
-from shardwalk.models.gnn.hyperparams import CAREFUL
-from shardwalk.models.gnn.model import Smoother
+from shardwalk.models.gnn.hyperparams import EVAL_FANOUT_FACTOR
+from shardwalk.models.gnn.model import DecoupledEncoder
 from shardwalk.models.gnn.neighbours import NeighbourSampler
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.passes import Passes, Sample
 from shardwalk.models.gnn.propagators import Propagator, SampledPropagator
-from shardwalk.models.gnn.schedule import Notes
-from shardwalk.models.gnn.validation_split import Split
+from shardwalk.models.gnn.schedule import TrainState
+from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
 
 
 def sampled_for(
     passes: Passes,
-    graph: Graph,
+    graph: GraphClient,
     normalisation: Normalisation,
     fan_outs: list[int],
     pool: Pool,
     careful: bool = False,
 ) -> Propagator:
-    fan_outs = [fan_outs[0] * (CAREFUL if careful else 1), *(fan_outs[1:] or fan_outs)]
-    if isinstance(passes.network.encoder, Smoother):
+    fan_outs = [fan_outs[0] * (EVAL_FANOUT_FACTOR if careful else 1), *(fan_outs[1:] or fan_outs)]
+    if isinstance(passes.network.encoder, DecoupledEncoder):
         return SampledPropagator(graph, normalisation, fan_outs)
     return NeighbourSampler(graph, normalisation, fan_outs, pool)
 
@@ -44,8 +44,12 @@ class Sampling:
             )
 
     def around(
-        self, nodes: RowArray, notes: Notes, split: Split | None, chance: np.random.Generator
+        self,
+        nodes: RowArray,
+        notes: TrainState,
+        split: ValidationSplit | None,
+        rng: np.random.Generator,
     ) -> Sample:
-        around = self._propagator.around(nodes, notes.layers, split, chance)
+        around = self._propagator.around(nodes, notes.layers, split, rng)
         features = self._own or (self._reader.of_rows(around.rows) if self._reader else None)
         return Sample(around, features, notes.keeps_own)

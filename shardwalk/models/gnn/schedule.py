@@ -9,13 +9,13 @@ import math
 import msgspec
 
 FIRST_GUESS_EPOCHS = 12
-MOST_EPOCHS = 300
+MAX_EPOCHS = 300
 _SEARCH_SHARE = 2 / 3
-_LEAST_GAIN = 0.004
-_LEAST_PATIENCE = 3
+_MIN_GAIN = 0.004
+_MIN_PATIENCE = 3
 
 
-class Notes(msgspec.Struct):
+class TrainState(msgspec.Struct):
     """What one review leaves for the next, and for infer. It is part of the checkpoint format."""
 
     layers: int
@@ -32,8 +32,8 @@ class Notes(msgspec.Struct):
     """The nodes that it predicts them for."""
 
     @staticmethod
-    def decode(text: str) -> "Notes":
-        return msgspec.json.decode(text, type=Notes)
+    def decode(text: str) -> "TrainState":
+        return msgspec.json.decode(text, type=TrainState)
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -53,11 +53,11 @@ def whole_epochs(scores: list[float]) -> float:
 
 
 def has_levelled_off(scores: list[float]) -> bool:
-    patience = max(_LEAST_PATIENCE, len(scores) // 5)
-    if len(scores) >= MOST_EPOCHS * _SEARCH_SHARE:
+    patience = max(_MIN_PATIENCE, len(scores) // 5)
+    if len(scores) >= MAX_EPOCHS * _SEARCH_SHARE:
         return True
     return len(scores) > patience and max(scores[-patience:]) <= max(scores[:-patience]) * (
-        1 + _LEAST_GAIN
+        1 + _MIN_GAIN
     )
 
 
@@ -65,4 +65,4 @@ def next_total(scores: list[float], done: int, total: int, epoch_size: int) -> i
     """For a job that finds its own length."""
     if has_levelled_off(scores):
         return math.ceil(done / _SEARCH_SHARE)
-    return max(total, math.ceil((done + _LEAST_PATIENCE * epoch_size) / _SEARCH_SHARE))
+    return max(total, math.ceil((done + _MIN_PATIENCE * epoch_size) / _SEARCH_SHARE))

@@ -8,20 +8,20 @@ from typing import Protocol
 import numpy as np
 
 from shardwalk.arrays import MESSAGE_BYTES, Floats, RowArray
-from shardwalk.models.base import Bench
-from shardwalk.models.gnn.column_group import Team
+from shardwalk.models.base import WorkerContext
+from shardwalk.models.gnn.column_group import ColumnGroup
 from shardwalk.models.gnn.tables import EMBEDDING
-from shardwalk.models.gnn.weights import Block
+from shardwalk.models.gnn.weights import WeightSlice
 from shardwalk.models.numbering import SLOTS, WEIGHTS, Numbering
-from shardwalk.parallel import share, spans
+from shardwalk.parallel import chunks, even_split
 from shardwalk.params.client import Route
 from shardwalk.params.service import ParameterService
-from shardwalk.params.tables import Move
+from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.codecs import PowerSgd, encode_rows
 
 # A gradient of the dense weights is dropped if it has missed more steps than this for each worker.
-MOST_MISSED_STEPS = 4
+MAX_MISSED_STEPS = 4
 _LARGE_BLOCK_VALUES = 1 << 14
 
 
@@ -35,25 +35,34 @@ class Values:
     versions: dict[int, int] = field(default_factory=dict)
 
 
-class Holding(Protocol):
+class EmbeddingStorage(Protocol):
     def read(self, lease: pb.Lease, nodes: RowArray, slot_values: RowArray) -> Values: ...
 
     def move(
-        self, lease: pb.Lease, nodes: RowArray, slot_values: RowArray, gradients: Values, by: Move
+        self,
+        lease: pb.Lease,
+        nodes: RowArray,
+        slot_values: RowArray,
+        gradients: Values,
+        by: AdamStep,
     ) -> None: ...
 
 
-class Owned:
+class LocalStorage:
     """For full propagation. Each member of the team holds a run of the rows, and reads them all."""
 
     def __init__(
-        self, bench: Bench, numbering: Numbering, service: ParameterService, team: Team
+        self,
+        bench: WorkerContext,
+        numbering: Numbering,
+        service: ParameterService,
+        team: ColumnGroup,
     ) -> None:
         self._service, self._team, self._pool = service, team, bench.pool
         self._nodes, self._slots = bench.graph.summary.nodes, len(numbering.rows_of(SLOTS))
         self._others, held = (
             numbering.count - self._nodes,
-            share(numbering.count, team.rank, team.size),
+            even_split(numbering.count, team.rank, team.size),
         )
         self._own_nodes = len(range(held.start, min(held.stop, self._nodes)))
         self._own_others = slice(max(0, held.start - self._nodes), max(0, held.stop - self._nodes))
@@ -67,7 +76,12 @@ class Owned:
         return Values(table[: self._own_nodes], others[: self._slots], others[self._slots :])
 
     def move(
-        self, lease: pb.Lease, nodes: RowArray, slot_values: RowArray, gradients: Values, by: Move
+        self,
+        lease: pb.Lease,
+        nodes: RowArray,
+        slot_values: RowArray,
+        gradients: Values,
+        by: AdamStep,
     ) -> None:
         tables, others = (
             self._service.tables(lease.generation),
@@ -80,8 +94,10 @@ class Owned:
         )
 
 
-class Served:
-    def __init__(self, bench: Bench, numbering: Numbering, blocks: list[Block]) -> None:
+class RemoteStorage:
+    def __init__(
+        self, bench: WorkerContext, numbering: Numbering, blocks: list[WeightSlice]
+    ) -> None:
         self._bench, self._parameters, self._count = bench, bench.parameters, numbering.count
         self._columns, wire = bench.config.embed_size, bench.parameters.wire
         self._first_slot, self._weights = (
@@ -119,7 +135,12 @@ class Served:
         return Values(values[: len(nodes)], values[len(nodes) :], weights, versions)
 
     def move(
-        self, lease: pb.Lease, nodes: RowArray, slot_values: RowArray, gradients: Values, by: Move
+        self,
+        lease: pb.Lease,
+        nodes: RowArray,
+        slot_values: RowArray,
+        gradients: Values,
+        by: AdamStep,
     ) -> None:
         rows, sparse = nodes, gradients.nodes
         if len(slot_values):
@@ -147,7 +168,7 @@ class Served:
             each_step = sum(other == server for other, _, _ in self._messages)
             staleness = pb.Staleness(
                 version=gradients.versions[server],
-                most_missed=MOST_MISSED_STEPS * lease.workers * each_step,
+                most_missed=MAX_MISSED_STEPS * lease.workers * each_step,
             )
             self._parameters.push_if_fresh(
                 EMBEDDING, lease, server, np.asarray(run, np.uint32), (form, data), by, staleness
@@ -155,7 +176,7 @@ class Served:
         self._parameters.push(EMBEDDING, lease, self._count, rows, sparse, by, self._route)
 
     def _cut(
-        self, blocks: list[Block], low_rank: bool
+        self, blocks: list[WeightSlice], low_rank: bool
     ) -> Iterator[tuple[int, range, PowerSgd | None]]:
         """The weights' messages: a server, its rows, and for a large matrix its compressor."""
         large = {
@@ -166,7 +187,7 @@ class Served:
             and len(block.rows) * self._columns >= _LARGE_BLOCK_VALUES
         }
         servers = [
-            share(self._count, server, len(self._parameters.servers))
+            even_split(self._count, server, len(self._parameters.servers))
             for server in range(len(self._parameters.servers))
         ]
         cuts = {end for run in (self._weights, *large, *servers) for end in (run.start, run.stop)}
@@ -175,7 +196,7 @@ class Served:
         ):
             server = next(number for number, rows in enumerate(servers) if begin in rows)
             width = next((width for rows, width in large.items() if begin in rows), 0)
-            for run in spans(begin, end, max(1, MESSAGE_BYTES // self._columns)):
+            for run in chunks(begin, end, max(1, MESSAGE_BYTES // self._columns)):
                 size = len(run) * self._columns
                 across = width if width and size % width == 0 else self._columns
                 is_worth_it = width and PowerSgd.saves(size // across, across)

@@ -15,29 +15,29 @@ from shardwalk.arrays import Floats
 from shardwalk.events import log, measure
 from shardwalk.formats.job import Plan, TableSpec, moments_of
 from shardwalk.machine import allowed_memory
-from shardwalk.models.base import Bench, Verdict
+from shardwalk.models.base import PhaseResult, WorkerContext
 from shardwalk.models.gnn import schedule
-from shardwalk.models.gnn.column_group import Team
-from shardwalk.models.gnn.dropout import Noise
+from shardwalk.models.gnn.column_group import ColumnGroup
+from shardwalk.models.gnn.dropout import DropoutRng
 from shardwalk.models.gnn.features import FeatureReader
-from shardwalk.models.gnn.hyperparams import Recipe
+from shardwalk.models.gnn.hyperparams import Hyperparams
 from shardwalk.models.gnn.labelled import LabelBatch, Labelled
-from shardwalk.models.gnn.model import MakeEncoder, Shape
+from shardwalk.models.gnn.model import EncoderSpec, MakeEncoder
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.passes import Passes, Sample, main_vectors
-from shardwalk.models.gnn.positives import GROUP_PAIRS, Batch, Positives
+from shardwalk.models.gnn.positives import GROUP_PAIRS, PairBatch, Positives
 from shardwalk.models.gnn.propagators import FullPropagator
 from shardwalk.models.gnn.sampling import Sampling, sampled_for
-from shardwalk.models.gnn.schedule import Notes
-from shardwalk.models.gnn.storage import Holding, Owned, Served, Values
+from shardwalk.models.gnn.schedule import TrainState
+from shardwalk.models.gnn.storage import EmbeddingStorage, LocalStorage, RemoteStorage, Values
 from shardwalk.models.gnn.tables import BEST, EMBEDDING
 from shardwalk.models.gnn.validation import K, Validation
-from shardwalk.models.gnn.validation_split import Split
-from shardwalk.models.gnn.warm_start import GradientHeir
+from shardwalk.models.gnn.validation_split import ValidationSplit
+from shardwalk.models.gnn.warm_start import GradientWarmStart
 from shardwalk.models.numbering import SLOTS, WEIGHTS, Numbering
 from shardwalk.models.warm_start import frozen_nodes
-from shardwalk.parallel import share, spans
-from shardwalk.params.tables import Move
+from shardwalk.parallel import chunks, even_split
+from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.training.session import Meter
 
@@ -60,18 +60,18 @@ _IN_FLIGHT = 2
 @dataclass(frozen=True)
 class _Work:
     item: float
-    batch: Batch | LabelBatch
+    batch: PairBatch | LabelBatch
     sample: Sample
-    noise: Noise
+    noise: DropoutRng
 
 
-class GradientStep:
-    def __init__(self, bench: Bench, make_encoder: MakeEncoder) -> None:
+class GradientTrainer:
+    def __init__(self, bench: WorkerContext, make_encoder: MakeEncoder) -> None:
         self._bench, self._config = bench, bench.config
         config, graph, pool = bench.config, bench.graph, bench.pool
-        self._team = team = bench.team or Team(bench.parameters.local)
+        self._team = team = bench.team or ColumnGroup(bench.parameters.local)
         self._shared = team.service is None
-        self._recipe = recipe = Recipe.of(
+        self._recipe = recipe = Hyperparams.of(
             config, graph.summary, self._shared, allowed_memory(), team.size
         )
         if recipe.reason:
@@ -89,11 +89,11 @@ class GradientStep:
         labelled = Labelled(config, graph, recipe.is_full) if config.labels else None
         self._classes = labelled.classes if labelled else []
         self._label_type = labelled.node_type if labelled else None
-        self._split = Split(graph.summary, config.seed, holds_out=not labelled)
+        self._split = ValidationSplit(graph.summary, config.seed, holds_out=not labelled)
         self._lessons = labelled or Positives(config, graph, normalisation, recipe.negatives)
 
         self._passes = passes = Passes(
-            Shape(config, graph.summary, recipe.layers, len(self._classes)),
+            EncoderSpec(config, graph.summary, recipe.layers, len(self._classes)),
             make_encoder,
             pool,
             team,
@@ -107,17 +107,21 @@ class GradientStep:
         nodes = range(graph.summary.nodes)
         passes.runs = [
             nodes[run.start : run.stop]
-            for run in (share(self.numbering.count, rank, team.size) for rank in range(team.size))
+            for run in (
+                even_split(self.numbering.count, rank, team.size) for rank in range(team.size)
+            )
         ]
         features = FeatureReader(graph, graph.summary.features) if graph.summary.features else None
-        self._holding: Holding = Served(bench, self.numbering, passes.weights.blocks)
+        self._holding: EmbeddingStorage = RemoteStorage(
+            bench, self.numbering, passes.weights.blocks
+        )
         if recipe.is_full:
             propagator = FullPropagator(graph, normalisation, recipe.streams)
             self._sampling = self._validating = Sampling(
                 propagator, features, passes.runs[team.rank]
             )
             if team.service:
-                self._holding = Owned(bench, self.numbering, team.service, team)
+                self._holding = LocalStorage(bench, self.numbering, team.service, team)
         else:
             self._sampling, self._validating = (
                 Sampling(
@@ -149,20 +153,20 @@ class GradientStep:
         )
 
     @property
-    def heir(self) -> GradientHeir:
-        return GradientHeir(self._config, self._first_notes, self._recipe.epoch_groups)
+    def heir(self) -> GradientWarmStart:
+        return GradientWarmStart(self._config, self._first_notes, self._recipe.epoch_groups)
 
-    def set_up(self, lease: pb.Lease) -> Verdict:
+    def set_up(self, lease: pb.Lease) -> PhaseResult:
         rows, values = (
             np.asarray(self.numbering.rows_of(WEIGHTS), np.uint32),
             self._passes.weights.first_rows(),
         )
         self._bench.parameters.assign(EMBEDDING, lease, self.numbering.count, rows, values)
-        return Verdict(self._first_notes.encode())
+        return PhaseResult(self._first_notes.encode())
 
     def train(self, lease: pb.Lease, session: Meter) -> None:
         self._team.lead(lease)
-        notes = Notes.decode(lease.notes)
+        notes = TrainState.decode(lease.notes)
         # Workers miss each other's latest steps. Smaller steps keep what they miss the same size.
         overlap = lease.workers * _IN_FLIGHT if self._shared else 1
         pairs = max(min(GROUP_PAIRS, self._recipe.batch_pairs), self._recipe.batch_pairs // overlap)
@@ -179,7 +183,7 @@ class GradientStep:
                     notes.temperature,
                     work.noise,
                 )
-            move = Move(
+            move = AdamStep(
                 rate * schedule.rate_share(work.item, lease.total),
                 MOMENTUM,
                 step=1 + int(work.item * GROUP_PAIRS / pairs),
@@ -207,14 +211,14 @@ class GradientStep:
         # The rows may be saved or copied next.
         self._team.meet()
 
-    def review(self, lease: pb.Lease, session: Meter) -> Verdict:
-        notes, done, total = Notes.decode(lease.notes), lease.first + lease.count, lease.total
+    def review(self, lease: pb.Lease, session: Meter) -> PhaseResult:
+        notes, done, total = TrainState.decode(lease.notes), lease.first + lease.count, lease.total
         # Under a time limit, episodes can be shorter than an epoch.
         due = done // self._recipe.epoch_groups > len(notes.scores) or schedule.cools_at(
             done, total
         )
         if notes.cooling or done >= total or not due or not len(self._validation.nodes):
-            return Verdict(lease.notes)
+            return PhaseResult(lease.notes)
         with session.timing("arithmetic"):
             self._judge(lease, notes)
         measure(len(notes.scores), validation_recall=notes.scores[-1])
@@ -232,7 +236,7 @@ class GradientStep:
             notice += (
                 f". Finishing from epoch {best + 1}'s model, on all edges, as the rate runs down."
             )
-        return Verdict(notes.encode(), 0 if self._config.epochs else total, notice)
+        return PhaseResult(notes.encode(), 0 if self._config.epochs else total, notice)
 
     def follow(self) -> None:
         """For a member of a team that is not its leader. It returns when the job has ended."""
@@ -247,9 +251,9 @@ class GradientStep:
             stage.shutdown(wait=False, cancel_futures=True)
 
     @property
-    def _first_notes(self) -> Notes:
+    def _first_notes(self) -> TrainState:
         power = 1.0 if self._config.loss == "bpr" or self._classes else 0.5
-        return Notes(
+        return TrainState(
             self._recipe.layers,
             self._temperature or FIRST_TEMPERATURE,
             power,
@@ -263,7 +267,7 @@ class GradientStep:
         return Validation(self._bench.graph, self._split, self._bench.pool)
 
     def _prepared(
-        self, lease: pb.Lease, notes: Notes, pairs: int, session: Meter
+        self, lease: pb.Lease, notes: TrainState, pairs: int, session: Meter
     ) -> Iterator[tuple[_Work, Values]]:
         """Each step's work and rows. Rows are pulled ahead only if they have to travel."""
         is_last = lease.first + lease.count >= lease.total
@@ -274,10 +278,10 @@ class GradientStep:
         steps = max(1, round(len(mine) / pairs))
 
         def sample(step: int) -> _Work:
-            chance = np.random.default_rng([self._config.seed, lease.first, lease.unit, step])
-            batch = self._lessons.batch(_cut(mine, step, steps), split, chance)
-            found = self._sampling.around(batch.nodes, notes, split, chance)
-            noise = Noise(int(chance.integers(1 << 63)), self._passes.runs[self._team.rank].start)
+            rng = np.random.default_rng([self._config.seed, lease.first, lease.unit, step])
+            batch = self._lessons.batch(_cut(mine, step, steps), split, rng)
+            found = self._sampling.around(batch.nodes, notes, split, rng)
+            noise = DropoutRng(int(rng.integers(1 << 63)), self._passes.runs[self._team.rank].start)
             return _Work(lease.first + lease.count * step / steps, batch, found, noise)
 
         def pull(work: Future[_Work]) -> Values:
@@ -309,8 +313,10 @@ class GradientStep:
 
     def _validation_vectors(self, lease: pb.Lease) -> Floats:
         self._team.lead(lease)
-        nodes, notes, pieces = self._validation.nodes, Notes.decode(lease.notes), []
-        for span in spans(0, len(nodes), len(nodes) if self._recipe.is_full else _VALIDATION_NODES):
+        nodes, notes, pieces = self._validation.nodes, TrainState.decode(lease.notes), []
+        for span in chunks(
+            0, len(nodes), len(nodes) if self._recipe.is_full else _VALIDATION_NODES
+        ):
             sample = self._validating.around(
                 nodes[span.start : span.stop],
                 notes,
@@ -326,7 +332,7 @@ class GradientStep:
             )
         return np.concatenate(pieces)
 
-    def _judge(self, lease: pb.Lease, notes: Notes) -> None:
+    def _judge(self, lease: pb.Lease, notes: TrainState) -> None:
         """Adds the model's score to the notes, and tunes what the validation edges can tune."""
         validation, vectors = self._validation, self._validation_vectors(lease)
         # One neighbouring power is tried each time, on alternate sides.
@@ -340,5 +346,5 @@ class GradientStep:
 
 
 def _cut(numbers: range, part: int, parts: int) -> range:
-    places = share(len(numbers), part, parts)
+    places = even_split(len(numbers), part, parts)
     return numbers[places.start : places.stop]

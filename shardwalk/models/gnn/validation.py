@@ -6,14 +6,14 @@ import numpy as np
 
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import Relation
-from shardwalk.csr import Lists
-from shardwalk.graph.client import Graph
-from shardwalk.models.gnn.validation_split import Split
+from shardwalk.csr import Csr
+from shardwalk.graph.client import GraphClient
+from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
 from shardwalk.serving.ranking import score_lists, top_k, unit_rows
 
 K = 20
-MOST_CANDIDATES = 50_000
+MAX_CANDIDATES = 50_000
 _CALIBRATION_PAIRS, _CALIBRATION_NEGATIVES = 4096, 1024
 
 
@@ -29,12 +29,12 @@ class _Task:
 
     queries: RowArray
     candidates: RowArray
-    seen: Lists
-    held: Lists
+    seen: Csr
+    held: Csr
 
 
 class Validation:
-    def __init__(self, graph: Graph, split: Split, pool: Pool) -> None:
+    def __init__(self, graph: GraphClient, split: ValidationSplit, pool: Pool) -> None:
         self._pool = pool
         tasks = [_task(graph, split, relation) for relation in split.sources]
         self._tasks = [task for task in tasks if len(task.queries)]
@@ -52,17 +52,17 @@ class Validation:
 
     def calibrated_temperature(self, vectors: Floats, around: float) -> float:
         """The temperature near `around` at which the held-out edges are likeliest."""
-        chance, choices = np.random.default_rng(0), around * 1.04 ** np.arange(-4, 5)
+        rng, choices = np.random.default_rng(0), around * 1.04 ** np.arange(-4, 5)
         losses = np.zeros(len(choices))
         for task in self._tasks:
             queries, items = map(unit_rows, self._ends(task, vectors))
-            owners = chance.integers(len(queries), size=_CALIBRATION_PAIRS)
-            members = task.held.members[
-                task.held.offsets[owners] + chance.integers(task.held.sizes[owners])
+            owners = rng.integers(len(queries), size=_CALIBRATION_PAIRS)
+            members = task.held.indices[
+                task.held.offsets[owners] + rng.integers(task.held.sizes[owners])
             ]
             hits = np.vecdot(queries[owners], items[members])
             others = (
-                queries[owners] @ items[chance.integers(len(items), size=_CALIBRATION_NEGATIVES)].T
+                queries[owners] @ items[rng.integers(len(items), size=_CALIBRATION_NEGATIVES)].T
             )
             others -= hits[:, None]
             for i, temperature in enumerate(choices):
@@ -76,15 +76,15 @@ class Validation:
         return vectors[queries], vectors[items]
 
 
-def _task(graph: Graph, split: Split, relation: Relation) -> _Task:
+def _task(graph: GraphClient, split: ValidationSplit, relation: Relation) -> _Task:
     sources, items = graph.summary.type(relation.source), graph.summary.type(relation.destination)
     lists = graph.lists(relation, split.sources[relation])
-    owners, members = lists.owners, lists.members
+    owners, members = lists.rows, lists.indices
     held = split.is_held(
         relation, owners + np.uint32(sources.first), members + np.uint32(items.first)
     )
     candidates = np.union1d(
-        np.arange(min(items.count, MOST_CANDIDATES), dtype=np.uint32), members[held]
+        np.arange(min(items.count, MAX_CANDIDATES), dtype=np.uint32), members[held]
     )
     places = np.searchsorted(candidates, members).clip(max=len(candidates) - 1)
     seen = ~held & (candidates[places] == members)
@@ -92,6 +92,6 @@ def _task(graph: Graph, split: Split, relation: Relation) -> _Task:
     return _Task(
         queries + np.uint32(sources.first),
         candidates + np.uint32(items.first),
-        Lists.of_pairs(owners[seen], places[seen], len(lists)).take(queries),
-        Lists.of_pairs(owners[held], places[held], len(lists)).take(queries),
+        Csr.of_pairs(owners[seen], places[seen], len(lists)).take(queries),
+        Csr.of_pairs(owners[held], places[held], len(lists)).take(queries),
     )

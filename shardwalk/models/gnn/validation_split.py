@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.models.skipgram.walk_loader import key_of
+from shardwalk.models.skipgram.walk_loader import derive_seed
 
 HELD_SHARE = 0.15
-MOST_SOURCES = 4000
-MOST_EDGES = 250_000
+MAX_SOURCES = 4000
+MAX_EDGES = 250_000
 # Fewer held-out edges than this say too little to steer by.
-_FEWEST_HELD = 200
+_MIN_HELD = 200
 
 
-class Split:
+class ValidationSplit:
     def __init__(self, summary: GraphSummary, seed: int, holds_out: bool = True) -> None:
         self._summary, self._seed = summary, seed
         self.sources: dict[Relation, int] = {}
@@ -27,8 +27,8 @@ class Split:
         for counted in summary.relations if holds_out else ():
             available = summary.type(counted.relation.source).count
             degree = counted.edges / available
-            count = max(1, int(min(available * 0.6, MOST_SOURCES, MOST_EDGES / degree)))
-            if count * degree * HELD_SHARE >= _FEWEST_HELD:
+            count = max(1, int(min(available * 0.6, MAX_SOURCES, MAX_EDGES / degree)))
+            if count * degree * HELD_SHARE >= _MIN_HELD:
                 self.sources[counted.relation] = count
 
     def is_held(
@@ -46,7 +46,7 @@ class Split:
         held = sources < self._summary.type(relation.source).first + self.sources[relation]
         asked = np.flatnonzero(held)
         bits = sources[asked].astype(np.uint64) << np.uint64(32) | targets[asked]
-        bits ^= np.uint64(key_of(self._seed, self._summary.direction_number(relation)))
+        bits ^= np.uint64(derive_seed(self._seed, self._summary.direction_number(relation)))
         for _ in range(2):
             bits *= np.uint64(0x9E3779B97F4A7C15)
             bits ^= bits >> np.uint64(29)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwalk.arrays import Floats
 from shardwalk.formats.summary import digest
 from shardwalk.ids import Ids
-from shardwalk.models.gnn.model import Network
+from shardwalk.models.gnn.model import EmbeddingModel
 
 Result = TypeVar("Result")
 # A weight is this share of its stored value. Adam's steps have one size, which suits a node's row
@@ -21,7 +21,7 @@ _SCALE, _CLASSIFIER_SCALE = 0.05, 0.25
 
 
 @dataclass(frozen=True)
-class Block:
+class WeightSlice:
     """One parameter, which starts on a row of its own."""
 
     name: str
@@ -30,14 +30,14 @@ class Block:
 
 
 class Weights:
-    def __init__(self, network: Network, columns: int) -> None:
+    def __init__(self, network: EmbeddingModel, columns: int) -> None:
         self._network, self._columns = network, columns
         self._scale = _CLASSIFIER_SCALE if network.classifier else _SCALE
-        self.blocks: list[Block] = []
+        self.blocks: list[WeightSlice] = []
         self.count = 0
         for name, parameter in network.named_parameters():
             rows = range(self.count, self.count + math.ceil(parameter.numel() / columns))
-            self.blocks.append(Block(name, tuple(parameter.shape), rows))
+            self.blocks.append(WeightSlice(name, tuple(parameter.shape), rows))
             self.count = rows.stop
 
     @property
@@ -72,7 +72,7 @@ class Weights:
         return torch.func.functional_call(self._network, lent, (work,))
 
     @staticmethod
-    def _view(rows: Tensor, block: Block) -> Tensor:
+    def _view(rows: Tensor, block: WeightSlice) -> Tensor:
         return (
             rows[block.rows.start : block.rows.stop]
             .flatten()[: math.prod(block.shape)]

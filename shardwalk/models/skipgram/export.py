@@ -10,7 +10,7 @@ from shardwalk.models.base import Model
 from shardwalk.models.export import Export
 from shardwalk.models.fold_in import neighbour_means
 from shardwalk.models.skipgram.tables import INPUT, OUTPUT, VISITS, embeddings_of
-from shardwalk.models.skipgram.trainer import SkipGramStep
+from shardwalk.models.skipgram.trainer import SkipGramTrainer
 
 
 def export_rows(export: Export) -> Iterator[Vectors]:
@@ -20,7 +20,7 @@ def export_rows(export: Export) -> Iterator[Vectors]:
         )
         walked = np.flatnonzero(rows.tables[VISITS])
         yield Vectors(rows.part.node_type, rows.ids.take(walked), values[walked])
-    if export.expects_news:
+    if export.has_new_data:
         yield from _new_nodes(export)
 
 
@@ -60,4 +60,4 @@ def _new_nodes(export: Export) -> Iterator[Vectors]:
             )
 
 
-MODEL = Model(SkipGramStep, export_rows)
+MODEL = Model(SkipGramTrainer, export_rows)

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from shardwalk.arrays import Floats, aligned_zeros, padded_width
-from shardwalk.models.base import Bench
+from shardwalk.models.base import WorkerContext
 from shardwalk.models.skipgram.tables import INPUT, OUTPUT
 from shardwalk.params.client import Partition
 from shardwalk.rpc import params_pb2 as pb
@@ -14,25 +14,29 @@ from shardwalk.training.session import Session
 
 
 @dataclass(frozen=True)
-class Held:
+class LoadedPartition:
     partition: Partition
     rows: Floats
     """Padded for the kernel."""
 
 
-class Carousel:
-    def __init__(self, bench: Bench) -> None:
+class PartitionBuffer:
+    def __init__(self, bench: WorkerContext) -> None:
         self._parameters, self._columns = bench.parameters, bench.config.embed_size
         self._nodes, self._form = bench.graph.summary.nodes, bench.parameters.wire.write_backs
         # A wait for the next partition must never delay the return of the last: that can deadlock.
         self._takes, self._returns = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._spare_buffers: list[Floats] = []
 
-    def buckets(self, lease: pb.Lease, session: Session) -> Iterator[tuple[Held, Held]]:
+    def buckets(
+        self, lease: pb.Lease, session: Session
+    ) -> Iterator[tuple[LoadedPartition, LoadedPartition]]:
         """Each bucket's input and output partition. All are back when this ends."""
         if (service := self._parameters.local) and lease.units == 1:
             tables = service.tables(lease.generation).padded
-            inputs, outputs = (Held(Partition(t, lease, 0), tables[t]) for t in (INPUT, OUTPUT))
+            inputs, outputs = (
+                LoadedPartition(Partition(t, lease, 0), tables[t]) for t in (INPUT, OUTPUT)
+            )
             yield inputs, outputs
             return
         count = lease.units << lease.output_shift
@@ -42,7 +46,7 @@ class Carousel:
         buffers = self._buffers([lease.units, *[count] * held_at_once])
         returned: list[Future[None]] = []
 
-        def take(turn: int) -> Held:
+        def take(turn: int) -> LoadedPartition:
             if turn >= held_at_once:
                 returned[turn - held_at_once].result()
             claim = session.claim(lease, wanted=left)
@@ -50,7 +54,7 @@ class Carousel:
             partition = Partition(OUTPUT, lease, claim.number, claim.partition, count, self._form)
             return self._pull(partition, buffers[1 + turn % held_at_once])
 
-        def give_back(held: Held) -> None:
+        def give_back(held: LoadedPartition) -> None:
             self._push(held)
             session.claim(lease, released=[held.partition.first_row])
 
@@ -85,10 +89,10 @@ class Carousel:
             return spare
         return [aligned_zeros(size, padded_width(self._columns)) for size in sizes]
 
-    def _pull(self, partition: Partition, buffer: Floats) -> Held:
+    def _pull(self, partition: Partition, buffer: Floats) -> LoadedPartition:
         rows = buffer[: len(range(partition.first_row, self._nodes, partition.partitions))]
         self._parameters.pull(partition, self._nodes, rows[:, : self._columns])
-        return Held(partition, rows)
+        return LoadedPartition(partition, rows)
 
-    def _push(self, held: Held) -> None:
+    def _push(self, held: LoadedPartition) -> None:
         self._parameters.overwrite(held.partition, self._nodes, held.rows[:, : self._columns])

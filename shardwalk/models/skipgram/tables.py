@@ -14,7 +14,7 @@ from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.models.base import Verdict
+from shardwalk.models.base import PhaseResult
 from shardwalk.models.warm_start import PUBLISHED
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.serving.ranking import unit_rows
@@ -42,7 +42,7 @@ def embeddings_of(summary: GraphSummary, node_type: NodeType, tables: dict[str, 
     return _PLAIN_LENGTH * unit_rows(tables[INPUT] + tables[OUTPUT])
 
 
-class SkipGramHeir:
+class SkipGramWarmStart:
     tables = (INPUT, OUTPUT)
     propagates = False
 
@@ -68,6 +68,6 @@ class SkipGramHeir:
             tables[OUTPUT] = vectors / np.where(visits > 0, visits, 1) ** _POPULARITY_POWER
         return tables
 
-    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> Verdict:
+    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> PhaseResult:
         has_length = self._config.walk_times or self._config.epochs
-        return Verdict(notes="", total=0 if has_length else math.ceil(share * lease.total))
+        return PhaseResult(notes="", total=0 if has_length else math.ceil(share * lease.total))

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardwalk.arrays import Floats, aligned_zeros
-from shardwalk.models.skipgram.partition_buffer import Held
+from shardwalk.models.skipgram.partition_buffer import LoadedPartition
 from shardwalk.parallel import Pool
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Lane:
+class ThreadBlock:
     """Partition `number` of `count`."""
 
     number: int
@@ -27,17 +27,19 @@ class Lane:
 
 
 @contextlib.contextmanager
-def in_lanes(held: Held, lanes: int) -> Iterator[list[Lane]]:
+def split_for_threads(held: LoadedPartition, lanes: int) -> Iterator[list[ThreadBlock]]:
     first, count = held.partition.first_row, held.partition.partitions
     if lanes == 1:
-        yield [Lane(first, count, held.rows)]
+        yield [ThreadBlock(first, count, held.rows)]
         return
     # Rows that lie a power of two apart would use only part of each cache, so they are copied.
     views = [held.rows[lane::lanes] for lane in range(lanes)]
     copies = [aligned_zeros(*view.shape) for view in views]
     for view, copy in zip(views, copies, strict=True):
         copy[...] = view
-    yield [Lane(first + count * lane, count * lanes, copy) for lane, copy in enumerate(copies)]
+    yield [
+        ThreadBlock(first + count * lane, count * lanes, copy) for lane, copy in enumerate(copies)
+    ]
     for view, copy in zip(views, copies, strict=True):
         view[...] = copy
 

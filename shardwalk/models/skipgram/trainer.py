@@ -14,17 +14,23 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats
 from shardwalk.events import log
-from shardwalk.formats.job import Plan, TableSpec, Tally
+from shardwalk.formats.job import Plan, TableSpec, WorkerStats
 from shardwalk.machine import allowed_memory, instruction_set
-from shardwalk.models.base import Bench, Diverged, Verdict
+from shardwalk.models.base import Diverged, PhaseResult, WorkerContext
 from shardwalk.models.numbering import Numbering
-from shardwalk.models.skipgram.partition_buffer import Carousel
-from shardwalk.models.skipgram.tables import INPUT, OUTPUT, VISITS, SkipGramHeir, published_tables
-from shardwalk.models.skipgram.thread_blocks import Lane, in_lanes, run_round
-from shardwalk.models.skipgram.walk_loader import Chunk, Episodes, key_of
-from shardwalk.models.walks import Walking, visit_rates
+from shardwalk.models.skipgram.partition_buffer import PartitionBuffer
+from shardwalk.models.skipgram.tables import (
+    INPUT,
+    OUTPUT,
+    VISITS,
+    SkipGramWarmStart,
+    published_tables,
+)
+from shardwalk.models.skipgram.thread_blocks import ThreadBlock, run_round, split_for_threads
+from shardwalk.models.skipgram.walk_loader import WalkBatch, WalkLoader, derive_seed
+from shardwalk.models.walks import WalkConfig, visit_rates
 from shardwalk.models.warm_start import frozen_nodes
-from shardwalk.parallel import spans
+from shardwalk.parallel import chunks
 from shardwalk.params.client import Partition
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.sizing import limits
@@ -38,20 +44,20 @@ NEGATIVE_POWER = 0.4
 _PAIRS_PER_TASK = 100_000
 _TASKS_PER_ROUND = 24
 # A small job is cut finer, so that its lanes still mix and its learning rate falls smoothly.
-_FEWEST_ROUNDS = 16
+_MIN_ROUNDS = 16
 
 
-class SkipGramStep:
-    def __init__(self, bench: Bench) -> None:
+class SkipGramTrainer:
+    def __init__(self, bench: WorkerContext) -> None:
         self._bench, self._config = bench, bench.config
         self._nodes, self.numbering = bench.graph.summary.nodes, Numbering(bench.graph)
         self.facts: dict[str, str] = {}
-        self._walking = Walking.of(bench.config, bench.graph.summary)
+        self._walking = WalkConfig.of(bench.config, bench.graph.summary)
         # A wider window moves each row more often in a row.
         self._rate = bench.config.lr or min(0.05, max(0.025, 0.2 / (self._walking.window + 1)))
         self._lanes = limits.lanes_for(self._nodes, bench.config.embed_size, bench.pool.threads)
-        self._episodes = Episodes(bench, self._walking, self._lanes)
-        self._carousel = Carousel(bench)
+        self._episodes = WalkLoader(bench, self._walking, self._lanes)
+        self._carousel = PartitionBuffer(bench)
         self._samplers: dict[tuple[int, int], _native.NegativeSampler] = {}
         self._frozen: dict[str, NDArray[np.bool_]] = {}
         self._kernels = instruction_set()
@@ -86,34 +92,34 @@ class SkipGramStep:
         return limits.shared_walk_plan(walks, *shape, workers, threads, allowed_memory())
 
     @property
-    def heir(self) -> SkipGramHeir:
-        return SkipGramHeir(self._config, self._bench.graph.summary, lambda: self._visits)
+    def heir(self) -> SkipGramWarmStart:
+        return SkipGramWarmStart(self._config, self._bench.graph.summary, lambda: self._visits)
 
-    def set_up(self, lease: pb.Lease) -> Verdict:
+    def set_up(self, lease: pb.Lease) -> PhaseResult:
         partition = Partition(VISITS, lease, lease.number)
         self._bench.parameters.overwrite(partition, self._nodes, self._visits[:, None])
-        return Verdict(notes="")
+        return PhaseResult(notes="")
 
     def train(self, lease: pb.Lease, session: Session) -> None:
         with session.timing("sampling"):
-            chunks = self._episodes.chunks(lease)
+            batches = self._episodes.chunks(lease)
         if self._config.freeze and not self._frozen:
             self._frozen = self._frozen_rows(lease)
         outputs = lease.units << lease.output_shift
         for done, (input_rows, output_rows) in enumerate(self._carousel.buckets(lease, session)):
             with (
                 session.timing("arithmetic"),
-                in_lanes(input_rows, self._lanes) as sources,
-                in_lanes(output_rows, self._lanes) as targets,
+                split_for_threads(input_rows, self._lanes) as sources,
+                split_for_threads(output_rows, self._lanes) as targets,
             ):
                 rate_at = partial(self._rate_at, lease, done, outputs)
                 for share in self._train_bucket(
-                    lease, chunks, sources, targets, rate_at, session.tally
+                    lease, batches, sources, targets, rate_at, session.tally
                 ):
                     session.share_done = (done + share) / outputs
 
-    def review(self, lease: pb.Lease, session: Session) -> Verdict:
-        return Verdict(lease.notes)
+    def review(self, lease: pb.Lease, session: Session) -> PhaseResult:
+        return PhaseResult(lease.notes)
 
     def close(self) -> None:
         self._episodes.close()
@@ -155,11 +161,11 @@ class SkipGramStep:
     def _train_bucket(
         self,
         lease: pb.Lease,
-        chunks: list[Chunk],
-        inputs: list[Lane],
-        outputs: list[Lane],
+        batches: list[WalkBatch],
+        inputs: list[ThreadBlock],
+        outputs: list[ThreadBlock],
         rate_at: Callable[[float], float],
-        tally: Tally,
+        tally: WorkerStats,
     ) -> Iterator[float]:
         """Yields the share of the bucket that is done."""
         config, pool = self._config, self._bench.pool
@@ -170,7 +176,9 @@ class SkipGramStep:
             for lane in (lanes if self._frozen else [])
         }
 
-        def train(chunk: Chunk, span: range, source: Lane, target: Lane) -> tuple[int, float, int]:
+        def train(
+            chunk: WalkBatch, span: range, source: ThreadBlock, target: ThreadBlock
+        ) -> tuple[int, float, int]:
             walk = chunk.numbers.start + len(chunk.numbers) * span.start / len(chunk.block)
             return _native.train_skip_gram(
                 chunk.block,
@@ -182,7 +190,9 @@ class SkipGramStep:
                 samplers[target.number],
                 config.neg_num or DEFAULT_NEGATIVES,
                 rate_at(walk),
-                key_of(config.seed, chunk.numbers.start, span.start, source.number, target.number),
+                derive_seed(
+                    config.seed, chunk.numbers.start, span.start, source.number, target.number
+                ),
                 self._kernels,
                 frozen.get((INPUT, source.number)),
                 frozen.get((OUTPUT, target.number)),
@@ -190,8 +200,8 @@ class SkipGramStep:
 
         per_round = _TASKS_PER_ROUND * math.ceil(pool.threads / self._lanes)
         step = _PAIRS_PER_TASK * inputs[0].count * outputs[0].count // (self._walking.window + 1)
-        step = max(256, min(step, lease.total * config.walk_len // (_FEWEST_ROUNDS * per_round)))
-        pieces = [(chunk, span) for chunk in chunks for span in spans(0, len(chunk.block), step)]
+        step = max(256, min(step, lease.total * config.walk_len // (_MIN_ROUNDS * per_round)))
+        pieces = [(chunk, span) for chunk in batches for span in chunks(0, len(chunk.block), step)]
         for first in range(0, len(pieces), per_round):
             for turn in range(self._lanes):
                 tasks = [

@@ -9,33 +9,33 @@ import xxhash
 
 from shardwalk import _native
 from shardwalk.arrays import RawWalks
-from shardwalk.models.base import Bench
-from shardwalk.models.walks import Walking
-from shardwalk.parallel import Pool, spans
+from shardwalk.models.base import WorkerContext
+from shardwalk.models.walks import WalkConfig
+from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.sizing import limits
 
 
 @dataclass(frozen=True)
-class Chunk:
+class WalkBatch:
     numbers: range
     block: _native.WalkBlock
 
 
-def key_of(*parts: int) -> int:
+def derive_seed(*parts: int) -> int:
     return xxhash.xxh3_64_intdigest(np.array(parts, np.uint64).tobytes())
 
 
-class Episodes:
-    def __init__(self, bench: Bench, walking: Walking, lanes: int) -> None:
+class WalkLoader:
+    def __init__(self, bench: WorkerContext, walking: WalkConfig, lanes: int) -> None:
         self._bench, self._plan, self._lanes = bench, walking.plan, lanes
         self._window = walking.window
         self._fetchers = Pool(len(bench.graph.servers) * max(2, bench.pool.threads // 4))
         self._ahead: dict[range, Future[RawWalks]] = {}
         self._held: tuple[int, ...] | None = None
-        self._chunks: list[Chunk] = []
+        self._chunks: list[WalkBatch] = []
 
-    def chunks(self, lease: pb.Lease) -> list[Chunk]:
+    def chunks(self, lease: pb.Lease) -> list[WalkBatch]:
         if self._held == (lease.first, lease.count, lease.units, lease.output_shift):
             return self._chunks
         self._held, self._chunks = None, []
@@ -43,13 +43,13 @@ class Episodes:
         wanted = self._cut(lease.first, lease.count)
         coming = self._fetch(wanted, lease.workers)
 
-        def prepare(numbers: range) -> Chunk:
+        def prepare(numbers: range) -> WalkBatch:
             future = coming.pop(numbers, None)
             nodes, lengths = future.result() if future else graph.walks(self._plan, numbers)
             grid = (lease.units * self._lanes, lease.output_shift)
-            key = key_of(config.seed, numbers.start)
+            key = derive_seed(config.seed, numbers.start)
             block = _native.WalkBlock(nodes, lengths, graph.summary.nodes, *grid, self._window, key)
-            return Chunk(numbers, block)
+            return WalkBatch(numbers, block)
 
         try:
             self._chunks = list(self._bench.pool.stream(prepare, wanted))
@@ -70,7 +70,7 @@ class Episodes:
         graph = self._bench.graph
         most = limits.LOCAL_CHUNK_NODES if graph.is_local else limits.REMOTE_CHUNK_NODES
         pieces = max(len(graph.servers), math.ceil(count * self._plan.length / most))
-        return list(spans(first, first + count, max(1, math.ceil(count / pieces))))
+        return list(chunks(first, first + count, max(1, math.ceil(count / pieces))))
 
     def _fetch(self, pieces: list[range], readers: int) -> dict[range, Future[RawWalks]]:
         """Starts on the pieces that are not on their way, and drops any others."""

@@ -15,12 +15,12 @@ from shardwalk.formats.publishing import folder_at
 from shardwalk.graph4rec import vectors as vector_text
 from shardwalk.ids import Ids
 from shardwalk.models.warm_start import PUBLISHED
-from shardwalk.params.client import Parameters
+from shardwalk.params.client import ParameterClient
 from shardwalk.paths import reaching
 
 
 @dataclass(frozen=True)
-class Piece:
+class SourceChunk:
     node_type: NodeType | None
     """Graph4Rec's embeddings name no types."""
     ids: Ids
@@ -28,11 +28,11 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Earlier:
+class WarmStartSource:
     place: Path
     columns: dict[str, int]
     """Of each table."""
-    pieces: Callable[[], Iterator[Piece]]
+    pieces: Callable[[], Iterator[SourceChunk]]
     manifest: Manifest | None = None
 
 
@@ -42,7 +42,7 @@ def check_source(config: Config) -> None:
         _named(config)
 
 
-def find_earlier(config: Config, parameters: Parameters) -> Earlier | None:
+def find_earlier(config: Config, parameters: ParameterClient) -> WarmStartSource | None:
     """None for `latest` when the task has never finished."""
     if config.warm_start_from == LATEST:
         finished = [c for c in parameters.checkpoints(config.task_name) if c.manifest.finished]
@@ -54,7 +54,7 @@ def find_earlier(config: Config, parameters: Parameters) -> Earlier | None:
     return found
 
 
-def published_by(config: Config, manifest: Manifest, types: Collection[str]) -> Earlier:
+def published_by(config: Config, manifest: Manifest, types: Collection[str]) -> WarmStartSource:
     """Those types' embeddings from a checkpoint's task."""
     folder = folder_at(config.output_dir, manifest.job.task)
     try:
@@ -64,7 +64,7 @@ def published_by(config: Config, manifest: Manifest, types: Collection[str]) -> 
         raise UserError("freeze", cause, "Point warm_start_from at the embeddings.") from None
 
 
-def _named(config: Config) -> Earlier | Checkpoint:
+def _named(config: Config) -> WarmStartSource | Checkpoint:
     assert config.warm_start_from is not None
     place = folder_at(config.warm_start_from, "")
     with reaching(str(place)):
@@ -74,7 +74,7 @@ def _named(config: Config) -> Earlier | Checkpoint:
         if files := vector_text.files_at(place):
             columns = vector_text.count_columns(files)
             pieces = partial(_text_pieces, files, columns)
-            return Earlier(place, {PUBLISHED: columns}, pieces)
+            return WarmStartSource(place, {PUBLISHED: columns}, pieces)
         for found in checkpoint.list_checkpoints(place):
             if found.manifest.finished:
                 return found
@@ -87,28 +87,28 @@ def _named(config: Config) -> Earlier | Checkpoint:
         )
 
 
-def _of_checkpoint(found: Checkpoint) -> Earlier:
-    return Earlier(
+def _of_checkpoint(found: Checkpoint) -> WarmStartSource:
+    return WarmStartSource(
         found.folder,
         {table.name: table.columns for table in found.manifest.job.layout.tables},
-        lambda: (Piece(rows.part.node_type, rows.ids, rows.tables) for rows in found),
+        lambda: (SourceChunk(rows.part.node_type, rows.ids, rows.tables) for rows in found),
         found.manifest,
     )
 
 
-def _of_embeddings(folder: Path, types: Collection[str] | None = None) -> Earlier:
+def _of_embeddings(folder: Path, types: Collection[str] | None = None) -> WarmStartSource:
     manifest = embeddings.read_manifest(folder)
 
-    def pieces() -> Iterator[Piece]:
+    def pieces() -> Iterator[SourceChunk]:
         for node_type in manifest.nodes:
             if types is None or node_type in types:
                 for vectors in embeddings.vector_pieces(folder, node_type):
-                    yield Piece(node_type, vectors.ids, {PUBLISHED: vectors.values})
+                    yield SourceChunk(node_type, vectors.ids, {PUBLISHED: vectors.values})
 
-    return Earlier(folder, {PUBLISHED: manifest.dim}, pieces)
+    return WarmStartSource(folder, {PUBLISHED: manifest.dim}, pieces)
 
 
-def _text_pieces(files: list[Path], columns: int) -> Iterator[Piece]:
+def _text_pieces(files: list[Path], columns: int) -> Iterator[SourceChunk]:
     for file in files:
         for ids, values in vector_text.read(file, columns):
-            yield Piece(None, ids, {PUBLISHED: values})
+            yield SourceChunk(None, ids, {PUBLISHED: values})

@@ -11,24 +11,26 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import LATEST
 from shardwalk.errors import UserError, excerpt
-from shardwalk.formats.job import Turnover, WarmStart
+from shardwalk.formats.job import NodeChanges, WarmStart
 from shardwalk.formats.summary import TypeRows
 from shardwalk.ids import Ids
-from shardwalk.models.base import Bench, Step, Verdict
+from shardwalk.models.base import PhaseResult, Trainer, WorkerContext
 from shardwalk.models.numbering import SLOTS, WEIGHTS, Numbering
-from shardwalk.models.warm_start import KEPT, ORIGIN, PUBLISHED, Heir, warm_tables
-from shardwalk.parallel import spans
+from shardwalk.models.warm_start import KEPT, ORIGIN, PUBLISHED, WarmStartPolicy, warm_tables
+from shardwalk.parallel import chunks
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.training.warm.source import Earlier, Piece, find_earlier, published_by
+from shardwalk.training.warm.source import SourceChunk, WarmStartSource, find_earlier, published_by
 
 # A warm job's share of a cold one's length, and how fast that grows with the graph's change.
-_LEAST_SHARE, _SHARE_PER_CHANGE = 0.12, 1.5
+_MIN_SHARE, _SHARE_PER_CHANGE = 0.12, 1.5
 # Embeddings are only part of what a model had learned.
-_LEAST_SHARE_FROM_EMBEDDINGS = 0.35
+_MIN_SHARE_FROM_EMBEDDINGS = 0.35
 _NEIGHBOURS, _NODES_AT_ONCE, _ROUNDS = 16, 1 << 13, 2
 
 
-def start_warm(bench: Bench, step: Step, lease: pb.Lease, cold: Verdict) -> Verdict:
+def start_warm(
+    bench: WorkerContext, step: Trainer, lease: pb.Lease, cold: PhaseResult
+) -> PhaseResult:
     config, summary, heir = bench.config, bench.graph.summary, step.heir
     earlier = find_earlier(config, bench.parameters)
     if earlier is None:
@@ -36,7 +38,7 @@ def start_warm(bench: Bench, step: Step, lease: pb.Lease, cold: Verdict) -> Verd
     if problem := _misfit(earlier, heir, config.embed_size):
         return _cold_or_error(bench, cold, earlier, *problem)
 
-    filling = _Filling(bench, heir, step.numbering, lease)
+    filling = _TableInitializer(bench, heir, step.numbering, lease)
     found = {
         name: count for name, count in filling.take(earlier).items() if name not in (SLOTS, WEIGHTS)
     }
@@ -55,10 +57,10 @@ def start_warm(bench: Bench, step: Step, lease: pb.Lease, cold: Verdict) -> Verd
         kept = int(filling.kept[of_type.first : of_type.rows.stop].sum())
         dropped = found.pop(of_type.name, kept) - kept
         table = heir.published_table(of_type.name)
-        types[str(of_type.name)] = Turnover(kept, of_type.count - kept, dropped, table)
+        types[str(of_type.name)] = NodeChanges(kept, of_type.count - kept, dropped, table)
     if untyped := found.pop(None, 0):
         found[NodeType("unknown type")] = untyped - int(filling.kept.sum())
-    types |= {str(name): Turnover(0, 0, count, "") for name, count in found.items() if count}
+    types |= {str(name): NodeChanges(0, 0, count, "") for name, count in found.items() if count}
     counts = "; ".join(
         f"{name}: {one.kept:,} kept, {one.new:,} new, {one.dropped:,} dropped"
         for name, one in types.items()
@@ -70,7 +72,9 @@ def start_warm(bench: Bench, step: Step, lease: pb.Lease, cold: Verdict) -> Verd
     )
 
 
-def _misfit(earlier: Earlier, heir: Heir, columns: int) -> tuple[str, str] | None:
+def _misfit(
+    earlier: WarmStartSource, heir: WarmStartPolicy, columns: int
+) -> tuple[str, str] | None:
     """A cause and a remedy."""
     widths = {earlier.columns.get(name) for name in heir.tables}
     width = earlier.columns.get(PUBLISHED) or (None if None in widths else widths.pop())
@@ -83,29 +87,31 @@ def _misfit(earlier: Earlier, heir: Heir, columns: int) -> tuple[str, str] | Non
 
 
 def _cold_or_error(
-    bench: Bench, cold: Verdict, earlier: Earlier, cause: str, remedy: str
-) -> Verdict:
+    bench: WorkerContext, cold: PhaseResult, earlier: WarmStartSource, cause: str, remedy: str
+) -> PhaseResult:
     """A changed config must not stop a nightly job for good, unless its vectors were to stay."""
     if bench.config.warm_start_from != LATEST or bench.config.freeze:
         raise UserError("warm_start_from", f"{earlier.place} {cause}", remedy)
     return replace(cold, notice=f"Starting cold, because {earlier.place} {cause}.")
 
 
-def _share(earlier: Earlier, kept: NDArray[np.bool_], edges: int) -> float:
+def _share(earlier: WarmStartSource, kept: NDArray[np.bool_], edges: int) -> float:
     change = 1 - float(kept.mean())
     if earlier.manifest is None:
-        return min(1.0, _LEAST_SHARE_FROM_EMBEDDINGS + _SHARE_PER_CHANGE * change)
+        return min(1.0, _MIN_SHARE_FROM_EMBEDDINGS + _SHARE_PER_CHANGE * change)
     change = max(change, 1 - earlier.manifest.job.graph.edges / edges)
-    return min(1.0, _LEAST_SHARE + _SHARE_PER_CHANGE * change)
+    return min(1.0, _MIN_SHARE + _SHARE_PER_CHANGE * change)
 
 
-class _Filling:
-    def __init__(self, bench: Bench, heir: Heir, numbering: Numbering, lease: pb.Lease) -> None:
+class _TableInitializer:
+    def __init__(
+        self, bench: WorkerContext, heir: WarmStartPolicy, numbering: Numbering, lease: pb.Lease
+    ) -> None:
         self._bench, self._heir, self._numbering, self._lease = bench, heir, numbering, lease
         self._summary = bench.graph.summary
         self.kept = np.zeros(self._summary.nodes, bool)
 
-    def take(self, earlier: Earlier) -> dict[NodeType | None, int]:
+    def take(self, earlier: WarmStartSource) -> dict[NodeType | None, int]:
         """Returns its count of nodes of each type. It is read twice, to hold only its ids."""
         pieces: dict[NodeType | None, list[Ids]] = {}
         for piece in earlier.pieces():
@@ -124,7 +130,7 @@ class _Filling:
         known = self.kept.copy()
         for _ in range(_ROUNDS):
             new = np.flatnonzero(~known).astype(np.uint32)
-            for span in spans(0, len(new), _NODES_AT_ONCE):
+            for span in chunks(0, len(new), _NODES_AT_ONCE):
                 nodes = new[span.start : span.stop]
                 neighbours = np.concatenate(list(self._neighbours(nodes)), axis=1)
                 usable = neighbours != _native.NO_ROW
@@ -137,7 +143,7 @@ class _Filling:
                     self._assign(table, nodes, sums / counts[:, None].astype(np.float32))
                 known[nodes] = True
 
-    def _match(self, node_type: NodeType | None, ids: Ids, earlier: Earlier) -> RowArray:
+    def _match(self, node_type: NodeType | None, ids: Ids, earlier: WarmStartSource) -> RowArray:
         rows = np.full(len(ids), _native.NO_ROW, np.uint32)
         for of_type in self._numbering.types if node_type else self._summary.types:
             if node_type in (None, of_type.name):
@@ -150,7 +156,7 @@ class _Filling:
                 rows[found] = places[found] + np.uint32(of_type.first)
         return rows
 
-    def _take_piece(self, piece: Piece, all_rows: RowArray) -> None:
+    def _take_piece(self, piece: SourceChunk, all_rows: RowArray) -> None:
         origin_columns = warm_tables(self._bench.config)[-1].columns
         for of_type in self._numbering.types:
             if not (wanted := _within(all_rows, of_type)).any():

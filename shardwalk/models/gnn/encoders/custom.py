@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError, nearest_hint
-from shardwalk.models.gnn.model import Shape
+from shardwalk.models.gnn.model import EncoderSpec
 from shardwalk.models.gnn.neighbours import Layer
 
 
 class Custom(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__()
         kind = users_class(shape.config)
         self._place = str(shape.config.encoder)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from shardwalk.models.gnn.dropout import Noise
-from shardwalk.models.gnn.model import Shape, Smoother
+from shardwalk.models.gnn.dropout import DropoutRng
+from shardwalk.models.gnn.model import DecoupledEncoder, EncoderSpec
 from shardwalk.models.gnn.operations import spread, sum_over_hops
-from shardwalk.models.gnn.propagators import Hop
+from shardwalk.models.gnn.propagators import Block
 from shardwalk.parallel import Pool
 
 _DECOUPLED_ALPHA = 0.15
@@ -16,7 +16,7 @@ _ATTENTION_REACH = 2
 
 
 def with_residual(
-    h: Tensor, gate: Tensor | None, hops: list[Hop], alpha: float, pool: Pool
+    h: Tensor, gate: Tensor | None, hops: list[Block], alpha: float, pool: Pool
 ) -> Tensor:
     z = h
     for hop in reversed(hops):
@@ -30,15 +30,15 @@ def with_residual(
     return z
 
 
-class LightGcn(Smoother):
+class LightGcn(DecoupledEncoder):
     """The mean of a node's own input and of each round of its neighbours'."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__()
         self._alpha = shape.config.res_alpha
 
     def smooth(
-        self, h: Tensor, gate: Tensor | None, hops: list[Hop], keeps_own: bool, pool: Pool
+        self, h: Tensor, gate: Tensor | None, hops: list[Block], keeps_own: bool, pool: Pool
     ) -> Tensor:
         if self._alpha is not None:
             return with_residual(h, None, hops, self._alpha, pool)
@@ -47,17 +47,17 @@ class LightGcn(Smoother):
         return spread(sum_over_hops(h, hops[1:], pool), hops[0], pool) / len(hops)
 
 
-class DecoupledGcn(Smoother):
+class DecoupledGcn(DecoupledEncoder):
     """A neural layer on each node by itself, and then rounds that keep a share of its output."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__()
         config = shape.config
         self.linear = nn.Linear(config.embed_size, config.embed_size, bias=False)
         self._alpha = _DECOUPLED_ALPHA if config.res_alpha is None else config.res_alpha
         self._classifies = shape.classes > 0
 
-    def before(self, x: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor | None]:
+    def before(self, x: Tensor, noise: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
         hidden = x.relu()
         if noise and self._classifies:
             hidden = (
@@ -66,7 +66,7 @@ class DecoupledGcn(Smoother):
         return self.linear(hidden) + (0 if self._classifies else x), None
 
     def smooth(
-        self, h: Tensor, gate: Tensor | None, hops: list[Hop], keeps_own: bool, pool: Pool
+        self, h: Tensor, gate: Tensor | None, hops: list[Block], keeps_own: bool, pool: Pool
     ) -> Tensor:
         return with_residual(h, gate, hops, self._alpha, pool)
 
@@ -78,10 +78,10 @@ class DecoupledGat(DecoupledGcn):
     and without it no value is needed for each edge.
     """
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__(shape)
         self.score = nn.Parameter(torch.zeros(shape.config.embed_size, 1))
 
-    def before(self, x: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor | None]:
+    def before(self, x: Tensor, noise: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
         h, _ = super().before(x, noise)
         return h, (_ATTENTION_REACH * (h @ self.score).tanh()).exp()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwalk.models.gnn.model import Shape
+from shardwalk.models.gnn.model import EncoderSpec
 from shardwalk.models.gnn.neighbours import Layer, Neighbours
 
 _ALPHA = 0.3
@@ -86,7 +86,7 @@ class Layered(nn.Module):
 
     conv: type[nn.Module]
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__()
         dim, alpha = shape.config.embed_size, shape.config.res_alpha
         self._alpha = _ALPHA if alpha is None else alpha
@@ -121,7 +121,7 @@ class Layered(nn.Module):
 class GraphSage(Layered):
     conv = MeanConv
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__(shape)
         dim = shape.config.embed_size
         self.own = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in range(shape.layers))
@@ -145,7 +145,7 @@ class Gatne(Layered):
 
     conv = MeanConv
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: EncoderSpec) -> None:
         super().__init__(shape)
         dim, views = shape.config.embed_size, len(shape.graph.relations)
         self.keys = nn.Linear(dim, dim // 4 + 1)

@@ -1,0 +1,41 @@
+"""The keys that say how the edges are stored as a graph."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from shardwalk.config.keys import FOLDER_NAME, OPERATIONAL
+from shardwalk.config.reading import ReadOptions
+
+
+class GraphOptions(ReadOptions, frozen=True, kw_only=True):
+    task_name: Annotated[
+        str,
+        Meta(
+            pattern=FOLDER_NAME,
+            description="Names the job's folders. By default, the config file's stem.",
+            extra=OPERATIONAL,
+        ),
+    ] = "job"
+    symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
+    shard_num: Annotated[
+        int,
+        Meta(ge=1, le=1_000_000, description="Virtual shards, which graph servers divide up."),
+    ] = 1000
+    min_count: Annotated[
+        int, Meta(ge=1, le=10**12, description="Leave out nodes that are in fewer input edges.")
+    ] = 1
+    cache_dir: Annotated[
+        str | None,
+        Meta(description="Keep the packed graph here, and run from it.", extra=OPERATIONAL),
+    ] = None
+    slots: Annotated[
+        list[str], Meta(description="The slots in the node files to use as features.")
+    ] = []
+    dense_features: Annotated[
+        bool, Meta(description="Use the numbers in the node files as features.")
+    ] = False
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.slots or self.dense_features)

@@ -1,0 +1,146 @@
+"""Inputs and embeddings in an object store: a real S3 server on loopback."""
+
+import gzip
+import os
+import subprocess
+import sys
+
+import fsspec
+import numpy as np
+import pytest
+from graphs import edges_of
+from harness import TOY, config_of, shardwalk, shardwalk_json, write_config
+
+from shardwalk.data.files import list_files, version_digest
+from shardwalk.errors import UserError
+from shardwalk.formats.embeddings import (
+    MANIFEST,
+    EmbeddingsManifest,
+    Vectors,
+    check_replaceable,
+    read_manifest,
+    read_vectors,
+    write_embeddings,
+)
+from shardwalk.formats.publishing import drafting, folder_at, publish, roll_back
+from shardwalk.graph.client import GraphClient
+from shardwalk.ids import Ids
+from shardwalk.parallel import Pool
+
+
+def write(folder, output_format="tsv", keep=0):
+    described = {
+        "model": "deepwalk",
+        "dim": 2,
+        "similarity": "dot",
+        "fingerprint": "",
+        "job_id": "",
+    }
+    manifest = EmbeddingsManifest(format=output_format, edges={}, **described)
+    with Pool(1) as pool, drafting(folder) as draft:
+        write_embeddings(draft, manifest, [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))], pool)
+        publish(draft, folder, MANIFEST, keep)
+
+
+@pytest.mark.slow
+def test_a_job_reads_from_s3_and_writes_to_it(s3):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    lines = (TOY / "clicks.tsv").read_bytes().splitlines(keepends=True)
+    s3.pipe("shop/clicks/day=1/part-0.tsv.gz", gzip.compress(b"".join(lines[:99])))
+    s3.pipe("shop/clicks/day=2/part-0.tsv", b"".join(lines[99:]))
+    s3.pipe("shop/clicks/_SUCCESS", b"done")
+    s3.pipe("shop/held_out.tsv", (TOY / "held_out.tsv").read_bytes())
+    buys = pyarrow.csv.read_csv(
+        TOY / "buys.tsv",
+        pyarrow.csv.ReadOptions(column_names=["user", "item"]),
+        pyarrow.csv.ParseOptions(delimiter="\t"),
+    )
+    with s3.open("shop/buys/part-0.parquet", "wb") as file:
+        pyarrow.parquet.write_table(buys, file)
+    settings = {
+        "etype2files": "user2click2item:s3://shop/clicks/,user2buy2item:s3://shop/b*/*.parquet",
+        "eval": {"test": "s3://shop/held_out.tsv", "etype": "user2buy2item"},
+        "output_dir": "s3://shop/vectors",
+    }
+    assert (
+        GraphClient.load(config_of(**settings)).fingerprint
+        == GraphClient.load(config_of()).fingerprint
+    )
+    result = shardwalk_json("run", "--conf", write_config(**settings))
+    assert result["embeddings"] == "s3://shop/vectors/job"
+    assert result["eval"]["recall"] > 0.2  # Chance is 0.06.
+    assert s3.cat("shop/vectors/job/item.tsv").count(b"\n") == 320
+
+
+def test_an_object_that_is_replaced_is_seen(s3):
+    versions = set()
+    for line in (b"1\t2\n", b"1\t3\n"):
+        s3.pipe("shop/replaced/part", line)
+        versions.add(version_digest(list_files("s3://shop/replaced")))
+    assert len(versions) == 2
+    graph = GraphClient.load(config_of(etype2files={"a2b": "s3://shop/replaced"}))
+    assert edges_of(graph) == {("1", "3"): 1}
+
+
+def test_an_output_in_s3_can_be_rolled_back(s3):
+    folder = folder_at("s3://shop/kept", "job")
+    for form in ("word2vec", "npy", "tsv"):
+        write(folder, form, keep=1)
+    assert read_manifest(roll_back(folder, MANIFEST)).format == "tsv"
+    assert read_manifest(folder).format == "npy"
+    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(UserError, match="no earlier output"):
+        roll_back(folder, MANIFEST)
+
+
+def test_an_upload_that_breaks_off_leaves_no_embeddings_and_can_be_repeated(s3, monkeypatch):
+    folder = folder_at("s3://shop/out", "job")
+    write(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder.fs, "put_file", lambda *_: s3.cat("shop/absent"))
+        with pytest.raises(UserError, match="cannot be reached"):
+            write(folder)
+    with pytest.raises(UserError, match="there are no embeddings here"):
+        read_manifest(folder)
+    write(folder, "npy")
+    assert sorted(s3.find("shop/out")) == [
+        f"shop/out/job/{name}" for name in ("manifest.json", "u.ids.txt", "u.npy")
+    ]
+    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_wrong_place_is_refused_and_nothing_is_made_or_lost(s3):
+    s3.pipe("shop/mine/job/notes.txt", b"keep")
+    with pytest.raises(UserError, match="is not an embeddings folder"):
+        check_replaceable(folder_at("s3://shop/mine", "job"))
+    with pytest.raises(UserError, match="s3://shop/absent: no such file"):
+        list_files("s3://shop/absent")
+    assert s3.find("shop/mine") == ["shop/mine/job/notes.txt"]
+
+
+def test_wrong_keys_are_named_with_no_traceback(s3):
+    s3.pipe("shop/locked.tsv", b"1\t2\n")
+    conf = write_config(etype2files={"a2b": "s3://shop/locked.tsv"})
+    wrong = os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert "credentials" in shardwalk("walk", "--conf", conf, code=2, env=wrong).stderr
+
+
+def test_any_other_file_system_of_fsspec_serves():
+    fsspec.filesystem("memory").pipe("/logs/a.csv", b"1,2\n")
+    graph = GraphClient.load(config_of(etype2files={"a2b": "memory://logs/*.csv"}))
+    assert edges_of(graph) == {("1", "2"): 1}
+    write(folder_at("memory://out", "job"))
+    assert list(read_vectors(folder_at("memory://out", "job"), "u").ids) == ["a", "b"]
+    with pytest.raises(UserError, match="Protocol not known"):
+        list_files("nothing://a")
+
+
+def test_a_missing_extra_is_named():
+    script = (
+        "import sys; sys.modules['s3fs'] = None\n"
+        "from graph_server.files import list_files; list_files('s3://shop/a')"
+    )
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "needs s3fs, which is not installed. Install Shardwalk with its `s3` extra" in said
