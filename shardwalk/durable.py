@@ -1,8 +1,10 @@
-"""Files that survive a crash whole, or not at all."""
+"""Writes files that survive a crash whole or not at all, and locks them against other writers."""
 
 import contextlib
+import errno
+import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -15,7 +17,7 @@ def checksum(data: bytes) -> str:
 
 
 def write_synced(path: Path, data: bytes) -> None:
-    """The file takes its name only once it is whole. Its folder still needs sync_file()."""
+    """Writes a file that takes its name only once it is whole. The caller syncs its folder."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         file.write(data)
@@ -25,7 +27,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def sync_file(path: Path) -> None:
-    """Or a folder."""
+    """Flushes a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -45,3 +47,22 @@ def writing_to(folder: Path | str, key: str) -> Iterator[None]:
         remedy = f"Set {key} to a folder that can be written to and has room."
         kind = UserError if wrong_path else JobError
         raise kind(folder, f"cannot write here: {error.strerror}", remedy) from None
+
+
+@contextlib.contextmanager
+def locked(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
+    """Holds an exclusive lock on a file, which the system releases if the process dies.
+
+    If another holds it, this calls `when_busy`, which may raise, and then waits. Some file systems,
+    such as Lustre by default, have no locks. There the work goes ahead without one.
+    """
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            when_busy()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield

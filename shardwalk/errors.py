@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from shardwalk.redaction import without_secrets
+
 
 class Failure(msgspec.Struct, frozen=True):
     """An error as it travels between processes."""
@@ -20,11 +22,13 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class ShardwalkError(Exception):
+    """Names where something went wrong, why, and what the user can do about it."""
+
     exit_code = 1
 
     def __init__(self, place: object, cause: str, remedy: str) -> None:
-        super().__init__(str(place), cause, remedy)
-        self.place, self.cause, self.remedy = str(place), cause, remedy
+        self.place, self.cause, self.remedy = map(without_secrets, (str(place), cause, remedy))
+        super().__init__(self.place, self.cause, self.remedy)
 
     def __str__(self) -> str:
         return f"{self.place}: {self.cause}. {self.remedy}"
@@ -54,7 +58,7 @@ class StaleError(Exception):
 
 
 def nearest_hint(wrong: str, valid: Iterable[str]) -> str:
-    """A remedy for a misspelt name."""
+    """Suggests the valid name that is nearest to a misspelt one, or lists them all."""
     names = sorted(valid)
     if close := difflib.get_close_matches(wrong, names, n=1, cutoff=0.5):
         return f"Did you mean {close[0]}?"
@@ -62,5 +66,6 @@ def nearest_hint(wrong: str, valid: Iterable[str]) -> str:
 
 
 def excerpt(text: str, limit: int = 80) -> str:
-    """Users' text, made safe and short enough for a message."""
+    """Quotes a user's text for a message, and shortens it."""
+    text = without_secrets(text)
     return repr(text[:limit]) + ("…" if len(text) > limit else "")

@@ -1,4 +1,4 @@
-"""One stream of events, and the console and log file that read it.
+"""Sends log lines and progress to the console and to log files.
 
 The stream is a standard logger. A record with a `progress` attribute redraws a bar on a terminal,
 and anywhere else becomes a plain line now and then.
@@ -13,13 +13,12 @@ import time
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from shardwalk.redaction import without_secrets
 from shardwalk.units import duration_text
 
 log = logging.getLogger("shardwalk")
-# A full disk loses log lines, and must not add a traceback for each.
-logging.raiseExceptions = False
 
 JSON_VARIABLE = "SHARDWALK_JSON_LOGS"
 _LOG_FILE_BYTES = 5 << 20
@@ -51,7 +50,7 @@ class Event:
 
     @staticmethod
     def decode(line: bytes) -> "Event":
-        """Anything else that a process prints is kept as text."""
+        """Reads one line of a child's output. A line that is not an event is kept as text."""
         import msgspec
 
         try:
@@ -63,7 +62,7 @@ class Event:
         stream.log(
             self.level,
             "%s",
-            self.text,
+            without_secrets(self.text),
             extra={"progress": self.progress, "measures": self.measures},
         )
 
@@ -99,7 +98,7 @@ class Progress:
 
 
 class _Thinned(logging.Filter):
-    """Lets progress through at first each few seconds, and later each minute."""
+    """Lets a progress line through every few seconds at first, and later once a minute."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -114,6 +113,31 @@ class _Thinned(logging.Filter):
             return False
         self._last_line = now
         return True
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """Runs on the logger itself, so that a host program's handlers get no secret either."""
+    record.msg, record.args = without_secrets(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = without_secrets(logging.Formatter().formatException(record.exc_info))
+        record.exc_info = None
+    return True
+
+
+log.addFilter(_hide_secrets)
+
+
+class _QuietFailures(logging.Handler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk loses log lines, and must not add a traceback for each."""
+
+
+class _Console(_QuietFailures, logging.StreamHandler[TextIO]):
+    pass
+
+
+class _LogFile(_QuietFailures, logging.handlers.RotatingFileHandler):
+    pass
 
 
 class _Lines(logging.Formatter):
@@ -176,8 +200,8 @@ class _Terminal(logging.Handler):
 
 
 def show_on_console(supervised: bool) -> logging.Handler:
-    """Replaces what an earlier call set up."""
-    handler: logging.Handler = logging.StreamHandler()
+    """Shows the log on standard error, in place of any console handler added earlier."""
+    handler: logging.Handler = _Console()
     if supervised:
         handler.setFormatter(_Json())
     elif sys.stderr.isatty() and not os.environ.get(JSON_VARIABLE):
@@ -195,9 +219,7 @@ def keep_in_file(path: Path, stream: logging.Logger = log) -> None:
     """Also writes the stream to a file, which rolls over so that it stays small."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handler = logging.handlers.RotatingFileHandler(
-            path, maxBytes=_LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
-        )
+        handler = _LogFile(path, maxBytes=_LOG_FILE_BYTES, backupCount=1, encoding="utf-8")
     except OSError as error:
         log.warning("no log file at %s: %s. Set log_dir to keep one.", path, error.strerror)
         return

@@ -1,12 +1,26 @@
-"""What a path in a config may be: a file, a folder of parts, a glob or a URL."""
+"""Tells files, globs and URLs apart, and explains the failures of remote stores."""
 
 import contextlib
+import errno
 import glob
 import os
 import re
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from shardwalk.errors import JobError, ShardwalkError, UserError
+from shardwalk.events import log
+
+Result = TypeVar("Result")
+RETRY_PAUSES = (0.5, 2.0, 6.0)
+# HTTP's "request timeout" and "too many requests".
+_BUSY_STATUSES = (408, 429)
+
+
+class StoreUnavailable(JobError):
+    """A remote store failed in a way that may pass."""
 
 
 def is_url(path: str) -> bool:
@@ -14,7 +28,7 @@ def is_url(path: str) -> bool:
 
 
 def local_matches(path: str) -> list[str]:
-    """The path if it exists, or else what it matches. Folders that exist are no patterns."""
+    """Returns the path if it exists, or else its matches. An existing folder is not a pattern."""
     root = path
     while not os.path.exists(root):
         root = os.path.dirname(root) or os.curdir
@@ -25,7 +39,7 @@ def local_matches(path: str) -> list[str]:
 
 
 def is_part(relative: str) -> bool:
-    """Spark's rule, which passes over markers, checksums and files still being written."""
+    """Whether a file is data by Spark's rule, which skips markers and unfinished files."""
     return not any(
         name.startswith(".")
         or (name.startswith("_") and "=" not in name)
@@ -41,7 +55,7 @@ def missing_extra(place: object, extra: str, package: str) -> UserError:
 
 @contextlib.contextmanager
 def reaching(path: str) -> Iterator[None]:
-    """Explains a remote store's failures, for which each client library has its own types."""
+    """Turns a remote store's failure into a UserError if a retry is useless, or else a JobError."""
     try:
         yield
     except (ShardwalkError, MemoryError):
@@ -54,10 +68,41 @@ def reaching(path: str) -> Iterator[None]:
                 raise missing_extra(path, "s3", "s3fs") from None
             remedy = "Install the package that fsspec needs for it."
             raise UserError(path, f"cannot be opened: {error}", remedy) from None
-        # A retry may get past a broken connection, but not past a wrong name or key.
-        passing = any(re.search("Connect|Timeout", kind.__name__) for kind in type(error).__mro__)
-        raise (JobError if passing else UserError)(
-            path,
-            f"cannot be reached: {str(error).rstrip('.') or type(error).__name__}",
-            "Check the URL, and the credentials and endpoint in this machine's environment.",
-        ) from None
+        cause = f"cannot be reached: {str(error).rstrip('.') or type(error).__name__}"
+        if _is_refusal(error):
+            remedy = (
+                "Check the URL, and the credentials and endpoint in this machine's environment."
+            )
+            raise UserError(path, cause, remedy) from None
+        remedy = "The store or the network may be down. Check the endpoint, and run this again."
+        raise StoreUnavailable(path, cause, remedy) from None
+
+
+def retrying(path: str, call: Callable[[], Result]) -> Result:
+    """Makes a call to the store at `path`, and repeats it after a failure that may pass."""
+    for pause in RETRY_PAUSES:
+        try:
+            with reaching(path):
+                return call()
+        except StoreUnavailable as error:
+            log.info("%s %s. Trying again in %g s.", error.place, error.cause, pause)
+            time.sleep(pause)
+    with reaching(path):
+        return call()
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the store, or its client, understood the request and said no."""
+    # fsspec reports a failed HTTP request as a missing file, and keeps the true cause.
+    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError | TimeoutError):
+        return _is_refusal(error.__cause__)
+    for one in (error.__cause__, error):
+        if isinstance(status := getattr(one, "status", None), int):
+            return status < 500 and status not in _BUSY_STATUSES
+    if isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.EPERM):
+        return True
+    # botocore is imported only by those who use S3.
+    botocore = sys.modules.get("botocore.exceptions")
+    no_keys = (botocore.NoCredentialsError, botocore.ParamValidationError) if botocore else ()
+    wrong_name = (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)
+    return isinstance(error, (PermissionError, NotImplementedError, *wrong_name, *no_keys))

@@ -18,15 +18,29 @@ Ratio = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Gate(Settings, frozen=True):
+    """The floors that a result must reach. A floor of 0 is off."""
+
     min_recall: Annotated[Ratio, Meta(description="A floor on `eval`'s recall.")] = 0.0
     min_recall_ratio: Annotated[
-        Ratio, Meta(description="A floor on the recall, as a share of the last published run's.")
-    ] = 0.0
-    min_node_ratio: Annotated[Ratio, Meta(description="Likewise for each type's nodes.")] = 0.0
-    min_edge_ratio: Annotated[Ratio, Meta(description="Likewise for each relation's edges.")] = 0.0
+        Ratio | None,
+        Meta(
+            description="A floor on `eval`'s scores, as a share of the published run's. By "
+            "default 0.7, with an allowance for the noise of a small test set."
+        ),
+    ] = None
+    min_node_ratio: Annotated[Ratio, Meta(description="Likewise for each type's nodes.")] = 0.7
+    min_edge_ratio: Annotated[Ratio, Meta(description="Likewise for each relation's edges.")] = 0.7
+    max_left_out_rise: Annotated[
+        Ratio,
+        Meta(
+            description="How far the share of a relation's rows that are not edges may rise above "
+            "the published run's."
+        ),
+    ] = 0.1
 
     @property
     def needs_score(self) -> bool:
+        """Whether the user has set a floor on the score, so that a result without one fails."""
         return bool(self.min_recall or self.min_recall_ratio)
 
 
@@ -72,8 +86,11 @@ class Config(TrainingOptions, frozen=True, kw_only=True):
     ] = {}
     gate: Annotated[
         Gate | None,
-        Meta(description="Floors that a result must reach to be published.", extra=OPERATIONAL),
-    ] = None
+        Meta(
+            description="Floors that a result must reach to be published. `null` turns them off.",
+            extra=OPERATIONAL,
+        ),
+    ] = Gate()
     keep_outputs: Annotated[
         int,
         Meta(

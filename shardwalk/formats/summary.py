@@ -24,6 +24,8 @@ class EdgeCount(msgspec.Struct, frozen=True):
     edges: int
     weighted: bool
     digest: str = ""
+    left_out: int = 0
+    """Rows of the input that are not edges, because of an empty id or a negative weight."""
 
     @property
     def relation(self) -> Relation:
@@ -56,10 +58,12 @@ class GraphSummary(msgspec.Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
+        # Stored checkpoints are matched by this digest, so its fields must never change.
+        keys = ("name", "edges", "weighted", "digest")
         return digest(
             [
-                self.relations,
-                self.directions,
+                [{key: getattr(one, key) for key in keys} for one in self.relations],
+                [{key: getattr(one, key) for key in keys} for one in self.directions],
                 self.shard_num,
                 *([self.features.digest] if self.features else []),
             ]
