@@ -32,6 +32,15 @@ class EdgeCount(msgspec.Struct, frozen=True):
         return Relation.parse(self.name)
 
 
+class _Edges(msgspec.Struct, frozen=True):
+    """What a fingerprint takes from a relation. Stored jobs depend on exactly these fields."""
+
+    name: str
+    edges: int
+    weighted: bool
+    digest: str
+
+
 class TypeFeatureSummary(msgspec.Struct, frozen=True):
     loose: int
     """Nodes that have features, but no edge and so no row."""
@@ -58,12 +67,10 @@ class GraphSummary(msgspec.Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
-        # Stored checkpoints are matched by this digest, so its fields must never change.
-        keys = ("name", "edges", "weighted", "digest")
         return digest(
             [
-                [{key: getattr(one, key) for key in keys} for one in self.relations],
-                [{key: getattr(one, key) for key in keys} for one in self.directions],
+                [_Edges(one.name, one.edges, one.weighted, one.digest) for one in self.relations],
+                [_Edges(one.name, one.edges, one.weighted, one.digest) for one in self.directions],
                 self.shard_num,
                 *([self.features.digest] if self.features else []),
             ]
