@@ -36,7 +36,7 @@ def fit(
         folders = {key: os.path.join(scratch, key) for key in ("save_dir", "output_dir", "log_dir")}
         form = {} if "output_dir" in settings else {"output_format": "npy"}
         config = make_config(
-            {"model": model, "etype2files": files} | folders | form | settings,
+            {"model": model, "etype2files": files} | folders | form | {"gate": None} | settings,
             Path(),
             lambda _: "fit",
         )

@@ -1,4 +1,4 @@
-"""A list of node ids, exactly as they were written."""
+"""Holds lists of node ids as packed text, and finds ids in them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from shardwalk.arrays import RowArray, unpack
 
 @dataclass(frozen=True)
 class Ids:
-    """Id i is the UTF-8 in text[offsets[i]:offsets[i + 1]], and the offsets start at 0."""
+    """A list of ids. Id i is the UTF-8 in text[offsets[i]:offsets[i + 1]], and offsets[0] is 0."""
 
     text: NDArray[np.uint8]
     offsets: NDArray[np.uint64]
@@ -54,16 +54,16 @@ class Ids:
         return Ids(*_native.take_ids(self.text, self.offsets, positions.astype(np.uint32)))
 
     def positions_of(self, wanted: "Ids") -> RowArray:
-        """Where each wanted id stands in this list, or NO_ROW."""
+        """Returns the position of each wanted id in this list, or NO_ROW."""
         return IdIndex(self).positions_of(wanted)
 
     def distinct(self) -> tuple["Ids", RowArray]:
-        """Each id once, in the order of their first coming, and where each of these stands."""
+        """Returns the distinct ids in order of first appearance, and each id's index among them."""
         places = _native.IdTable().add_ids(self.text, self.offsets)
         return self.take(np.unique(places, return_index=True)[1]), places
 
     def beside(self, others: "Ids") -> "Ids":
-        """Each id, a tab, and the other list's id."""
+        """Joins each id to the other list's id at the same position, with a tab between."""
         count = len(self)
         order = np.stack(
             [np.arange(count), np.full(count, count), count + 1 + np.arange(count)], axis=1
@@ -79,7 +79,7 @@ class Ids:
 
 
 class IdIndex:
-    """For looking in one list many times."""
+    """A hash index of distinct ids, for repeated look-ups in one list."""
 
     def __init__(self, ids: Ids) -> None:
         self._table = _native.IdTable()

@@ -1,4 +1,4 @@
-"""What this process may use, and what it has used."""
+"""Finds the cores and the memory that this process may use, and measures what it has used."""
 
 import math
 import os
@@ -14,11 +14,6 @@ from shardwalk.errors import UserError, nearest_hint
 
 _KERNELS_VARIABLE = "SHARDWALK_KERNELS"
 _CGROUPS = Path("/sys/fs/cgroup")
-
-# By default glibc keeps a heap for each thread, and each keeps the large buffers that it has freed.
-# A peak would then depend on the cores, and on which threads happened to take which calls.
-if "MALLOC_ARENA_MAX" not in os.environ:
-    _native.share_one_heap()
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -49,8 +44,18 @@ class Usage(msgspec.Struct, frozen=True):
         )
 
 
+def share_one_heap() -> None:
+    """Limits malloc to one arena. It lasts for the process's life, so only our programs call it.
+
+    By default glibc gives each thread an arena, and each keeps the large buffers that it has freed.
+    Peak memory would then depend on the cores, and on which thread happened to take which call.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        _native.share_one_heap()
+
+
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
-    """The words of one file in our cgroup and each above it. Version 2's controller is ""."""
+    """Yields a file's words in our cgroup and each ancestor. For cgroup v2, `controller` is ""."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
@@ -62,6 +67,7 @@ def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
 
 
 def allowed_cores() -> int:
+    """Returns the cores that the CPU affinity and the cgroup's quota allow."""
     version_1 = zip(
         _cgroup_values("cpu", "cpu.cfs_quota_us"),
         _cgroup_values("cpu", "cpu.cfs_period_us"),
@@ -73,17 +79,17 @@ def allowed_cores() -> int:
 
 
 def allowed_memory(shared: bool = False) -> int:
-    """With `shared`, what this process and its children may use together."""
+    """Returns this process's limit in bytes, or with `shared` that of it and its children."""
     values = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    # Batch schedulers and `ulimit` state a job's memory in these.
+    # Batch schedulers and `ulimit` set a job's memory through these limits.
     kinds = () if shared else (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_RSS)
     limits = {resource.getrlimit(kind)[0] for kind in kinds} - {resource.RLIM_INFINITY}
     return min([physical, *limits, *(int(limit) for (limit,) in values if limit.isdigit())])
 
 
 def is_held_in_memory(folder: Path) -> bool:
-    """Whether files there count as memory, as those in /tmp do on many systems."""
+    """Whether the folder is on a tmpfs, as /tmp often is, so that its files use memory."""
     device = folder.stat().st_dev
     numbers = f" {os.major(device)}:{os.minor(device)} ".encode()
     mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
@@ -91,7 +97,7 @@ def is_held_in_memory(folder: Path) -> bool:
 
 
 def memory_status(field: str) -> int:
-    """A size from /proc/self/status, such as VmHWM or RssAnon, in bytes."""
+    """Returns a size from /proc/self/status, such as VmHWM or RssAnon, in bytes."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
 
@@ -101,7 +107,7 @@ def usage(sent_bytes: int = 0, received_bytes: int = 0) -> Usage:
 
 
 def instruction_set() -> str:
-    """The fastest kernels that this CPU can run, unless the environment names others."""
+    """Names the fastest kernels that this CPU can run, unless the environment chooses others."""
     usable = _native.instruction_sets()
     name = os.environ.get(_KERNELS_VARIABLE, usable[-1])
     if name not in usable:

@@ -1,4 +1,4 @@
-"""Threads for native calls, which release the GIL and work on one range each."""
+"""Runs native calls on threads. Each call releases the GIL, and works on its own range."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +10,14 @@ Result = TypeVar("Result")
 
 
 class Pool(ThreadPoolExecutor):
+    """A thread pool that can map over a long stream of items in bounded memory."""
+
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
         self.threads = threads
 
     def stream(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Results in order. Only a few run ahead, so memory is bounded and Ctrl-C is prompt."""
+        """Yields results in order. Only a few items run ahead, so Ctrl-C takes effect soon."""
         pending: deque[Future[Result]] = deque()
         try:
             for item in items:
@@ -25,7 +27,7 @@ class Pool(ThreadPoolExecutor):
             while pending:
                 yield pending.popleft().result()
         except Exception:
-            # The caller may free or reuse what the running calls work on.
+            # Running calls must end first, because the caller may free what they work on.
             wait([future for future in pending if not future.cancel()])
             raise
         finally:
@@ -42,5 +44,5 @@ def chunks(begin: int, end: int, step: int) -> Iterator[range]:
 
 
 def even_split(total: int, part: int, parts: int) -> range:
-    """One of `parts` nearly equal runs of range(total)."""
+    """Returns one of `parts` nearly equal slices of range(total)."""
     return range(total * part // parts, total * (part + 1) // parts)

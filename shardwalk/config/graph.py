@@ -6,9 +6,12 @@ from msgspec import Meta
 
 from shardwalk.config.keys import FOLDER_NAME, OPERATIONAL
 from shardwalk.config.reading import ReadOptions
+from shardwalk.machine import allowed_cores
 
 
 class GraphOptions(ReadOptions, frozen=True, kw_only=True):
+    """Everything that loading a graph needs. It says nothing of a model."""
+
     task_name: Annotated[
         str,
         Meta(
@@ -35,6 +38,10 @@ class GraphOptions(ReadOptions, frozen=True, kw_only=True):
     dense_features: Annotated[
         bool, Meta(description="Use the numbers in the node files as features.")
     ] = False
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or allowed_cores()
 
     @property
     def has_features(self) -> bool:

@@ -16,22 +16,26 @@ from shardwalk.config import yaml_text
 from shardwalk.config.reading import SEPARATORS, check_reading
 from shardwalk.config.schema import Schema
 from shardwalk.config.settings import LATEST, Config
+from shardwalk.config.values import PlaceOf, convert, parse_pairs
 from shardwalk.config.yaml_text import Value
+from shardwalk.durable import checksum
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import log
-from shardwalk.formats.summary import digest
 from shardwalk.graph4rec.config import repair_relations, translate_keys
 from shardwalk.paths import is_url, local_matches
 from shardwalk.small_files import read_typed_file
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries copies. An editable install uses the checkout's own.
+# A wheel bundles the sample configs and data. An editable install uses those in the checkout.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
-_TOLD_VARIABLE = "SHARDWALK_NOTICES_TOLD"
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WARNED_VARIABLE = "SHARDWALK_WARNED"
+
+Check = Callable[[Config, PlaceOf, Collection[str]], list[str]]
+"""Checks a config further, given the keys that were set. It raises, or returns warnings."""
 
 
 def find_config(name: str) -> Path:
+    """Finds a config. A bare name is also looked for in user_configs/ and among the samples."""
     bare = os.sep not in name
     folders = [Path(), Path("user_configs"), BUNDLED / "user_configs"] if bare else [Path()]
     for folder in folders:
@@ -43,67 +47,92 @@ def find_config(name: str) -> Path:
     raise UserError(name, f"no such config file in {looked}", remedy)
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    document, lines = yaml_text.parse(read_typed_file(path), str(path))
+def load_config(path: Path, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
+    """Reads a config file and applies the `KEY=VALUE` overrides. An error names its key's line."""
+    text = read_typed_file(path)
+    document, lines = yaml_text.parse(text, str(path))
     if not isinstance(document, dict):
-        remedy = "Write `key: value` lines, with at least model and etype2files."
+        remedy = "Write `key: value` lines, with at least etype2files."
         raise UserError(path, "this file holds no settings", remedy)
+    if re.search(r"^gate:\s*(#.*)?$", text, re.MULTILINE):
+        # Commenting out the floors under `gate:` must not turn the gate off, as `null` does.
+        document["gate"] = document.get("gate") or {}
     places = {key: f"{path}, line {line}" for key, line in lines.items()}
     overridden = {_apply(override, document): f"--set {override}" for override in overrides}
     if document.get("task_name") is None:
         document["task_name"] = path.stem.lstrip(".")
     place_of = partial(_place_of, places=places | overridden, whole_file=str(path))
-    return make_config(document, path.parent, place_of, overridden)
+    return make_config(document, path.parent, place_of, overridden, check, _warn_once)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)
+
+
+def _warn_once(warnings: list[str]) -> None:
+    """Child processes read the same config, so a variable tells them what has been said."""
+    if warnings and os.environ.get(_WARNED_VARIABLE) != (mark := checksum(repr(warnings).encode())):
+        os.environ[_WARNED_VARIABLE] = mark
+        _warn(warnings)
 
 
 def make_config(
     document: dict[str, Any],
     folder: Path,
-    place_of: Callable[[str], str],
+    place_of: PlaceOf,
     overridden: Collection[str] = (),
+    check: Check | None = None,
+    warn: Callable[[list[str]], None] = _warn,
 ) -> Config:
     """Checks settings, and makes their paths absolute. Inputs are looked for in `folder` first."""
     folders = [folder, Path()]
     notices: list[str] = []
+    # For any other key, null means the default.
+    is_ungated = document.get("gate", {}) is None
     if document.get("model_type"):
         document, notices = translate_keys(document, overridden, place_of)
         folders.insert(0 if folder.name == "user_configs" else 2, folder.parent)
-    config = _converted(document, place_of)
+    config = _to_config(document, place_of)
+    if is_ungated:
+        config = replace(config, gate=None)
     if config.model_type:
-        config = _repaired(config, notices)
-        _tell_once(place_of(""), notices)
-    _check_freeze(config, Schema.of(config, place_of), place_of)
-    check_reading(config, place_of)
-    _check_scoring(config, place_of)
-    _check_model(config, place_of)
+        config = _repair(config, notices)
+    warnings = [f"{place_of('')}: {notice.strip()}" for notice in notices]
+    try:
+        _check_freeze(config, Schema.of(config, place_of), place_of)
+        check_reading(config, place_of)
+        _check_scoring(config, place_of)
+        _check_files(config, place_of)
+        config = _with_absolute_paths(config, folders)
+        if check:
+            given = [key for key, value in document.items() if value is not None]
+            warnings += check(config, place_of, given)
+    finally:
+        # A warning may explain the error.
+        warn(warnings)
+    return config
 
+
+def _with_absolute_paths(config: Config, folders: Sequence[Path]) -> Config:
     def located(files: dict[str, str]) -> dict[str, str]:
         return {name: locate_input(path, folders) for name, path in files.items()}
 
     def if_set(path: str | None) -> str | None:
         return path and locate_input(path, folders)
 
-    for key in ("save_dir", "log_dir", "cache_dir"):
-        if is_url(getattr(config, key) or ""):
-            remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
-            raise UserError(place_of(key), f"{key} is a URL", remedy)
     if config.warm_start_from and config.warm_start_from != LATEST:
-        # It was a job's output, so the working folder comes first.
+        # This was a job's output, and outputs are relative to the working folder.
         source = locate_input(config.warm_start_from, [Path(), *folders])
         config = replace(config, warm_start_from=source)
+    encoder_file, _, encoder_class = (config.encoder or "").rpartition(":")
     return replace(
         config,
         etype2files=located(config.etype2files),
         ntype2files=located(config.ntype2files),
         names=located(config.names),
         labels=if_set(config.labels),
-        encoder=config.encoder
-        and ":".join(
-            [
-                locate_input(config.encoder.rpartition(":")[0], folders),
-                config.encoder.rpartition(":")[2],
-            ]
-        ),
+        encoder=config.encoder and f"{if_set(encoder_file)}:{encoder_class}",
         eval=config.eval
         and replace(config.eval, test=if_set(config.eval.test), labels=if_set(config.eval.labels)),
         save_dir=_absolute(config.save_dir),
@@ -114,7 +143,7 @@ def make_config(
 
 
 def locate_input(path: str, folders: Sequence[Path]) -> str:
-    """In the first folder that has it. If none does, a message will name the first."""
+    """Resolves a path against the first folder that has it, or else against the first folder."""
     if is_url(path := _absolute(path) if path.startswith("file://") else path):
         return path
     places = [_absolute(folder / os.path.expanduser(path)) for folder in folders]
@@ -122,7 +151,7 @@ def locate_input(path: str, folders: Sequence[Path]) -> str:
 
 
 def config_text(config: Config) -> str:
-    """The keys that differ from their defaults, as a config of our own style."""
+    """Returns the keys that differ from their defaults, as YAML. URLs keep their secrets."""
     changed = msgspec.to_builtins(replace(config, model_type=None))
     return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=1000)
 
@@ -136,25 +165,28 @@ def _absolute(path: str | Path) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def _converted(document: dict[str, Any], place_of: Callable[[str], str]) -> Config:
-    """Also takes the short forms that two keys have."""
+def _to_config(document: dict[str, Any], place_of: PlaceOf) -> Config:
+    """Converts the values, with the short forms that only some keys have."""
     document = dict(document)
+    if isinstance(document.get("model"), str):
+        document["model"] = document["model"].lower()
     if isinstance(separator := document.get("separator"), str):
         names = {mark: name for name, mark in SEPARATORS.items()}
         spelt_out = {"\\t": "tab", "\\x01": "hive", "\\001": "hive"}
         document["separator"] = (names | spelt_out).get(separator, separator)
     shared = document.get("columns")
-    if isinstance(shared, dict) or (isinstance(shared, str) and _pairs(shared)):
+    if isinstance(shared, dict) or (isinstance(shared, str) and parse_pairs(shared)):
         shared = None
     elif shared:
         document["columns"] = {"": shared}
-    config = msgspec.convert(_typed(document, kinds.type_info(Config), "", place_of), Config)
+    config = msgspec.convert(convert(document, kinds.type_info(Config), "", place_of), Config)
     if shared:
         return replace(config, columns=dict.fromkeys(config.etype2files, config.columns[""]))
     return config
 
 
-def _repaired(config: Config, notices: list[str]) -> Config:
+def _repair(config: Config, notices: list[str]) -> Config:
+    """Mends the mistakes that Graph4Rec lets pass, and adds a notice for each."""
     renamed = repair_relations(config)
     notices += [f"{old} is read as {new}, as meta_path has it." for old, new in renamed.items()]
     changes = {
@@ -170,16 +202,8 @@ def _repaired(config: Config, notices: list[str]) -> Config:
     return replace(config, ntype2files={k: v for k, v in config.ntype2files.items() if k in types})
 
 
-def _tell_once(place: str, notices: list[str]) -> None:
-    """The processes that this one starts read the same config, and inherit the mark."""
-    if os.environ.get(_TOLD_VARIABLE) != (mark := digest([place, notices])):
-        os.environ[_TOLD_VARIABLE] = mark
-        for notice in notices:
-            log.warning("%s: %s", place, notice.strip())
-
-
-def _check_freeze(config: Config, schema: Schema, place_of: Callable[[str], str]) -> None:
-    types = {end for one in schema.directions for end in (one.source, one.destination)}
+def _check_freeze(config: Config, schema: Schema, place_of: PlaceOf) -> None:
+    types = schema.types
     for name in config.freeze:
         if name not in types:
             cause = f"freeze names {excerpt(name)}, which is no node type"
@@ -189,7 +213,11 @@ def _check_freeze(config: Config, schema: Schema, place_of: Callable[[str], str]
         raise UserError(place_of("freeze"), "there are no earlier vectors to freeze", remedy)
 
 
-def _check_model(config: Config, place_of: Callable[[str], str]) -> None:
+def _check_files(config: Config, place_of: PlaceOf) -> None:
+    for key in ("save_dir", "log_dir", "cache_dir"):
+        if is_url(getattr(config, key) or ""):
+            remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
+            raise UserError(place_of(key), f"{key} is a URL", remedy)
     if (config.model == "custom") != bool(config.encoder):
         raise UserError(
             place_of("encoder"),
@@ -210,7 +238,7 @@ def _check_model(config: Config, place_of: Callable[[str], str]) -> None:
         raise UserError(place_of("labels"), f"{config.model} cannot learn from labels", remedy)
 
 
-def _check_scoring(config: Config, place_of: Callable[[str], str]) -> None:
+def _check_scoring(config: Config, place_of: PlaceOf) -> None:
     scoring = config.eval
     if config.gate and config.gate.needs_score and not (scoring and scoring.has_edges):
         remedy = "Add `eval: {hold_out: 0.05}`, or a test file."
@@ -232,16 +260,17 @@ def _check_scoring(config: Config, place_of: Callable[[str], str]) -> None:
 
 
 def _apply(override: str, document: dict[str, Value]) -> str:
+    """Applies one `--set` to the document, and returns its key."""
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"--set {override}", "there is no `=`", "Write --set KEY=VALUE.")
     *parents, leaf = key.strip().split(".")
     for parent in parents:
         inner = document.get(parent)
-        nested = _pairs(inner) if isinstance(inner, str) else inner
+        nested = parse_pairs(inner) if isinstance(inner, str) else inner
         document[parent] = nested = nested if isinstance(nested, dict) else {}
         document = nested
-    # Anything but a list, a mapping, a quotation or a null is taken as it stands, `#` and all.
+    # Anything but a list, a mapping, a quotation or a null is plain text, even with a `#` in it.
     structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
     document[leaf] = yaml_text.parse(text, f"--set {override}")[0] if structured else text
     return key.strip()
@@ -251,92 +280,3 @@ def _place_of(key: str, places: dict[str, str], whole_file: str) -> str:
     while key and key not in places:
         key = key.rpartition(".")[0]
     return places.get(key, whole_file)
-
-
-def _pairs(text: str) -> dict[str, Value] | None:
-    """Reads the one-line form of a mapping, `name:path,name:path`."""
-    items = [item.partition(":") for item in re.split(r",\s*(?=[^,:/]+:(?!//))", text.strip(", "))]
-    pairs: dict[str, Value] = {name.strip(): path.strip() for name, _, path in items}
-    return pairs if all(pairs.values()) and len(pairs) == len(items) else None
-
-
-def _typed(value: Any, kind: kinds.Type, key: str, place_of: Callable[[str], str]) -> Any:
-    """Converts text to what `kind` declares, and checks it."""
-
-    def refuse(wanted: str) -> UserError:
-        shown = excerpt(value if isinstance(value, str) else msgspec.json.encode(value).decode())
-        return UserError(place_of(key), f"{key} is {shown}", wanted)
-
-    match kind:
-        case kinds.Metadata():
-            return _typed(value, kind.type, key, place_of)
-        case kinds.UnionType():
-            return _typed(value, kind.types[0], key, place_of)
-        case kinds.StructType():
-            if not isinstance(value, dict):
-                raise refuse(f"Give it the keys {', '.join(f.name for f in kind.fields)}.")
-            return _typed_fields(value, kind, f"{key}." if key else "", place_of)
-        case kinds.DictType():
-            pairs = _pairs(value) if isinstance(value, str) else value
-            most = kind.max_length or yaml_text.MAX_VALUES
-            if not isinstance(pairs, dict) or not (kind.min_length or 0) <= len(pairs) <= most:
-                raise refuse(f"Write `name: value` lines under it, up to {most:,}, each name once.")
-            return {k: _typed(v, kind.value_type, f"{key}.{k}", place_of) for k, v in pairs.items()}
-        case kinds.ListType():
-            items = value if isinstance(value, list | tuple) else [value]
-            if isinstance(value, str):
-                items = [item.strip() for item in re.split("[;,]", value) if item.strip()]
-            return [_typed(item, kind.item_type, key, place_of) for item in items]
-        case kinds.LiteralType():
-            if value not in kind.values and (value := str(value).lower()) not in kind.values:
-                raise refuse(nearest_hint(value, map(str, kind.values)))
-            return value
-        case kinds.BoolType():
-            if str(value).lower() not in _BOOLEANS:
-                raise refuse("Use true or false.")
-            return _BOOLEANS[str(value).lower()]
-        case kinds.IntType() | kinds.FloatType():
-            number = _number(str(value), kind)
-            if number is None:
-                noun = "a whole number" if isinstance(kind, kinds.IntType) else "a number"
-                least = f"above {kind.gt}" if kind.ge is None else f"from {kind.ge}"
-                raise refuse(f"Use {noun} {least} up to {kind.le:,}.")
-            return number
-        case kinds.StrType():
-            if not isinstance(value, str | os.PathLike) or not value or "\0" in str(value):
-                raise refuse("Give it one piece of text.")
-            if kind.pattern and not re.search(kind.pattern, str(value)):
-                raise refuse("Use a plain folder name, with no slash and no leading dot.")
-            return str(value)
-    raise NotImplementedError(kind)
-
-
-def _typed_fields(
-    values: dict[str, Any], kind: kinds.StructType, prefix: str, place_of: Callable[[str], str]
-) -> dict[str, Any]:
-    fields = {field.name: field for field in kind.fields}
-    for name in values.keys() - fields.keys():
-        hint = nearest_hint(name, fields)
-        raise UserError(place_of(prefix + name), f"{excerpt(prefix + name)} is not a key", hint)
-    for name, field in fields.items():
-        if field.required and values.get(name) is None:
-            cause = f"{prefix}{name} is not set"
-            raise UserError(place_of(prefix + name), cause, "Add it: it has no default.")
-    return {
-        name: _typed(value, fields[name].type, prefix + name, place_of)
-        for name, value in values.items()
-        if value is not None
-    }
-
-
-def _number(text: str, kind: kinds.IntType | kinds.FloatType) -> float | None:
-    try:
-        number = int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return None
-    above = number > kind.gt if kind.gt is not None else number >= (kind.ge or 0)
-    if not above or kind.le is None or number > kind.le:
-        return None
-    if isinstance(kind, kinds.FloatType):
-        return float(number)
-    return int(number) if number == int(number) else None

@@ -1,4 +1,4 @@
-"""Node types, relations and metapaths, as a config declares them."""
+"""Parses and checks the node types, relations and metapaths that a config declares."""
 
 import re
 from collections.abc import Callable
@@ -11,12 +11,18 @@ from shardwalk.errors import UserError, excerpt, nearest_hint
 
 NodeType = NewType("NodeType", str)
 
-# A type names a file and prefixes an id, and `-` joins the steps of a metapath.
+# A type's name must be safe as a file's name, and must not contain the separators `2` and `-`.
 _NAME_PART = r"[^\W2]{1,64}"
+# The default window never pairs nodes that are much further apart than this.
+_MAX_CHAIN_STEPS = 4
+# This keeps the default walks in proportion to the number of types.
+_MAX_CHAINS_PER_TYPE = 4
 
 
 @dataclass(frozen=True, order=True)
 class Relation:
+    """A kind of edge, such as user2click2item. The verb may be empty."""
+
     source: NodeType
     verb: str
     destination: NodeType
@@ -46,12 +52,14 @@ Metapath = tuple[Relation, ...]
 
 @dataclass(frozen=True)
 class Schema:
+    """The relations of a graph, and the ways to walk them."""
+
     relations: tuple[Relation, ...]
-    """Those that have files, sorted, so that the config's order changes nothing."""
+    """The relations that have files. They are sorted, so the config's order changes nothing."""
     directions: tuple[Relation, ...]
-    """Those that can be followed: the relations, and with symmetry their reverses."""
+    """What a walk can follow: the relations, and with symmetry their reverses."""
     metapaths: tuple[Metapath, ...]
-    """Empty when walks take any edge."""
+    """The metapaths that `meta_path` names."""
 
     @staticmethod
     def of(config: Config, place_of: Callable[[str], str] = str) -> "Schema":
@@ -63,7 +71,7 @@ class Schema:
             _parse_metapath(text, directions, place_of("meta_path")) for text in config.meta_path
         ]
         if not metapaths and config.model not in ("deepwalk", "node2vec"):
-            metapaths = [_there_and_back(direction, directions) for direction in directions]
+            metapaths = list(Schema(tuple(relations), directions, ()).default_metapaths)
         schema = Schema(tuple(relations), directions, tuple(metapaths))
         for name in config.ntype2files.keys() - set(schema.types):
             cause = f"no relation has the node type {excerpt(name)}"
@@ -80,8 +88,22 @@ class Schema:
     def types(self) -> list[NodeType]:
         return sorted({end for r in self.relations for end in (r.source, r.destination)})
 
+    @property
+    def default_metapaths(self) -> tuple[Metapath, ...]:
+        """Walks that go there and back over each relation, and along each chain of relations.
+
+        Without the chains, item2brand and brand2sector would give no walk from an item to a sector.
+        """
+        known = set(self.directions)
+        leaving: dict[NodeType, list[Relation]] = {name: [] for name in self.types}
+        for direction in self.directions:
+            leaving[direction.source].append(direction)
+        chains = [chain for start in leaving for chain in _chains_from(start, leaving)]
+        paths = [*((direction,) for direction in self.directions), *chains]
+        return tuple(_there_and_back(path, known) for path in paths)
+
     def node_type(self, name: str | None, place: str) -> NodeType:
-        """With no name, the only type."""
+        """Returns the type of that name. With no name, it returns the only type."""
         if not name and len(self.types) == 1:
             return self.types[0]
         if name not in self.types:
@@ -90,7 +112,7 @@ class Schema:
         return NodeType(name)
 
     def relation(self, name: str, place: str) -> Relation:
-        """The direction of that name. With no name, the only relation."""
+        """Returns the direction of that name. With no name, it returns the only relation."""
         if not name and len(self.relations) == 1:
             return self.relations[0]
         by_name = {str(direction): direction for direction in self.directions}
@@ -104,9 +126,25 @@ def directions_of(relations: list[Relation], symmetry: bool) -> tuple[Relation, 
     return tuple(sorted({*relations, *(r.reversed for r in relations if symmetry)}))
 
 
-def _there_and_back(first: Relation, directions: tuple[Relation, ...]) -> Metapath:
-    returns = first.reversed != first and first.reversed in directions
-    return (first, first.reversed) if returns else (first,)
+def _chains_from(start: NodeType, leaving: dict[NodeType, list[Relation]]) -> list[Metapath]:
+    """Returns shortest paths that pass through the types that are not next to `start`."""
+    paths: dict[NodeType, Metapath] = {start: ()}
+    # This is a breadth-first search, and the list grows while it is read.
+    for end in (queue := [start]):
+        for step in leaving[end] if len(paths[end]) < _MAX_CHAIN_STEPS else ():
+            if step.destination not in paths:
+                paths[step.destination] = (*paths[end], step)
+                queue.append(step.destination)
+    passed = {path[-1].source for path in paths.values() if path}
+    chains = [path for end, path in paths.items() if len(path) > 1 and end not in passed]
+    return chains[-_MAX_CHAINS_PER_TYPE:]
+
+
+def _there_and_back(path: Metapath, directions: set[Relation]) -> Metapath:
+    """Adds the way back, if the path ends at another type and every step can be reversed."""
+    back = tuple(step.reversed for step in reversed(path))
+    returns = path[0].source != path[-1].destination and directions.issuperset(back)
+    return path + back if returns else path
 
 
 def _parse_metapath(text: str, directions: tuple[Relation, ...], place: str) -> Metapath:

@@ -1,4 +1,4 @@
-"""YAML read as plain text values, so that each key's declared type decides what they mean."""
+"""Parses YAML with every scalar left as text, so that its key's type decides what it means."""
 
 from typing import TypeAlias
 
@@ -10,11 +10,13 @@ Value: TypeAlias = "str | list[Value] | dict[str, Value] | None"
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 20
-# Counted with aliases expanded.
+# Values are counted with aliases expanded.
 MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses deep nesting before it can overflow the stack."""
+
     depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:

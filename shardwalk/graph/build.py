@@ -1,4 +1,8 @@
-"""Loads a shard in two passes: read and count every edge, then pack the owned ones."""
+"""Builds a shard in two passes.
+
+The first pass, in ingest.py, reads every edge into a spill file and counts the nodes. The second
+numbers the nodes, and packs the edges that this server owns into compressed adjacency lists.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -15,7 +19,7 @@ from shardwalk.data.sources import Inputs
 from shardwalk.errors import UserError
 from shardwalk.events import Progress
 from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk.graph.ingest import READING_SHARE, Counts, EdgeSpill, End, Ingest
+from shardwalk.graph.ingest import READING_SHARE, Counts, EdgeSpill, EndTotals, Ingest
 from shardwalk.graph.memory_guard import MemoryGuard
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.store import PackedLists, Store
@@ -30,6 +34,8 @@ Allocator = Callable[[int, DTypeLike], NDArray[Any]]
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """Which part of the graph to build, and the settings that shape it."""
+
     symmetry: bool
     shard_num: int
     server_id: int = 0
@@ -38,8 +44,8 @@ class ShardSpec:
 
 
 @dataclass(frozen=True)
-class _Numbered:
-    """One type's nodes in their final order."""
+class _NumberedType:
+    """One type's nodes, with the row that each arrival number was given."""
 
     rows: TypeRows
     row_of: RowArray
@@ -52,68 +58,75 @@ class _Numbered:
         return values
 
 
-def load(
+def build_shard(
     inputs: Inputs,
-    placement: ShardSpec,
-    room: MemoryGuard,
+    spec: ShardSpec,
+    guard: MemoryGuard,
     pool: Pool,
     progress: Progress,
     zeros: Allocator = np.zeros,
 ) -> Store:
-    """`zeros` makes the arrays that grow with the edges."""
-    # glibc keeps freed memory up to twice the largest block that it has seen freed. Until it has
-    # seen one like this, each block of a file faults its buffers in anew.
+    """Reads the inputs and packs them. `zeros` allocates the arrays that grow with the edges."""
+    # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
+    # Freeing a large one now saves the page faults of fresh buffers for each block of a file.
     np.empty(16 << 20, np.uint8)
-    with Ingest(inputs, placement.symmetry, room, pool) as intake:
-        intake.read(progress)
-        if placement.min_count > 1:
-            intake.leave_out_rare_nodes(placement.min_count)
-        room.require_memory(intake.size())
-        store = _Packing(intake, placement, room, pool, progress, zeros).run()
+    with Ingest(inputs, spec.symmetry, guard, pool) as ingest:
+        ingest.read(progress)
+        if spec.min_count > 1:
+            ingest.leave_out_rare_nodes(spec.min_count)
+        guard.require_memory(ingest.size())
+        store = _ShardBuilder(ingest, spec, guard, pool, progress, zeros).run()
     _native.return_freed_memory()
     return store
 
 
-class _Packing:
+class _ShardBuilder:
+    """The second pass, which turns spilled edges into a Store."""
+
     def __init__(
         self,
-        intake: Ingest,
-        placement: ShardSpec,
-        room: MemoryGuard,
+        ingest: Ingest,
+        spec: ShardSpec,
+        guard: MemoryGuard,
         pool: Pool,
         progress: Progress,
         zeros: Allocator,
     ) -> None:
-        self.intake, self.logs, self.placement = intake, intake.logs, placement
-        self.room, self.pool, self.progress, self.zeros = room, pool, progress, zeros
-        self.directions = directions_of(list(self.logs), placement.symmetry)
-        self.types: dict[NodeType, _Numbered] = {}
-        self.packed_edges = 0
+        self.ingest, self.spills, self.spec = ingest, ingest.spills, spec
+        self.guard, self.pool, self.progress, self.zeros = guard, pool, progress, zeros
+        self.directions = directions_of(list(self.spills), spec.symmetry)
+        self.types: dict[NodeType, _NumberedType] = {}
+        self.packed_edges = self.total_edges = 0
+        # A spill gives its disk space back during the last direction that reads it.
         self.last_reads = {
             r: (d, flipped) for d in self.directions for r, flipped in self._feeds(d)
         }
 
     def run(self) -> Store:
         ids = self._number_nodes()
-        degrees, strengths = self._add_up(self.intake.ends)
-        self.intake.ends.clear()
+        degrees, strengths = self._sum_degrees(self.ingest.ends)
+        self.ingest.ends.clear()
         summary = self._summary(degrees)
-        ownership = self._share_out(degrees)
+        ownership = self._assign_owners(degrees)
         starts = {d: self._plan(d, degrees.pop(d), ownership) for d in self.directions}
-        lists = [self._pack(d, starts[d], ownership, summary) for d in self.directions]
+        self.total_edges = sum(one.edges for one in summary.directions)
+        lists = [
+            self._pack(direction, counted, starts[direction], ownership)
+            for direction, counted in zip(self.directions, summary.directions, strict=True)
+        ]
         self.progress.detail = f"{count_text(summary.edges)} edges"
-        return Store(summary, ownership, self.placement.server_id, ids, lists, strengths)
+        return Store(summary, ownership, self.spec.server_id, ids, lists, strengths)
 
     def _number_nodes(self) -> Ids:
-        keep = {name: counts > 0 for name, counts in self.intake.appearances().items()}
+        keep = {name: counts > 0 for name, counts in self.ingest.appearances().items()}
         pieces, first = [], 0
         for name, kept in keep.items():
             _native.return_freed_memory()
-            row_of, shard_starts, ids = self.intake.tables.pop(name).number(
-                kept, self.placement.shard_num
+            row_of, shard_starts, ids = self.ingest.tables.pop(name).number(
+                kept, self.spec.shard_num
             )
             rows = TypeRows(name, first, int(shard_starts[-1]), int(np.count_nonzero(~kept)))
-            self.types[name] = _Numbered(rows, row_of, shard_starts)
+            self.types[name] = _NumberedType(rows, row_of, shard_starts)
             pieces.append(Ids(*ids))
             first += rows.count
         if first >= _native.NO_ROW:
@@ -122,88 +135,92 @@ class _Packing:
         _native.return_freed_memory()
         return Ids.join(pieces)
 
-    def _add_up(
-        self, ends: dict[tuple[Relation, int], End]
+    def _sum_degrees(
+        self, ends: dict[tuple[Relation, int], EndTotals]
     ) -> tuple[dict[Relation, Counts], dict[str, Floats]]:
-        """Each direction's degrees and strengths, by row."""
+        """Returns each direction's degrees and weighted degrees, by row."""
         degrees, strengths = {}, {}
         for direction in self.directions:
             source, destination = self.types[direction.source], self.types[direction.destination]
             feeds = [ends[relation, int(flipped)] for relation, flipped in self._feeds(direction)]
             degrees[direction] = np.sum([source.by_row(end.counts) for end in feeds], axis=0)
-            strengths[str(direction)] = _strengths(source, feeds)
-            if not self.placement.symmetry:
-                strengths[f"{direction}.in"] = _strengths(destination, [ends[direction, 1]])
+            strengths[str(direction)] = _weighted_degrees(source, feeds)
+            if not self.spec.symmetry:
+                strengths[f"{direction}.in"] = _weighted_degrees(destination, [ends[direction, 1]])
         return degrees, strengths
 
     def _feeds(self, direction: Relation) -> list[tuple[Relation, bool]]:
-        return [
-            feed for feed in feeds_of(direction, self.placement.symmetry) if feed[0] in self.logs
-        ]
+        """Returns the relations that fill a direction, and whether each is read backwards."""
+        return [feed for feed in feeds_of(direction, self.spec.symmetry) if feed[0] in self.spills]
 
     def _summary(self, degrees: dict[Relation, Counts]) -> GraphSummary:
         relations = [
-            EdgeCount(str(relation), len(logged.edges), logged.edges.has_weights, logged.digest)
-            for relation, logged in self.logs.items()
+            EdgeCount(
+                str(relation),
+                len(spill.edges),
+                spill.edges.has_weights,
+                spill.digest,
+                self.ingest.left_out[relation],
+            )
+            for relation, spill in self.spills.items()
         ]
         directions = [
             EdgeCount(
                 str(direction),
                 int(degrees[direction].sum()),
-                any(self.logs[r].edges.has_weights for r, _ in self._feeds(direction)),
+                any(self.spills[r].edges.has_weights for r, _ in self._feeds(direction)),
             )
             for direction in self.directions
         ]
         types = [numbered.rows for numbered in self.types.values()]
-        return GraphSummary(types, relations, directions, self.placement.shard_num)
+        return GraphSummary(types, relations, directions, self.spec.shard_num)
 
-    def _share_out(self, degrees: dict[Relation, Counts]) -> Ownership:
-        shard_edges = np.zeros(self.placement.shard_num, np.uint64)
+    def _assign_owners(self, degrees: dict[Relation, Counts]) -> Ownership:
+        shard_edges = np.zeros(self.spec.shard_num, np.uint64)
         for direction, of_rows in degrees.items():
             before = np.cumulative_sum(of_rows, include_initial=True)
             shard_edges += np.diff(before[self.types[direction.source].shard_starts])
         starts = [one.shard_starts + np.uint32(one.rows.first) for one in self.types.values()]
-        return Ownership.balanced(shard_edges, starts, self.placement.servers)
+        return Ownership.balanced(shard_edges, starts, self.spec.servers)
 
     def _owned(self, direction: Relation, ownership: Ownership) -> slice:
-        """The direction's sources on this server, numbered within their type."""
+        """Returns the direction's sources that this server owns, numbered within their type."""
         rows = self.types[direction.source].rows
-        owned = ownership.rows(rows, self.placement.server_id)
+        owned = ownership.rows(rows, self.spec.server_id)
         return slice(owned.start - rows.first, owned.stop - rows.first)
 
     def _plan(self, direction: Relation, degrees: Counts, ownership: Ownership) -> Counts:
+        """Returns where each owned source's adjacency list will start."""
         owned = degrees[self._owned(direction, ownership)]
         if owned.max(initial=0) > _native.NO_ROW:
             cause = f"one node has {int(owned.max()):,} edges, and the limit is {_native.NO_ROW:,}"
             raise UserError(direction, cause, "Merge repeated edges into weights.")
-        # Every step of a walk reads this at random, and numpy puts its own arrays on huge pages.
+        # Walks read this at random. The copy is faster, as numpy puts its arrays on huge pages.
         return _native.plan_lists(owned, self.types[direction.destination].rows.count).copy()
 
     def _pack(
-        self, direction: Relation, starts: Counts, ownership: Ownership, summary: GraphSummary
+        self, direction: Relation, counted: EdgeCount, starts: Counts, ownership: Ownership
     ) -> PackedLists:
         source, destination = self.types[direction.source], self.types[direction.destination]
-        counted = summary.directions[summary.direction_number(direction)]
         _native.return_freed_memory()
         lists = PackedLists(
             starts,
             self.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
             self.zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
         )
-        all_edges = sum(one.edges for one in summary.directions)
         bin_edges = round(BIN_EDGES * bin_growth(counted.edges))
 
         def report(share: float) -> None:
-            done = (self.packed_edges + share * counted.edges) / all_edges
+            done = (self.packed_edges + share * counted.edges) / self.total_edges
             self.progress.update(READING_SHARE + (1 - READING_SHARE) * done, f"packing {direction}")
 
         def scatter(task: tuple[EdgeSpill, range, bool]) -> range:
-            logged, span, flipped = task
+            spill, span, flipped = task
             rows = (source.row_of, destination.row_of)
-            packer.scatter(logged.edges, span.start, len(span), flipped, *rows)
+            packer.scatter(spill.edges, span.start, len(span), flipped, *rows)
             return span
 
-        with tempfile.TemporaryFile(prefix="shardwalk-", dir=self.room.spills.path) as bins:
+        with tempfile.TemporaryFile(prefix="shardwalk-", dir=self.guard.spills.path) as bins:
             first = self._owned(direction, ownership).start
             arrays = (lists.starts, lists.packed, lists.alias)
             packer = _native.Packer(
@@ -211,11 +228,11 @@ class _Packing:
             )
             scattered = 0
             for relation, flipped in self._feeds(direction):
-                logged = self.logs[relation]
-                tasks = ((logged, span, flipped) for span in logged.spans_backwards(bin_edges))
+                spill = self.spills[relation]
+                tasks = ((spill, span, flipped) for span in spill.spans_backwards(bin_edges))
                 for span in self.pool.stream(scatter, tasks):
                     if self.last_reads[relation] == (direction, flipped):
-                        logged.discard_from(span.start)
+                        spill.discard_from(span.start)
                     scattered += len(span)
                     report(scattered / counted.edges / 2)
             for done, _ in enumerate(self.pool.stream(packer.pack, range(packer.bins)), 1):
@@ -224,6 +241,6 @@ class _Packing:
         return lists
 
 
-def _strengths(nodes: _Numbered, ends: list[End]) -> Floats:
+def _weighted_degrees(nodes: _NumberedType, ends: list[EndTotals]) -> Floats:
     totals = [nodes.by_row(end.weights if len(end.weights) else end.counts) for end in ends]
     return np.minimum(np.sum(totals, axis=0), np.finfo(np.float32).max).astype(np.float32)

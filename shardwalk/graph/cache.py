@@ -1,11 +1,14 @@
-"""A shard in one file, which is mapped and used as it lies. docs/sizing.md gives the layout."""
+"""Stores a shard in one file, which a later start memory-maps in place of reading the inputs.
+
+docs/sizing.md gives the layout.
+"""
 
 import contextlib
-import fcntl
+import glob
 import mmap
 import os
+import secrets
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,27 +18,32 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 from shardwalk.durable import sync_file
-from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.store import PackedLists, Store
 from shardwalk.ids import Ids
 from shardwalk.machine import allowed_memory
+from shardwalk.parallel import chunks
 
 # Raise it with any change to the layout, the packing, the numbering or the reading of inputs.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"SWSHARD\n"
-# The index's length and checksum, the format's version, and the magic.
+# The footer holds the index's length and checksum, the format's version, and the magic bytes.
 _FOOTER = struct.Struct("<QQQ8s")
+_READ_BYTES = 1 << 20
 
 
 class _Extent(msgspec.Struct, frozen=True, array_like=True):
+    """Where one array is in the file."""
+
     dtype: str
     count: int
     offset: int
 
 
 class _Index(msgspec.Struct, frozen=True):
+    """The file's table of contents, which follows the arrays."""
+
     key: str
     summary: GraphSummary
     ownership: Ownership
@@ -43,32 +51,55 @@ class _Index(msgspec.Struct, frozen=True):
     ids: list[_Extent]
     lists: list[list[_Extent]]
     strengths: dict[str, _Extent]
+    checksum: int | None = None
+    """Covers every byte before the index. Format 1 has none."""
 
 
 def read_shard(path: Path, key: str) -> Store | None:
-    """None unless the file is whole, of this format, and made from what `key` stands for."""
+    """Returns the stored shard, or None if the file is missing, damaged or has another key."""
     try:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (FileNotFoundError, ValueError):
+        file = path.open("rb")
+    except FileNotFoundError:
         return None
-    length, checksum, version, magic = _FOOTER.unpack(data[-_FOOTER.size :].rjust(_FOOTER.size))
-    if (version, magic) != (FORMAT_VERSION, _MAGIC):
-        return None
-    text = data[-_FOOTER.size - length : -_FOOTER.size]
-    if xxhash.xxh3_64_intdigest(text, seed=len(data)) != checksum:
-        return None
-    index = msgspec.json.decode(text, type=_Index)
-    if index.key != key:
-        return None
+    with file:
+        size = file.seek(0, os.SEEK_END)
+        if size < _FOOTER.size:
+            return None
+        file.seek(size - _FOOTER.size)
+        length, checksum, version, magic = _FOOTER.unpack(file.read())
+        start = size - _FOOTER.size - length
+        if magic != _MAGIC or not 1 <= version <= FORMAT_VERSION or start < 0:
+            return None
+        if _checksum(file, start, start + length, seed=size) != checksum:
+            return None
+        file.seek(start)
+        index = msgspec.json.decode(file.read(length), type=_Index)
+        if index.key != key:
+            return None
+        if index.checksum != (_checksum(file, 0, start) if version > 1 else None):
+            return None
+        return _map_shard(file, index)
+
+
+def _checksum(file: BinaryIO, begin: int, end: int, seed: int = 0) -> int:
+    """Hashes a range of the file. It reads, because mapped pages would count as our memory."""
+    digest = xxhash.xxh3_64(seed=seed)
+    file.seek(begin)
+    for span in chunks(begin, end, _READ_BYTES):
+        digest.update(file.read(len(span)))
+    return digest.intdigest()
+
+
+def _map_shard(file: BinaryIO, index: _Index) -> Store:
+    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if len(data) > allowed_memory():
-        # Walks jump about, so pages read ahead would only push useful ones out.
+        # Walks read at random, so read-ahead would only evict pages that are in use.
         data.madvise(mmap.MADV_RANDOM)
 
     def array(extent: _Extent) -> NDArray[Any]:
         return np.frombuffer(data, extent.dtype, extent.count, extent.offset)
 
-    store = Store(
+    return Store(
         index.summary,
         index.ownership,
         index.server_id,
@@ -76,52 +107,40 @@ def read_shard(path: Path, key: str) -> Store | None:
         [PackedLists(*map(array, extents)) for extents in index.lists],
         {name: array(extent) for name, extent in index.strengths.items()},
     )
-    try:
-        _ = store.shard
-    except ValueError:
-        # Its lists' starts are damaged.
-        return None
-    return store
-
-
-@contextlib.contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for the process that is writing %s", path)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 class ShardWriter(contextlib.ExitStack):
-    """The file takes its name only once it is whole. Use it within sole_writer()."""
+    """Writes a cache file, which takes its name only once it is whole.
+
+    Each writer has its own temporary file, so two are safe even on a file system without locks.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path, self._partial = path, path.with_name(f".{path.name}.partial")
-        # There may be no room for two. A process that has the old one mapped keeps it.
-        path.unlink(missing_ok=True)
+        self._path = path
+        self._partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
+        # There may be no disk space for two. A process that has an old file open can still use it.
+        for old in (path, *path.parent.glob(f".{glob.escape(path.name)}*.partial")):
+            old.unlink(missing_ok=True)
         self.callback(self._partial.unlink, missing_ok=True)
         self._file: BinaryIO = self.enter_context(self._partial.open("w+b"))
         self._end = 0
         self._placed: dict[int, tuple[_Extent, NDArray[Any]]] = {}
 
     def zeros(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
-        """An array that lies in the file, so that the system can take its memory back."""
+        """Returns an array that is backed by the file, so that the system can page it out."""
         if not count:
             return np.zeros(0, dtype)
         extent = self._reserve(count, dtype)
-        # A full disk is then an error here, and not a signal at some later write.
+        # Reserving the space makes a full disk an error here, and not a SIGBUS at a later write.
         os.posix_fallocate(self._file.fileno(), extent.offset, self._end - extent.offset)
         data = mmap.mmap(self._file.fileno(), self._end - extent.offset, offset=extent.offset)
         array = np.frombuffer(data, dtype)
         self._placed[id(array)] = extent, array
         return array
 
-    def commit(self, store: Store, key: str) -> None:
+    def commit(self, store: Store, key: str) -> Store:
+        """Finishes the file, and returns the shard as it is mapped from there."""
         index = _Index(
             key,
             store.summary,
@@ -131,6 +150,8 @@ class ShardWriter(contextlib.ExitStack):
             [[self._put(n.starts), self._put(n.packed), self._put(n.alias)] for n in store.lists],
             {name: self._put(values) for name, values in store.strengths.items()},
         )
+        self._file.truncate(self._end)
+        index = msgspec.structs.replace(index, checksum=_checksum(self._file, 0, self._end))
         text = msgspec.json.encode(index)
         checksum = xxhash.xxh3_64_intdigest(text, seed=self._end + len(text) + _FOOTER.size)
         self._file.seek(self._end)
@@ -138,8 +159,11 @@ class ShardWriter(contextlib.ExitStack):
         self._file.flush()
         os.fsync(self._file.fileno())
         self._placed.clear()
-        self._partial.replace(self._path)
+        # Without locks, a later writer may have removed this file. That one then leaves the cache.
+        with contextlib.suppress(FileNotFoundError):
+            self._partial.replace(self._path)
         sync_file(self._path.parent)
+        return _map_shard(self._file, index)
 
     def _reserve(self, count: int, dtype: DTypeLike, alignment: int = mmap.PAGESIZE) -> _Extent:
         offset = self._end + -self._end % alignment

@@ -1,4 +1,4 @@
-"""A shard's node features, in the narrowest types that hold them."""
+"""Holds a shard's node features, in the narrowest numeric types that fit."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +14,14 @@ from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
 
 @dataclass(frozen=True)
 class TypeFeatures:
-    """For a run of one type's nodes."""
+    """The features of one type's nodes on this server, from the node `first` on."""
 
     first: int
     starts: NDArray[Any]
     values: NDArray[Any]
     dense: NDArray[np.float16]
     loose_ids: Ids
-    """Of the nodes with no edge, which end the last server's run."""
+    """The ids of the nodes that have features but no edge. Only the last server holds them."""
 
     def take(self, nodes: RowArray) -> tuple[Csr, NDArray[np.float16]]:
         places = nodes.astype(np.int64) - self.first
@@ -38,8 +38,10 @@ class TypeFeatures:
 
 @dataclass(frozen=True)
 class FeatureStore:
+    """The features of every type that has any."""
+
     slot_values: Ids
-    """Each is `slot:value`."""
+    """The vocabulary of categorical features, each written as `slot:value`."""
     types: dict[str, TypeFeatures]
 
     def of(self, node_type: str) -> TypeFeatures:

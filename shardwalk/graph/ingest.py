@@ -1,4 +1,7 @@
-"""The first pass of a load: reads every edge into a log on disk, and counts the nodes."""
+"""The first pass of a load, which reads every edge into a spill file and counts the nodes.
+
+Until all nodes are known, each has an arrival number: its place in the order of first appearance.
+"""
 
 import contextlib
 import os
@@ -25,22 +28,23 @@ from shardwalk.units import count_text, plural
 
 Counts = NDArray[np.uint64]
 
+# This pass takes about this share of a load's time.
 READING_SHARE = 0.6
-# The need is worked out again whenever the nodes or the edges have grown by this factor.
+# The memory check is repeated whenever the nodes or the edges have grown by this factor.
 _CHECK_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
-class End:
-    """What a relation's edges add up to at one end, by arrival number."""
+class EndTotals:
+    """The degree and the total weight of each node at one end of a relation, by arrival number."""
 
     counts: Counts
     weights: NDArray[np.float64]
-    """Empty without weights."""
+    """It is empty if the relation has no weights."""
 
 
 class EdgeSpill:
-    """One relation's edges, in a file with no name, which goes away however the process ends."""
+    """One relation's edges in an unnamed file, which the system removes when the process ends."""
 
     def __init__(self, descriptor: int, weighted: bool) -> None:
         self._descriptor, self._record_bytes = descriptor, limits.spill_record_bytes(weighted)
@@ -52,92 +56,94 @@ class EdgeSpill:
         return list(chunks(0, len(self.edges), step))[::-1]
 
     def discard_from(self, edge: int) -> None:
-        """Gives the disk back. Those edges must not be read again."""
+        """Frees the disk space of this edge and all later ones."""
         os.ftruncate(self._descriptor, edge * self._record_bytes)
 
 
 class Ingest(contextlib.ExitStack):
-    def __init__(self, inputs: Inputs, symmetry: bool, room: MemoryGuard, pool: Pool) -> None:
+    """Holds the id tables and the spill files of one load, and closes the files on exit."""
+
+    def __init__(self, inputs: Inputs, symmetry: bool, guard: MemoryGuard, pool: Pool) -> None:
         super().__init__()
-        self._inputs, self._symmetry, self._room, self._pool = inputs, symmetry, room, pool
+        self._inputs, self._symmetry, self._guard, self._pool = inputs, symmetry, guard, pool
         relations = sorted(inputs.edges)
         names = sorted({end for r in relations for end in (r.source, r.destination)})
         self.tables = {name: _native.IdTable() for name in names}
-        self.logs: dict[Relation, EdgeSpill] = {}
-        self.ends: dict[tuple[Relation, int], End] = {}
-        self._read_size = 0
+        self.spills: dict[Relation, EdgeSpill] = {}
+        self.ends: dict[tuple[Relation, int], EndTotals] = {}
+        self.left_out: dict[Relation, int] = {}
+        self._read_size = self._edges = 0
+        self._total_size = max(1, sum(source.size for source in inputs.edges.values()))
         self._next_nodes = self._next_edges = 0.0
         self._surveyed = False
-        glance = survey(inputs, symmetry, pool, most_edges=1).size
-        # So few edges say little about the nodes.
+        sampled = survey(inputs, symmetry, pool, most_edges=1).size
+        # One batch is enough to project a source's edges, but not its nodes.
         self._expected = replace(
-            glance,
+            sampled,
             types=dict.fromkeys(names, 1),
-            relations={r: RelationSize(n.edges, n.weighted) for r, n in glance.relations.items()},
+            relations={r: RelationSize(n.edges, n.weighted) for r, n in sampled.relations.items()},
         )
 
     def read(self, progress: Progress) -> None:
-        self._check_so_far()
+        self._check_size()
         for relation, source in sorted(self._inputs.edges.items()):
             self._read_edges(relation, source, progress)
         self._read_nodes()
-        for relation in self.logs:
+        for relation in self.spills:
             self._take_ends(relation)
 
     def leave_out_rare_nodes(self, min_count: int) -> None:
-        """Counts are those of the input: a node that falls short only afterwards stays."""
+        """Applies min_count once, so a node that falls short only afterwards is kept."""
         appearances = self.appearances()
-        for relation, logged in self.logs.items():
+        for relation, spill in self.spills.items():
             if relation.source == relation.destination:
-                appearances[relation.source] -= logged.edges.loops(
-                    len(self.tables[relation.source])
-                )
+                appearances[relation.source] -= spill.edges.loops(len(self.tables[relation.source]))
         keep = {name: counts >= min_count for name, counts in appearances.items()}
-        for relation in self.logs:
+        for relation in self.spills:
             self._filter(relation, keep[relation.source], keep[relation.destination], min_count)
         for name, left in self.appearances().items():
             rare = int(np.count_nonzero((appearances[name] > 0) & ~keep[name]))
-            stranded = int(np.count_nonzero(keep[name] & (left == 0)))
+            isolated = int(np.count_nonzero(keep[name] & (left == 0)))
             log.info(
                 "min_count: left out %s in fewer than %d edges, and %d that then had no edge",
-                *(plural(rare, f"{name} node"), min_count, stranded),
+                *(plural(rare, f"{name} node"), min_count, isolated),
             )
 
     def appearances(self) -> dict[NodeType, Counts]:
-        """How many ends of edges each node is, by arrival number."""
+        """Returns each node's degree over all relations, by arrival number."""
         totals = {name: np.zeros(len(table), np.uint64) for name, table in self.tables.items()}
         for (relation, side), end in self.ends.items():
             totals[(relation.source, relation.destination)[side]][: len(end.counts)] += end.counts
         return totals
 
     def size(self) -> GraphSize:
-        """Of the graph that is about to be packed."""
+        """Returns the exact size of the graph that is about to be packed."""
         types = {name: int(np.count_nonzero(n)) for name, n in self.appearances().items()}
         relations = {
             relation: RelationSize(
-                len(logged.edges),
-                logged.edges.has_weights,
+                len(spill.edges),
+                spill.edges.has_weights,
                 (
                     DegreeSkew.of(self.ends[relation, 0].counts, types[relation.source]),
                     DegreeSkew.of(self.ends[relation, 1].counts, types[relation.destination]),
                 ),
             )
-            for relation, logged in self.logs.items()
+            for relation, spill in self.spills.items()
         }
         return GraphSize(types, relations, self._symmetry, *id_lengths(self.tables, types))
 
-    def _new_log(self, weighted: bool) -> EdgeSpill:
-        file = tempfile.TemporaryFile(prefix="shardwalk-", dir=self._room.spills.path)  # noqa: SIM115
+    def _new_spill(self, weighted: bool) -> EdgeSpill:
+        file = tempfile.TemporaryFile(prefix="shardwalk-", dir=self._guard.spills.path)  # noqa: SIM115
         return EdgeSpill(self.enter_context(file).fileno(), weighted)
 
     def _take_ends(self, relation: Relation) -> None:
         for side in (0, 1):
-            self.ends[relation, side] = End(*self.logs[relation].edges.take_end(side))
+            self.ends[relation, side] = EndTotals(*self.spills[relation].edges.take_end(side))
 
     def _read_edges(self, relation: Relation, source: EdgeSource, progress: Progress) -> None:
-        logged = self.logs[relation] = self._new_log(source.weighted)
-        edges = logged.edges
-        total = max(1, sum(one.size for one in self._inputs.edges.values()))
+        spill = self.spills[relation] = self._new_spill(source.weighted)
+        edges = spill.edges
+        earlier_edges = self._edges
 
         def add(pending: tuple[int, Callable[[], _native.EdgeBatch]]) -> int:
             size, make = pending
@@ -146,16 +152,18 @@ class Ingest(contextlib.ExitStack):
 
         for size in self._pool.stream(add, source.batches()):
             self._read_size += size
+            self._edges = earlier_edges + len(edges)
             detail = f"read {count_text(len(edges))} {relation} edges"
-            progress.update(READING_SHARE * self._read_size / total, detail)
-            self._check_so_far()
+            progress.update(READING_SHARE * self._read_size / self._total_size, detail)
+            self._check_size()
         if edges.zero_weight_edges:
             log.info(
                 "%s: left out %s of weight 0", relation, plural(edges.zero_weight_edges, "edge")
             )
         if not len(edges):
             raise no_edges(source, relation)
-        logged.digest = f"{edges.fingerprint:016x}"
+        self.left_out[relation] = getattr(source, "left_out", 0)
+        spill.digest = f"{edges.fingerprint:016x}"
 
     def _read_nodes(self) -> None:
         def add(name: NodeType, pending: tuple[int, Callable[[], _native.NodeBatch]]) -> int:
@@ -166,27 +174,27 @@ class Ingest(contextlib.ExitStack):
                 remedy = "A node line is the type, a tab and the id."
                 raise UserError(source, f"there is no node of type {name} here", remedy)
 
-    def _check_so_far(self) -> None:
-        """Judges by the nodes met so far, and the edges that the sources' sizes promise."""
+    def _check_size(self) -> None:
+        """Stops the load if the nodes seen so far and the projected edges will not fit."""
         types = {name: len(table) for name, table in self.tables.items()}
-        edges = {relation: len(logged.edges) for relation, logged in self.logs.items()}
-        if sum(types.values()) < self._next_nodes and sum(edges.values()) < self._next_edges:
+        if sum(types.values()) < self._next_nodes and self._edges < self._next_edges:
             return
+        edges = {relation: len(spill.edges) for relation, spill in self.spills.items()}
         size = self._expected.at_least(types, edges)
         self._next_nodes, self._next_edges = _CHECK_GROWTH * size.nodes, _CHECK_GROWTH * size.edges
-        if self._room.may_hold(size):
+        if self._guard.may_hold(size):
             return
         if not self._surveyed:
-            # The verdict and its advice must hold for the nodes still to come.
+            # A larger sample makes the advice in the refusal hold for the nodes still to come.
             self._expected = survey(self._inputs, self._symmetry, self._pool).size
             self._surveyed = True
-        self._room.require(self._expected.at_least(types, edges))
+        self._guard.require(self._expected.at_least(types, edges))
 
     def _filter(
         self, relation: Relation, sources: NDArray[np.bool], ends: NDArray[np.bool], min_count: int
     ) -> None:
-        whole = self.logs[relation]
-        kept = self.logs[relation] = self._new_log(whole.weighted)
+        whole = self.spills[relation]
+        kept = self.spills[relation] = self._new_spill(whole.weighted)
 
         def copy(span: range) -> int:
             kept.edges.add_kept(whole.edges, span.start, len(span), sources, ends)
@@ -199,6 +207,6 @@ class Ingest(contextlib.ExitStack):
             raise UserError("min_count", cause, "Lower it.")
         dropped = plural(len(whole.edges) - len(kept.edges), f"{relation} edge")
         log.info("min_count: left out %s of %s", dropped, f"{len(whole.edges):,}")
-        # What is left of a relation depends on the others too, and they are in the fingerprint.
+        # What is kept also depends on the other relations, whose digests are in the fingerprint.
         kept.digest = digest([whole.digest, min_count])
         self._take_ends(relation)

@@ -1,46 +1,53 @@
-"""Keeps a process's shard in step with its input files."""
+"""Loads this process's shard from the inputs or the cache, and reloads it when they change."""
 
 import secrets
 import tempfile
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from shardwalk.config.graph import GraphOptions
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
 from shardwalk.data.files import InputFile, content_digest, list_files, version_digest
 from shardwalk.data.sources import EdgeSource, Inputs, feature_sources, inputs_of, reading_settings
-from shardwalk.durable import writing_to
+from shardwalk.durable import locked, writing_to
 from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.events import Progress, log
 from shardwalk.formats.summary import digest
 from shardwalk.graph import cache
-from shardwalk.graph.build import Allocator, ShardSpec, load
+from shardwalk.graph.build import Allocator, ShardSpec, build_shard
 from shardwalk.graph.feature_reading import with_features
-from shardwalk.graph.memory_guard import MemoryGuard, SpillFolder
+from shardwalk.graph.memory_guard import Footprint, MemoryGuard, SpillFolder
 from shardwalk.graph.store import Store
-from shardwalk.machine import allowed_cores
+from shardwalk.models.skipgram.footprint import WalkFootprint
 from shardwalk.parallel import Pool
+from shardwalk.sizing.job_footprint import JobFootprint
+from shardwalk.sizing.limits import is_skip_gram
+
+Listing = dict[str, list[InputFile]]
+"""The files behind each input path."""
 
 
-def graph_settings(config: Config) -> dict[str, str]:
-    """What a worker's config must share with the servers'."""
+def graph_settings(options: GraphOptions) -> dict[str, str]:
+    """Returns the settings that shape the graph, on which workers and servers must agree."""
     return {
-        "etype2files": ", ".join(sorted(config.etype2files)),
-        "symmetry": str(config.symmetry).lower(),
-        "shard_num": str(config.shard_num),
-        "min_count": str(config.min_count),
-        "slots": ", ".join(config.slots) or "empty",
-        "dense_features": str(config.dense_features).lower(),
+        "etype2files": ", ".join(sorted(options.etype2files)),
+        "symmetry": str(options.symmetry).lower(),
+        "shard_num": str(options.shard_num),
+        "min_count": str(options.min_count),
+        "slots": ", ".join(options.slots) or "empty",
+        "dense_features": str(options.dense_features).lower(),
     }
 
 
-def visible_inputs(config: Config) -> dict[str, str]:
-    """A digest for each relation whose files this machine can see."""
+def visible_inputs(options: GraphOptions) -> dict[str, str]:
+    """Returns a digest of each relation's files, for those that this machine can read."""
     digests = {}
-    for name, path in config.etype2files.items():
+    for name, path in options.etype2files.items():
         try:
             digests[name] = content_digest(list_files(path))
         except UserError:
@@ -48,17 +55,28 @@ def visible_inputs(config: Config) -> dict[str, str]:
     return digests
 
 
-def load_store(config: Config, inputs: Inputs | None = None) -> Store:
-    """The whole graph, in this process."""
-    return ShardLoader(config, trains=False).load(inputs)
+def load_store(options: Config, inputs: Inputs | None = None) -> Store:
+    """Loads the whole graph in this process."""
+    return ShardLoader(options).load(inputs)
 
 
 class ShardLoader:
+    """Holds one graph server's shard, or the whole graph if `servers` is None.
+
+    With a `footprint`, a load is refused unless the model fits beside the graph.
+    """
+
     def __init__(
-        self, config: Config, server_id: int = 0, servers: int | None = None, trains: bool = True
+        self,
+        config: Config,
+        server_id: int = 0,
+        servers: int | None = None,
+        footprint: Footprint | None = None,
+        trains: bool = False,
     ) -> None:
-        """With no count of `servers` this is no server. If it `trains`, the model must fit too."""
-        self.config, self._trains = config, trains and servers is None
+        if trains:
+            footprint = partial(WalkFootprint if is_skip_gram(config) else JobFootprint, config)
+        self.config, self._servers, self._footprint = config, servers, footprint
         self.placement = ShardSpec(
             config.symmetry, config.shard_num, server_id, servers or 1, config.min_count
         )
@@ -67,119 +85,136 @@ class ShardLoader:
         self.failure: ShardwalkError | None = None
         self.progress = Progress("Loading")
         self._version = ""
-        self._lock = threading.Lock()
+        self._refreshing = threading.Lock()
 
     def load(self, inputs: Inputs | None = None) -> Store:
-        """Loads the config's files, or else the given inputs, which are never cached."""
+        """Loads the configured files, or else the given inputs, which are never cached."""
         self.progress = Progress("Loading")
+        options = self.config
         if inputs is not None:
-            store = self._pack(inputs, self._room(trains=False, mapped=False))
+            store = self._build(inputs, self._guard(mapped=False))
             self.store = self._with_features(store, inputs.features)
             return self.store
-        for name, path in (self.config.etype2files | self.config.ntype2files).items():
+        for name, path in (options.etype2files | options.ntype2files).items():
             log.info("Reading %s from %s", name, path)
-        self._version = self._current_version()
-        self.inputs = visible_inputs(self.config)
-        room = self._room(self._trains, mapped=bool(self.config.cache_dir))
-        store = self._through_cache(room) if self.config.cache_dir else self._read_files(room)
-        self.store = self._with_features(store, feature_sources(self.config))
+        listing = self._list_files()
+        self._version = _version_of(listing)
+        contents = {path: content_digest(listing[path]) for path in {*options.etype2files.values()}}
+        self.inputs = {name: contents[path] for name, path in options.etype2files.items()}
+        guard = self._guard(mapped=bool(options.cache_dir))
+        store = self._through_cache(listing, guard) if options.cache_dir else self._read(guard)
+        self.store = self._with_features(store, feature_sources(options))
         return self.store
 
-    def refresh(self, on_change: Callable[[], None]) -> None:
-        """Starts a load in the background if the files have changed, or the last load failed."""
-        with self._lock:
-            if self.store is None and self.failure is None:
-                return
-            if self.store is not None and self._version == self._current_version():
-                return
-            log.info("The input files have changed.")
-            # The old graph goes first, because there may be no room for two.
-            self.store = self.failure = None
-            on_change()
-            threading.Thread(target=self._reload, args=[on_change], daemon=True).start()
+    def state(self) -> tuple[Store | None, ShardwalkError | None]:
+        """Returns the shard, or why its load failed. Both are None until that is known."""
+        if self._refreshing.locked():
+            return None, None
+        return None if self.failure else self.store, self.failure
 
-    def _reload(self, on_change: Callable[[], None]) -> None:
+    def refresh(self, on_change: Callable[[], None]) -> None:
+        """Reloads the shard if its files have changed, or if its last load failed.
+
+        This returns at once, because even listing the files may take minutes on a slow store.
+        """
+        is_first_load = self.store is None and self.failure is None
+        if not is_first_load and self._refreshing.acquire(blocking=False):
+            threading.Thread(target=self._refresh, args=[on_change], daemon=True).start()
+
+    def _refresh(self, on_change: Callable[[], None]) -> None:
+        self.failure, self.progress = None, Progress("Checking the input files")
         try:
-            self.load()
+            if self.store is None or self._version != _version_of(self._list_files()):
+                log.info("The input files have changed.")
+                # The old graph is dropped first, because there may be no memory for two.
+                self.store = None
+                on_change()
+                self.load()
+                on_change()
         except ShardwalkError as error:
             log.error("%s", error)
             self.failure = error
         except Exception as error:
             log.exception("the load failed")
             self.failure = JobError("loading", repr(error), "See that server's log.")
-        on_change()
+        finally:
+            self._refreshing.release()
 
-    def _room(self, trains: bool, mapped: bool) -> MemoryGuard:
+    def _guard(self, mapped: bool) -> MemoryGuard:
         spills = SpillFolder(Path(tempfile.gettempdir()), "TMPDIR")
         if self.config.cache_dir:
             folder = Path(self.config.cache_dir, self.config.task_name).absolute()
             spills = SpillFolder(folder, "cache_dir")
         with writing_to(spills.path, spills.setting):
             spills.path.mkdir(parents=True, exist_ok=True)
-            return MemoryGuard(self.config, self.placement.servers, trains, mapped, spills)
+            return MemoryGuard(self.config, self._servers, self._footprint, mapped, spills)
 
-    def _pack(self, inputs: Inputs, room: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
+    def _build(self, inputs: Inputs, guard: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
         with (
-            writing_to(room.spills.path, room.spills.setting),
-            Pool(self.config.threads or allowed_cores()) as pool,
+            writing_to(guard.spills.path, guard.spills.setting),
+            Pool(self.config.thread_count) as pool,
         ):
-            store = load(inputs, self.placement, room, pool, self.progress, zeros)
+            store = build_shard(inputs, self.placement, guard, pool, self.progress, zeros)
         self.progress.end()
         return store
 
     def _with_features(self, store: Store, sources: dict[NodeType, EdgeSource]) -> Store:
         if not sources:
             return store
-        with Pool(self.config.threads or allowed_cores()) as pool:
+        with Pool(self.config.thread_count) as pool:
             return with_features(store, sources, self.config, self.placement.servers, pool)
 
-    def _read_files(self, room: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
-        store = self._pack(inputs_of(self.config), room, zeros)
-        if self._version != self._current_version():
+    def _read(self, guard: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
+        store = self._build(inputs_of(self.config), guard, zeros)
+        if self._version != _version_of(self._list_files()):
             remedy = "Run again once they are complete."
             raise JobError("etype2files", "the files changed while they were being read", remedy)
         return store
 
-    def _through_cache(self, room: MemoryGuard) -> Store:
-        config, placement = self.config, self.placement
-        path = room.spills.path / f"shard-{placement.server_id}-of-{placement.servers}.bin"
-        names = [*config.etype2files, *config.ntype2files]
-        version = self._version
-        if unstamped := next((file for file in self._files() if not _is_stamped(file)), None):
-            log.warning(
-                "%s has no date or ETag to show a change, so it is read again.", unstamped.path
-            )
-            version = secrets.token_hex(8)
-        key = digest([names, version, placement, reading_settings(config)])
+    def _through_cache(self, listing: Listing, guard: MemoryGuard) -> Store:
+        spec = self.placement
+        path = guard.spills.path / f"shard-{spec.server_id}-of-{spec.servers}.bin"
+        key = self._cache_key(listing)
+
+        def waiting() -> None:
+            log.info("Waiting for the process that is writing %s", path)
+
         with writing_to(path.parent, "cache_dir"):
             if (store := cache.read_shard(path, key)) is None:
-                with cache.sole_writer(path):
-                    # Another process may have written it while this one waited.
+                with locked(path.with_name(f".{path.name}.lock"), waiting):
+                    # Another process may have written the file while this one waited.
                     if (store := cache.read_shard(path, key)) is None:
                         return self._write_cache(path, key)
-        room.require_memory(store.size)
+        guard.require_memory(store.size)
         log.info("The input has not changed, so the graph is mapped from %s", path)
         return store
 
+    def _cache_key(self, listing: Listing) -> str:
+        """Returns a digest of everything that decides what the shard holds."""
+        options = self.config
+        for file in (file for files in listing.values() for file in files):
+            if all(mark == "None" for mark in file.version.split()):
+                log.warning(
+                    "%s has no date or ETag to show a change, so it is read again.", file.path
+                )
+                return secrets.token_hex(8)
+        # The format is part of the key, so a file without a checksum is never trained on.
+        paths = [options.etype2files, options.ntype2files]
+        return digest(
+            [cache.FORMAT_VERSION, paths, self._version, self.placement, reading_settings(options)]
+        )
+
     def _write_cache(self, path: Path, key: str) -> Store:
-        why = "is of other input, settings or format" if path.exists() else "is not there yet"
+        why = "is out of date or damaged" if path.exists() else "is not there yet"
         log.info("Writing the cache %s, which %s", path, why)
         with cache.ShardWriter(path) as writer:
-            # The old file's space is free now.
-            room = self._room(self._trains, mapped=True)
-            writer.commit(self._read_files(room, writer.zeros), key)
-        store = cache.read_shard(path, key)
-        assert store is not None
-        return store
+            # A new guard sees the disk space that the old file has just freed.
+            return writer.commit(self._read(self._guard(mapped=True), writer.zeros), key)
 
-    def _files(self) -> list[InputFile]:
-        paths = [*self.config.etype2files.values(), *self.config.ntype2files.values()]
-        return [file for path in paths for file in list_files(path)]
-
-    def _current_version(self) -> str:
-        paths = [*self.config.etype2files.values(), *self.config.ntype2files.values()]
-        return digest([version_digest(list_files(path)) for path in paths])
+    def _list_files(self) -> Listing:
+        paths = {*self.config.etype2files.values(), *self.config.ntype2files.values()}
+        return {path: list_files(path) for path in sorted(paths)}
 
 
-def _is_stamped(file: InputFile) -> bool:
-    return any(mark != "None" for mark in file.version.split())
+def _version_of(listing: Listing) -> str:
+    return digest([version_digest(files) for files in listing.values()])

@@ -1,56 +1,69 @@
-"""Stops a load that will not fit, while it can still say why."""
+"""Refuses a load that will not fit in memory or on disk, before the system kills the process."""
 
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from shardwalk.config.settings import Config
+from shardwalk.config.graph import GraphOptions
 from shardwalk.errors import UserError
 from shardwalk.machine import allowed_cores, allowed_memory, is_held_in_memory
-from shardwalk.models.skipgram.footprint import WalkFootprint
 from shardwalk.sizing.graph_size import GraphSize
-from shardwalk.sizing.job_footprint import Deployment, JobFootprint, fewest
-from shardwalk.sizing.limits import is_skip_gram
-from shardwalk.sizing.shard_footprint import PROCESS_BYTES
+from shardwalk.sizing.job_footprint import SERVER_BYTES, Deployment, JobFootprint, fewest
+from shardwalk.sizing.shard_footprint import PROCESS_BYTES, ShardFootprint
 from shardwalk.units import count_text, plural, size_text
 
-# A projection may be off, so it stops a load only when this share of it would not fit.
+Footprint = Callable[[GraphSize, Deployment, bool], JobFootprint]
+"""Gives a model's cost for a graph, a deployment, and whether the graph is memory-mapped."""
+
+# A projected size may be wrong, so it stops a load only when this share of it would not fit.
 SURE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class SpillFolder:
+    """The folder for a load's temporary files, and the setting that chose it."""
+
     path: Path
     setting: str
-    """What chose it."""
 
 
 class MemoryGuard:
-    """One process's limits. With `trains`, it is to hold the model as well as the graph."""
+    """Compares what a graph needs with this process's limits.
+
+    With a `footprint`, the model's needs count too. `servers` is the number of graph servers, or
+    None in a process that holds the whole graph and trains on it.
+    """
 
     def __init__(
-        self, config: Config, servers: int, trains: bool, mapped: bool, spills: SpillFolder
+        self,
+        options: GraphOptions,
+        servers: int | None,
+        footprint: Footprint | None,
+        mapped: bool,
+        spills: SpillFolder,
     ) -> None:
-        self._config, self._trains, self._mapped, self.spills = config, trains, mapped, spills
-        self._limit = allowed_memory()
-        self._on = Deployment(servers, 0, 1, allowed_cores(), self._limit, one_machine=False)
+        self._options, self._footprint, self._mapped = options, footprint, mapped
+        self._servers, self._trains = servers or 1, servers is None and footprint is not None
+        self.spills = spills
+        self._limit, self._cores = allowed_memory(), allowed_cores()
         self._spills_in_memory = is_held_in_memory(spills.path)
         self._free_disk = shutil.disk_usage(spills.path).free
 
     def may_hold(self, size: GraphSize) -> bool:
-        """For a size that is only projected."""
-        job = self._job(size)
-        if self._config.min_count > 1:
-            # What will be left is not known until all has been read.
-            return PROCESS_BYTES + job.shard.reading <= self._limit
+        """Whether a graph of this projected size has a chance of fitting."""
+        if self._options.min_count > 1:
+            # What min_count will leave is not known until everything has been read.
+            return PROCESS_BYTES + self._shard(size, self._servers).reading <= self._limit
         return (
-            SURE_SHARE * self._need(job) <= self._limit
-            and SURE_SHARE * self._disk(job) <= self._free_disk
+            SURE_SHARE * self._memory(size, self._mapped) <= self._limit
+            and SURE_SHARE * self._disk(size) <= self._free_disk
         )
 
     def require(self, size: GraphSize) -> None:
+        """Raises a UserError unless the graph fits in memory, and its spills fit on the disk."""
         self.require_memory(size)
-        if (need := self._disk(self._job(size))) > self._free_disk:
+        if (need := self._disk(size)) > self._free_disk:
             cause = (
                 f"loading about {count_text(size.edges)} edges needs {size_text(need)} of disk, "
                 f"and {size_text(self._free_disk)} is free"
@@ -58,55 +71,65 @@ class MemoryGuard:
             raise UserError(self.spills.path, cause, "Set cache_dir to a folder with more room.")
 
     def require_memory(self, size: GraphSize) -> None:
-        job = self._job(size)
-        if (need := self._need(job)) <= self._limit:
+        if (need := self._memory(size, self._mapped)) <= self._limit:
             return
-        servers = self._on.graph_servers
-        who = f"each of {servers} graph servers" if servers > 1 else "one graph server"
+        who = f"each of {self._servers} graph servers" if self._servers > 1 else "one graph server"
         who = "one process" if self._trains else who
         cause = (
             f"for about {count_text(size.edges)} edges and {count_text(size.nodes)} nodes, {who} "
             f"needs {size_text(need)} of memory, and the limit here is {size_text(self._limit)}"
         )
-        raise UserError("etype2files", cause, " ".join(self._remedies(job)))
+        raise UserError("etype2files", cause, " ".join(self._remedies(size)))
 
-    def _job(self, size: GraphSize) -> JobFootprint:
-        # A gradient model cuts its own work to fit, so here only its tables count.
-        kind = WalkFootprint if is_skip_gram(self._config) else JobFootprint
-        return kind(self._config, size, self._on, self._mapped)
+    def _shard(self, size: GraphSize, servers: int, mapped: bool = False) -> ShardFootprint:
+        return ShardFootprint(size, servers, self._options.threads or self._cores, mapped)
 
-    def _need(self, job: JobFootprint) -> int:
-        own = job.one_process if self._trains else job.graph_server
-        return (
-            max(own, PROCESS_BYTES + job.shard.loading + self._disk(job))
-            if self._spills_in_memory
-            else own
-        )
+    def _job(
+        self, size: GraphSize, graph_servers: int, param_servers: int, mapped: bool
+    ) -> JobFootprint:
+        assert self._footprint is not None
+        on = Deployment(graph_servers, param_servers, 1, self._cores, self._limit, False)
+        return self._footprint(size, on, mapped)
 
-    def _disk(self, job: JobFootprint) -> int:
-        return job.shard.spill + job.shard.at_rest * self._mapped
+    def _server_memory(self, size: GraphSize, servers: int, mapped: bool) -> int:
+        if self._footprint is None:
+            return SERVER_BYTES + self._shard(size, servers, mapped).loading
+        return self._job(size, servers, 0, mapped).graph_server
 
-    def _remedies(self, job: JobFootprint) -> list[str]:
-        shards, limit = self._config.shard_num, self._limit
-        graph_servers = fewest(lambda n: job.on_servers(n, 0).graph_server, limit, shards)
-        param_servers = fewest(lambda n: job.on_servers(1, n).param_server, limit, shards)
+    def _memory(self, size: GraphSize, mapped: bool) -> int:
+        if self._trains:
+            need = self._job(size, 1, 0, mapped).one_process
+        else:
+            need = self._server_memory(size, self._servers, mapped)
+        if not self._spills_in_memory:
+            return need
+        loading = self._shard(size, self._servers, mapped).loading
+        return max(need, PROCESS_BYTES + loading + self._disk(size))
+
+    def _disk(self, size: GraphSize) -> int:
+        shard = self._shard(size, self._servers)
+        return shard.spill + (shard.at_rest if self._mapped else 0)
+
+    def _remedies(self, size: GraphSize) -> list[str]:
+        shards, limit, mapped = self._options.shard_num, self._limit, self._mapped
         remedies = []
         if self._spills_in_memory:
             remedies.append(
-                f"Of that, {size_text(self._disk(job))} is files in {self.spills.path}, which is "
+                f"Of that, {size_text(self._disk(size))} is files in {self.spills.path}, which is "
                 "held in memory, so set cache_dir to a folder on a disk."
             )
-        if graph_servers is None:
-            floor = size_text(job.on_servers(shards, 0).graph_server)
+        if graph_servers := fewest(lambda n: self._server_memory(size, n, mapped), limit, shards):
+            servers = plural(graph_servers, "graph server")
+            if self._trains and (
+                count := fewest(lambda n: self._job(size, 1, n, mapped).param_server, limit, shards)
+            ):
+                servers += f" and {plural(count, 'parameter server')}"
+            remedies.append(f"It fits on {servers}, with this much memory for each.")
+        else:
+            floor = size_text(self._server_memory(size, shards, mapped))
             remedies.append(
                 f"No count of servers fits, because each numbers every node: allow each {floor}."
             )
-        else:
-            servers = plural(graph_servers, "graph server")
-            if self._trains and param_servers:
-                servers += f" and {plural(param_servers, 'parameter server')}"
-            remedies.append(f"It fits on {servers}, with this much memory for each.")
-        mapped = replace(job, mapped=True)
-        if not (self._mapped or self._spills_in_memory) and self._need(mapped) <= limit:
+        if not (mapped or self._spills_in_memory) and self._memory(size, mapped=True) <= limit:
             remedies.append("Or set cache_dir, to run from disk.")
         return [*remedies, "`shardwalk estimate --memory` lays out a cluster."]

@@ -1,4 +1,4 @@
-"""Which server owns which nodes."""
+"""Decides which graph server owns which nodes."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from shardwalk.formats.summary import TypeRows
 
 @dataclass(frozen=True)
 class Ownership:
-    """A run is one server's rows of one type. Runs are in row order, and may be empty."""
+    """Divides the rows into a run for each type and server, in row order. A run may be empty."""
 
     run_starts: list[int]
     run_owners: list[int]
@@ -20,7 +20,7 @@ class Ownership:
     def balanced(
         shard_edges: NDArray[np.uint64], shard_starts: list[RowArray], servers: int
     ) -> "Ownership":
-        """Cuts the virtual shards into ranges with equal edges, so that hubs weigh what they hold.
+        """Gives each server a range of virtual shards, with about the same number of edges in each.
 
         `shard_starts` has, for each type, the first row of each virtual shard.
         """

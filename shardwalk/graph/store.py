@@ -1,4 +1,4 @@
-"""A loaded shard: plain arrays, and the native view of them."""
+"""Holds a loaded shard as plain arrays, and gives the native core a view of them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from shardwalk.sizing.graph_size import GraphSize
 
 @dataclass(frozen=True)
 class PackedLists:
-    """The owned sources of one direction. native/adjacency.h gives the layout."""
+    """One direction's adjacency lists on this server. native/adjacency.h gives the layout."""
 
     starts: NDArray[np.uint64]
     packed: NDArray[np.uint8]
@@ -34,15 +34,17 @@ class PackedLists:
 
 @dataclass(frozen=True)
 class Store:
+    """One server's part of the graph."""
+
     summary: GraphSummary
     ownership: Ownership
     server_id: int
     ids: Ids
-    """Of every node, owned or not."""
+    """The id of every node in the graph, whichever server owns it."""
     lists: list[PackedLists]
     strengths: dict[str, Floats]
-    """Each source's total weight, by direction. Destinations' are those of the reverse direction
-    with symmetry, and otherwise stand under `<direction>.in`."""
+    """Each source's weighted degree, by direction. With symmetry, a destination's is found under
+    the reverse direction. Without it, it is under `<direction>.in`."""
     features: FeatureStore | None = None
 
     @cached_property

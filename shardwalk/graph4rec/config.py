@@ -25,29 +25,29 @@ _WITHOUT_EFFECT = {
 def translate_keys(
     document: dict[str, Any], overridden: Collection[str], place_of: Callable[[str], str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Returns our keys, and what the user should know. A key from `--set` is meant for us."""
+    """Returns the settings in our keys, and warnings. A key from `--set` is taken as ours."""
     given = {key: value for key, value in document.items() if value is not None}
     model = given.get("model") or _model(given, place_of)
     defaults = {"model": model, "symmetry": "false", "output_format": "graph4rec"}
     is_sage = str(given["model_type"]).lower() == "sagemodel"
-    idle, notices = given.keys() & _WITHOUT_EFFECT, []
+    ignored, notices = given.keys() & _WITHOUT_EFFECT, []
     if is_sage:
         defaults["positives"] = "walks"
         # Its LightGCNConv is a plain sum, which is far larger than our normalised one.
-        idle |= given.keys() & {"res_alpha"} - {*overridden} if model == "lightgcn" else set()
+        ignored |= given.keys() & {"res_alpha"} - {*overridden} if model == "lightgcn" else set()
     elif "model" not in given:
-        idle |= given.keys() & {"sample_num_list", "res_alpha"}
+        ignored |= given.keys() & {"sample_num_list", "res_alpha"}
     # Graph4Rec loads no features unless this names them.
     if given.get("slots") and not given.get("nfeat_info") and "slots" not in overridden:
-        idle.add("slots")
+        ignored.add("slots")
     if "lr" in given and "lr" not in overridden:
-        idle.add("lr")
+        ignored.add("lr")
         notices.append(
             "lr is ignored, because Graph4Rec's rates are far too low for this optimiser. "
             "To choose one, pass --set lr=VALUE."
         )
     translated = {"lr", "nfeat_info", *(("sage_layer_type", "interact_mode") if is_sage else ())}
-    if listed := sorted(idle - translated):
+    if listed := sorted(ignored - translated):
         notices.append(f"these keys have no effect: {', '.join(listed)}.")
 
     known = {*Config.__struct_fields__, *_WITHOUT_EFFECT}
@@ -57,20 +57,20 @@ def translate_keys(
         names = ", ".join(excerpt(key) for key in unknown[:20])
         hint = nearest_hint(unknown[0], known)
         notices.append(f"these are no keys, and are ignored: {names}. " + hint * hint.endswith("?"))
-    dropped = idle | set(unknown)
+    dropped = ignored | set(unknown)
     return defaults | {key: value for key, value in given.items() if key not in dropped}, notices
 
 
 def repair_relations(config: Config) -> dict[str, str]:
-    """New names for relations that the metapaths call otherwise, where just one repair fits.
+    """Returns new names for relations that the metapaths misname, if just one repair fits.
 
-    Graph4Rec's samples declare u2buy2t, and walk u2buy2i.
+    Graph4Rec's own samples need this: they declare u2buy2t, and walk u2buy2i.
     """
     try:
         declared = [Relation.parse(name) for name in config.etype2files]
         steps = {Relation.parse(s.strip()) for path in config.meta_path for s in path.split("-")}
     except UserError:
-        return {}  # The schema's check says where.
+        return {}  # The schema's check reports this, with the line.
     missing = steps - set(directions_of(declared, config.symmetry))
     fits = {
         (old, new)

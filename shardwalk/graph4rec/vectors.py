@@ -12,12 +12,13 @@ from shardwalk.errors import UserError, excerpt
 from shardwalk.ids import Ids
 from shardwalk.paths import reaching
 
-# Far above 4,096 values of 30 characters. It is also the size of a block.
+# This is far more than 4,096 values of 30 characters need. It is also the size of a block.
 LONGEST_LINE = 1 << 22
 _REMEDY = "Each line must be an id, a tab, and the same count of numbers with spaces between."
 
 
 def files_at(place: Path) -> list[Path]:
+    """Returns the file itself, or a folder's embedding.txt, or else its numbered parts."""
     if place.is_file():
         return [place]
     if (whole := place / "embedding.txt").exists():
@@ -40,7 +41,7 @@ def read(file: Path, columns: int) -> Iterator[tuple[Ids, Floats]]:
 
 
 def _blocks(file: Path) -> Iterator[tuple[int, str]]:
-    """Runs of whole lines, each with its first line's number."""
+    """Yields blocks of whole lines, each with the number of its first line."""
     first_line = 1
     with reaching(str(file)), file.open(encoding="utf-8-sig") as text:
         try:

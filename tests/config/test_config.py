@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from harness import ROOT, config_of, shardwalk, write_config, write_edges
 
-from shardwalk.config.loading import find_config, load_config
+from shardwalk.config.loading import config_text, find_config, load_config
+from shardwalk.config.settings import Gate
 from shardwalk.errors import UserError
 
 HEAD = "model: deepwalk\netype2files: {u2i: edges.tsv}\n"
@@ -45,6 +46,11 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
     [
         (HEAD + "walk_length: 3", "line 3: 'walk_length' is not a key. Did you mean walk_len?"),
         (HEAD + "eval: {test: a, kk: 3}", "line 3: 'eval.kk' is not a key. Did you mean k?"),
+        (HEAD + "factors: 32", "Did you mean embed_size?"),
+        (HEAD + "random_state: 1", "Did you mean seed?"),
+        (HEAD + "workers: 4", "Did you mean threads?"),
+        (HEAD + "verbosity: 4", "'verbosity' is not a key. Use one of: "),
+        (HEAD + "eval: {hold_out: 0.95}", "Use a number above 0 up to 0.9."),
         (HEAD + "seed: 1\nseed: 2", "line 4: seed is set twice, here and on line 3"),
         (HEAD + "walk_len: 1", "line 3: walk_len is '1'. Use a whole number from 2"),
         (HEAD + "walk_len: 2.5", "Use a whole number"),
@@ -83,6 +89,23 @@ def test_set_overrides_any_key_and_is_blamed_for_its_own_mistakes():
     assert config.etype2files == {"u2i": str(Path("b.tsv").absolute())}
     with pytest.raises(UserError, match=r"--set sed=1: 'sed' is not a key. Did you mean seed"):
         load(HEAD, "sed=1")
+
+
+@pytest.mark.parametrize(
+    ("line", "overrides", "gate"),
+    [
+        ("", [], Gate()),
+        ("gate:\n  # min_recall: 0.1", [], Gate()),
+        ("gate:\n  min_node_ratio: 0.5", [], Gate(min_node_ratio=0.5)),
+        ("gate: {min_node_ratio: null}", [], Gate()),
+        ("gate: null", [], None),
+        ("gate: null\nmodel_type: WalkBasedModel", [], None),
+        ("gate: {min_node_ratio: 0.5}", ["gate=null"], None),
+    ],
+)
+def test_only_a_null_turns_the_gate_off_and_child_processes_agree(line, overrides, gate):
+    config = load(HEAD + line, *overrides)
+    assert config.gate == load(config_text(config)).gate == gate
 
 
 def test_files_may_be_given_on_one_line():

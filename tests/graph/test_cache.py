@@ -1,5 +1,7 @@
-"""cache_dir and min_count."""
+"""The shard cache, and min_count."""
 
+import errno
+import fcntl
 import os
 import random
 from collections import Counter
@@ -18,7 +20,7 @@ from shardwalk.graph.client import GraphClient
 from shardwalk.graph.loader import ShardLoader, graph_settings
 
 SHARD = Path("cache/job/shard-0-of-1.bin")
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "shard-format-1.bin"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EDGES = [(f"u{n % 7}", n % 50, 1 + n % 3) for n in range(500)]
 
 
@@ -29,8 +31,8 @@ def cached(**settings):
 @pytest.fixture
 def loads(monkeypatch):
     """Has an entry for each time that the files are really read."""
-    calls, real = [], loader.load
-    monkeypatch.setattr(loader, "load", lambda *given: calls.append(given) or real(*given))
+    calls, real = [], loader.build_shard
+    monkeypatch.setattr(loader, "build_shard", lambda *given: calls.append(given) or real(*given))
     return calls
 
 
@@ -97,6 +99,9 @@ def test_a_setting_that_shapes_the_graph_makes_it_anew(change, loads):
         lambda data: data[:5],
         lambda data: data[:-1],
         lambda data: data[100:],
+        lambda data: data.replace(b"u3", b"u9", 1),
+        lambda data: bytes([data[0] ^ 1]) + data[1:],
+        lambda data: data[:-16] + b"\1" + data[-15:],
         lambda data: data.replace(b'"server_id":0', b'"server_id":1'),
         lambda data: data[:-16] + bytes([cache.FORMAT_VERSION + 1]) + data[-15:],
     ],
@@ -115,7 +120,7 @@ def test_what_a_killed_writer_left_is_never_used(processes):
     write_edges("edges.tsv", EDGES)
     cached()
     Path("dying.py").write_text(
-        "import os\nfrom graph_server import cache\nfrom shardwalk.cli import main\n"
+        "import os\nfrom shardwalk.graph import cache\nfrom shardwalk.cli.main import main\n"
         "cache.ShardWriter.commit = lambda *_: os.kill(os.getpid(), 9)\nmain()"
     )
     processes.start("dying", "walk", "--conf", "job.yaml").ends_with(-9)
@@ -124,11 +129,31 @@ def test_what_a_killed_writer_left_is_never_used(processes):
     assert not list(SHARD.parent.glob("*.partial"))
 
 
+def test_without_locks_two_writers_each_get_a_whole_graph_and_leave_one_cache(loads, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    expected = weighted_edges(load_edges(EDGES))
+    commit, graphs = cache.ShardWriter.commit, []
+
+    def overtaken(*given):
+        monkeypatch.setattr(cache.ShardWriter, "commit", commit)
+        graphs.append(GraphClient.load(cached()))
+        return commit(*given)
+
+    monkeypatch.setattr(cache.ShardWriter, "commit", overtaken)
+    graphs += [GraphClient.load(cached()), GraphClient.load(cached())]
+    assert [weighted_edges(graph) for graph in graphs] == [expected] * 3
+    assert len(loads) == 3
+    assert not list(SHARD.parent.glob("*.partial"))
+
+
 def test_files_that_change_during_the_load_leave_no_cache(monkeypatch):
     write_edges("edges.tsv", EDGES)
-    real = loader.load
+    real = loader.build_shard
     monkeypatch.setattr(
-        loader, "load", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
+        loader, "build_shard", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
     )
     with pytest.raises(JobError, match="changed while"):
         GraphClient.load(cached())
@@ -146,8 +171,9 @@ def test_spills_go_to_the_cache_folder_and_a_bad_one_is_named(monkeypatch):
         GraphClient.load(cached(cache_dir="file"))
 
 
-def test_the_stored_format_still_reads_and_is_what_a_load_packs():
-    stored = cache.read_shard(FIXTURE, "fixture")
+@pytest.mark.parametrize("version", range(1, cache.FORMAT_VERSION + 1))
+def test_each_stored_format_still_reads_and_is_what_a_load_packs(version):
+    stored = cache.read_shard(FIXTURES / f"shard-format-{version}.bin", "fixture")
     write_edges("edges.tsv", EDGES)
     fresh = ShardLoader(cached(cache_dir=None)).load()
     assert (stored.summary, list(stored.ids)) == (fresh.summary, list(fresh.ids))
