@@ -202,7 +202,9 @@ class _ShardBuilder:
         self, direction: Relation, counted: EdgeCount, starts: Counts, ownership: Ownership
     ) -> PackedLists:
         source, destination = self.types[direction.source], self.types[direction.destination]
-        _native.return_freed_memory()
+        if counted.edges > BIN_EDGES:
+            # Trimming scans the whole heap, which is not worth it for a small direction.
+            _native.return_freed_memory()
         lists = PackedLists(
             starts,
             self.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),

@@ -32,6 +32,8 @@ Counts = NDArray[np.uint64]
 READING_SHARE = 0.6
 # The memory check is repeated whenever the nodes or the edges have grown by this factor.
 _CHECK_GROWTH = 1.05
+# A check takes time for each relation, so it also waits for this many new nodes or edges.
+_CHECK_STEP = 10_000
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,8 @@ class Ingest(contextlib.ExitStack):
             return
         edges = {relation: len(spill.edges) for relation, spill in self.spills.items()}
         size = self._expected.at_least(types, edges)
-        self._next_nodes, self._next_edges = _CHECK_GROWTH * size.nodes, _CHECK_GROWTH * size.edges
+        self._next_nodes = _CHECK_GROWTH * size.nodes + _CHECK_STEP
+        self._next_edges = _CHECK_GROWTH * size.edges + _CHECK_STEP
         if self._guard.may_hold(size):
             return
         if not self._surveyed:

@@ -1,6 +1,7 @@
 """What a graph costs the process that loads and holds it, in bytes of resident memory."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardwalk.sizing import limits
 from shardwalk.sizing.graph_size import DirectionSize, FeatureSize, GraphSize, feeds_of
@@ -59,17 +60,18 @@ class ShardFootprint:
         graph, record = self.graph, limits.spill_record_bytes
         logs = {r: one.edges * record(one.weighted) for r, one in graph.relations.items()}
         reads = dict.fromkeys(logs, 1 + graph.symmetry)
-        peak = float(sum(logs.values()))
+        peak = unread = float(sum(logs.values()))
         for direction, size in graph.directions.items():
             bins = 0.0
             for relation, _ in feeds_of(direction, graph.symmetry):
                 if relation in reads:
                     reads[relation] -= 1
                     bins += graph.relations[relation].edges * record(size.weighted) * self._share
-                    peak = max(peak, bins + sum(logs[r] for r in logs if reads[r]))
+                    unread -= 0 if reads[relation] else logs[relation]
+                    peak = max(peak, bins + unread)
         return round(peak)
 
-    @property
+    @cached_property
     def _share(self) -> float:
         """A node is never split, so a server may be over its share by half of a hub, or more."""
         graph = self.graph

@@ -1,0 +1,59 @@
+"""How a load grows with the relations, and how a loaded shard follows its files."""
+
+import cProfile
+import pstats
+import threading
+from pathlib import Path
+
+from harness import config_of, wait_until, write_edges
+
+from shardwalk.graph import loader
+from shardwalk.graph.loader import ShardLoader
+
+
+def calls_to_load(relations):
+    """Counts Python calls, which unlike time do not depend on the machine's load."""
+    path = write_edges("edges.tsv", [(1, 2), (3, 4)])
+    names = [f"a2r{'x' * (n % 15)}{'y' * (n // 15)}2b" for n in range(relations)]
+    config = config_of(etype2files=dict.fromkeys(names, path), threads=1)
+    with cProfile.Profile() as profile:
+        assert len(ShardLoader(config).load().summary.relations) == relations
+    return pstats.Stats(profile).total_calls
+
+
+def test_a_load_s_work_is_in_proportion_to_the_relations():
+    calls_to_load(1)  # The first load also imports.
+    assert calls_to_load(200) < 11 * calls_to_load(20)
+
+
+def loaded():
+    shard = ShardLoader(config_of(etype2files={"a2b": write_edges("edges.tsv", [(1, 2)])}), 0, 1)
+    return shard, shard.load()
+
+
+def refreshed(shard):
+    shard.refresh(lambda: None)
+    wait_until(lambda: any(shard.state()), "the refresh")
+    return shard.state()
+
+
+def test_a_refresh_does_not_wait_for_slow_files_and_hides_the_shard_until_it_knows(monkeypatch):
+    shard, store = loaded()
+    answered, list_files = threading.Event(), loader.list_files
+    monkeypatch.setattr(loader, "list_files", lambda path: answered.wait(20) and list_files(path))
+    shard.refresh(lambda: None)
+    assert shard.state() == (None, None)
+    assert shard.store is store, "a running job must keep its graph"
+    answered.set()
+    assert refreshed(shard)[0] is store
+
+
+def test_a_refresh_reports_a_missing_file_and_then_loads_its_replacement():
+    shard, _ = loaded()
+    Path("edges.tsv").unlink()
+    store, failure = refreshed(shard)
+    assert store is None
+    assert "no such file" in str(failure)
+    write_edges("edges.tsv", [(1, 2), (3, 4)])
+    store, failure = refreshed(shard)
+    assert (store.summary.edges, failure) == (2, None)
