@@ -1,4 +1,4 @@
-"""`shardwalk check`: the config, the data and the addresses, without training."""
+"""Runs `shardwalk check`, which tests the config, the data and the servers without training."""
 
 import dataclasses
 import socket
@@ -23,6 +23,8 @@ _CONNECT_SECONDS = 3.0
 
 
 class ServerCheck(msgspec.Struct):
+    """What was found at one server's address."""
+
     server: str
     address: str
     ready: bool = False
@@ -30,6 +32,8 @@ class ServerCheck(msgspec.Struct):
 
 
 class Checked(msgspec.Struct):
+    """The result of a check. On a cluster it has servers, and otherwise data."""
+
     ok: bool
     data: DataProfile | None
     servers: list[ServerCheck]
@@ -45,14 +49,14 @@ class Checked(msgspec.Struct):
 def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     config = flags.config()
     require_trainable(config)
-    check_held_out(config)
     if not (flags.names_a_cluster or DEFAULT_LIST.exists()):
         return Checked(True, profile_data(config), []), []
 
+    check_held_out(config)
     network = dataclasses.replace(flags.network(config), retry_seconds=0)
     members = network.cluster.servers
     with ThreadPoolExecutor(64) as calls:
-        outcomes = list(calls.map(lambda member: _try(member, config, network), members))
+        outcomes = list(calls.map(lambda member: _check_server(member, config, network), members))
     problems = [outcome for outcome in outcomes if isinstance(outcome, ShardwalkError)]
     servers = [
         ServerCheck(str(m), str(m.address), o is True, None if isinstance(o, bool) else str(o))
@@ -65,8 +69,10 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     return Checked(not problems, None, servers), problems
 
 
-def _try(member: Member, config: Config, network: ClusterConnector) -> bool | ShardwalkError:
-    """Whether the server is ready, or what is wrong with it."""
+def _check_server(
+    member: Member, config: Config, network: ClusterConnector
+) -> bool | ShardwalkError:
+    """Returns whether the server is ready, or else what is wrong with it."""
     try:
         require_open_port(member)
         found = describe(network, member)

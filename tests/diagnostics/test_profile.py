@@ -60,6 +60,47 @@ def test_each_likely_mistake_is_named_alone(files, held_out, mistake):
     assert mistake in found
 
 
+def test_nothing_is_said_twice_though_a_time_hold_out_reads_the_file_three_times(caplog):
+    rows = [(*edge, 1715000000 + n) for n, edge in enumerate(RING)]
+    files = {"u2i": [("u", "i", "time"), *rows, ("cut",)]}
+    with caplog.at_level("INFO", "shardwalk"):
+        found = profile(files, eval={"hold_out": 0.1, "time_column": "time"}, max_bad_lines=1)
+    assert sum("1 bad line" in mistake for mistake in found.likely_mistakes) == 1
+    said = [line for line in caplog.messages if not line.startswith("Loading")]
+    assert said
+    assert len({*said, *found.likely_mistakes}) == len(said) + len(found.likely_mistakes)
+
+
+def test_one_relation_with_other_ids_is_one_mistake_however_many_it_differs_from():
+    files = dict.fromkeys(["u2a2i", "u2b2i", "u2d2i"], RING)
+    (found,) = profile(files | {"u2c2i": [(f"u{a}", b) for a, b in RING]}).likely_mistakes
+    assert "u2c2i" in found
+
+
+@pytest.mark.parametrize(
+    ("field", "keys"), [("s kind:a", {"slots": ["kind"]}), ("f 0.5", {"dense_features": True})]
+)
+def test_features_that_cover_almost_no_node_are_a_likely_mistake(field, keys):
+    def mistakes(ids):
+        nodes = write_edges("nodes.tsv", [("i", one, field) for one in ids])
+        return profile({"u2i": RING}, ntype2files={"i": nodes}, **keys).likely_mistakes
+
+    assert mistakes(range(60)) == []
+    (found,) = mistakes([0, 1, *range(1000, 1100)])
+    assert "only 2 of the 100 i nodes with an edge have features" in found
+
+
+def test_a_translated_config_shows_no_secret():
+    found = profile(
+        {"u2i": RING},
+        model_type="WalkBasedModel",
+        output_format="tsv",
+        warm_start_from="https://ann:hunter2@127.0.0.1/old?sig=abc123",
+    )
+    assert "127.0.0.1/old" in found.translated_config
+    assert not any(secret in str(found) for secret in ("hunter2", "abc123"))
+
+
 def test_held_out_edges_are_read_like_their_relation_unless_told_otherwise():
     table = [("kind", "what", "who"), ("buy", 1, "a"), ("buy", 2, "b"), ("see", 1, "b")]
     keys = {"columns": ["who", "what"], "where": {"u2i": "kind=buy"}}
