@@ -1,4 +1,4 @@
-"""`python -m graph_server`."""
+"""The flags of `python -m graph_server`."""
 
 from typing import Any
 
@@ -16,14 +16,11 @@ def main(
     server_id: int | None, mode: str | None, bind: str | None, shard_num: int | None, **shared: Any
 ) -> None:
     """Load one shard of the graph, and serve walks and neighbours until stopped."""
-    from graph_server.serve import serve
-    from shardwalk.cluster import ranks
-    from shardwalk.cluster.ip_list import Role
+    from .serve import serve
 
     if shard_num:
         shared["overrides"] += (f"shard_num={shard_num}",)
-    flags = command.Flags(**shared)
-    serve(flags, flags.config(), ranks.server_id(Role.GRAPH, server_id, mode), bind)
+    serve(command.Flags(**shared), server_id, mode, bind)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m param_server`."""
+"""The flags of `python -m param_server`."""
 
 from typing import Any
 
@@ -13,12 +13,9 @@ from shardwalk import command
 @command.cluster_flags()
 def main(server_id: int | None, mode: str | None, bind: str | None, **shared: Any) -> None:
     """Hold a share of the rows, job after job, until stopped. Number 0 also leases out the work."""
-    from param_server.serve import serve
-    from shardwalk.cluster import ranks
-    from shardwalk.cluster.ip_list import Role
+    from .serve import serve
 
-    flags = command.Flags(**shared)
-    serve(flags, flags.config(), ranks.server_id(Role.PARAMETERS, server_id, mode), bind)
+    serve(command.Flags(**shared), server_id, mode, bind)
 
 
 if __name__ == "__main__":

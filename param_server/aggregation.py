@@ -1,4 +1,4 @@
-"""The Aggregator service: sums nearby workers' gradients, and shares the rows that they pull."""
+"""Sums the gradients of nearby workers, and caches the rows that they read."""
 
 import contextlib
 import threading
@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, Busy, Endpoint, Unreachable, require
+from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, Busy, Unreachable, require, usage_message
 from shardwalk.rpc.codecs import (
     columns_in,
     decode_numbers,
@@ -22,17 +21,19 @@ from shardwalk.rpc.codecs import (
     encode_numbers,
     encode_rows,
 )
+from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.host import Host
+from shardwalk.rpc.services import AggregatorApi, ParametersApi
 
 POOL_BYTES = 512 << 20
 # A worker is waited for only while it keeps up, and for no longer than one of its steps takes.
 _LONGEST_WAIT_SECONDS = 2.0
-# Other aggregators' workers move the rows too, and so kept rows must not grow old.
+# Other aggregators' workers change the rows too, so cached rows expire.
 _FRESH_SECONDS = 2.0
 
 
-class _Slots:
-    """Rows by their numbers, up to a limit."""
+class _RowBuffer:
+    """Holds rows by their numbers, up to a limit in bytes."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._numbers = most_bytes, _native.RowSet()
@@ -46,7 +47,7 @@ class _Slots:
         return rows[np.isin(rows, self.rows, invert=True)]
 
     def places(self, rows: RowArray, columns: int) -> RowArray:
-        """A new row gets a slot of zeros."""
+        """Return the rows' positions in `values`. A new row starts as zeros."""
         places = self._numbers.add(rows)
         self.rows = self._numbers.rows()
         if len(self.rows) > len(self.values):
@@ -60,18 +61,20 @@ class _Slots:
 
 @dataclass
 class _Sum:
-    slots: _Slots
+    """The pushes that will go to the server as one, and their summed gradients."""
+
+    buffer: _RowBuffer
     pushes: list[pb.PushRequest] = field(default_factory=list)
     applied: Future[bool] = field(default_factory=Future)
 
 
 class _Upstream:
-    """All that goes to one server."""
+    """The row cache and the pending sum for one parameter server."""
 
-    def __init__(self, server: Endpoint, most_bytes: int) -> None:
+    def __init__(self, server: ParametersApi, most_bytes: int) -> None:
         self._server, self._most_bytes = server, most_bytes
         self._pulling, self._summing = threading.Lock(), threading.Condition()
-        self._kept, self._kept_for, self._kept_until = _Slots(0), ("", "", 0), 0.0
+        self._cache, self._cache_for, self._cache_until = _RowBuffer(0), ("", "", 0), 0.0
         self._sum: _Sum | None = None
         self._waited, self._sums_sent = 0.0, 0
         self._last_pushes: dict[int, float] = {}
@@ -80,26 +83,26 @@ class _Upstream:
         rows = decode_numbers(wanted.rows, wanted.packed)
         with self._pulling:
             purpose = (wanted.generation, wanted.table, self._sums_sent)
-            if purpose != self._kept_for or time.monotonic() > self._kept_until:
-                self._kept, self._kept_for = _Slots(self._most_bytes), purpose
-                self._kept_until = time.monotonic() + _FRESH_SECONDS
-            kept, columns = self._kept, self._kept.values.shape[1]
-            if not len(rows) or not kept.has_room(rows, columns):
-                return self._server.call("Gather", wanted)
-            if len(absent := kept.absent(rows)):
+            if purpose != self._cache_for or time.monotonic() > self._cache_until:
+                self._cache, self._cache_for = _RowBuffer(self._most_bytes), purpose
+                self._cache_until = time.monotonic() + _FRESH_SECONDS
+            cache, columns = self._cache, self._cache.values.shape[1]
+            if not len(rows) or not cache.has_room(rows, columns):
+                return self._server.gather(wanted)
+            if len(absent := cache.absent(rows)):
                 started = time.monotonic()
-                data = self._server.call("Gather", _like(wanted, absent)).values
-                self._kept_until += time.monotonic() - started
-                columns = columns_in(data, len(absent), wanted.form)
-                if not kept.has_room(rows, columns):
+                data = self._server.gather(_with_rows(wanted, absent)).values
+                self._cache_until += time.monotonic() - started
+                columns = columns_in(data, len(absent), wanted.encoding)
+                if not cache.has_room(rows, columns):
                     return pb.Rows(values=data)
                 values = np.empty((len(absent), columns), np.float32)
-                decode_rows(data, wanted.form, values)
-                places = kept.places(absent, columns)
-                kept.values[places] = values
-            places = kept.places(rows, columns)
-            values = kept.values[places]
-        return pb.Rows(values=encode_rows(values, wanted.form))
+                decode_rows(data, wanted.encoding, values)
+                places = cache.places(absent, columns)
+                cache.values[places] = values
+            places = cache.places(rows, columns)
+            values = cache.values[places]
+        return pb.Rows(values=encode_rows(values, wanted.encoding))
 
     def push(self, request: pb.PushRequest) -> pb.PushReply:
         rows = decode_numbers(request.rows.rows, request.rows.packed)
@@ -108,9 +111,9 @@ class _Upstream:
             "it is no worker's push of rows",
         )
         gradients = np.empty(
-            (len(rows), columns_in(request.gradients, len(rows), request.rows.form)), np.float32
+            (len(rows), columns_in(request.gradients, len(rows), request.rows.encoding)), np.float32
         )
-        decode_rows(request.gradients, request.rows.form, gradients)
+        decode_rows(request.gradients, request.rows.encoding, gradients)
         with self._summing:
             joined = self._join(request, rows, gradients)
             leads = joined is not None and joined.pushes[0] is request
@@ -120,9 +123,9 @@ class _Upstream:
             self._send(joined)
         if joined and joined.applied.result():
             return pb.PushReply(applied=True)
-        # It did not fit, or the sum was refused. Alone, it gets the server's own answer.
+        # The push did not fit, or the sum was refused, so it goes to the server by itself.
         try:
-            return self._server.call("Push", request)
+            return self._server.push(request)
         finally:
             self._sums_sent += 1
 
@@ -136,7 +139,7 @@ class _Upstream:
             if s >= request.min_valid_token and now - at < 2 * gap + 1
         }
         self._last_pushes[request.stream] = now
-        total = self._sum or _Sum(_Slots(self._most_bytes))
+        total = self._sum or _Sum(_RowBuffer(self._most_bytes))
         for other in total.pushes:
             alike = (other.rows.generation, other.rows.table) == (
                 request.rows.generation,
@@ -145,13 +148,13 @@ class _Upstream:
             if (
                 not alike
                 or other.stream == request.stream
-                or total.slots.values.shape[1] != gradients.shape[1]
+                or total.buffer.values.shape[1] != gradients.shape[1]
             ):
                 return None
-        if not total.slots.has_room(rows, gradients.shape[1]):
+        if not total.buffer.has_room(rows, gradients.shape[1]):
             return None
-        places = total.slots.places(rows, gradients.shape[1])
-        total.slots.values[places] += gradients
+        places = total.buffer.places(rows, gradients.shape[1])
+        total.buffer.values[places] += gradients
         total.pushes.append(request)
         self._sum = total
         self._summing.notify_all()
@@ -164,15 +167,15 @@ class _Upstream:
         self._sum = None
 
     def _send(self, total: _Sum) -> None:
-        """One larger step stands for several, as it would for a larger batch."""
+        """Push the mean gradient as one larger step, as a larger batch would take."""
         first, count, applied = total.pushes[0], len(total.pushes), False
         try:
             if count > 1:
-                rows = total.slots.rows
+                rows = total.buffer.rows
                 request = pb.PushRequest(
-                    rows=_like(first.rows, rows),
+                    rows=_with_rows(first.rows, rows),
                     gradients=encode_rows(
-                        total.slots.values[: len(rows)] / np.float32(count), first.rows.form
+                        total.buffer.values[: len(rows)] / np.float32(count), first.rows.encoding
                     ),
                     summed=[
                         pb.Origin(stream=one.stream, sequence=one.sequence) for one in total.pushes
@@ -184,23 +187,25 @@ class _Upstream:
                     step=max(1, first.step // count),
                 )
                 with contextlib.suppress(StaleError, ShardwalkError):
-                    applied = self._server.call("Push", request).applied
+                    applied = self._server.push(request).applied
                 self._sums_sent += 1
         finally:
             total.applied.set_result(applied)
 
 
-def _like(request: pb.GatherRequest, rows: RowArray) -> pb.GatherRequest:
+def _with_rows(request: pb.GatherRequest, rows: RowArray) -> pb.GatherRequest:
     changed = pb.GatherRequest()
     changed.CopyFrom(request)
     changed.rows = encode_numbers(rows, request.packed)
     return changed
 
 
-class AggregatorService:
+class AggregatorService(AggregatorApi):
+    """Passes each call to the upstream for the parameter server that it names."""
+
     def __init__(
         self,
-        servers: Sequence[Endpoint],
+        servers: Sequence[ParametersApi],
         host: Host,
         number: int = 0,
         cluster_lines: Sequence[str] = (),
@@ -211,7 +216,7 @@ class AggregatorService:
         self._host, self._number, self._cluster_lines = host, number, cluster_lines
 
     def describe(self, _: pb.DescribeRequest) -> pb.Description:
-        usage = msgspec.json.encode(self._host.usage())
+        usage = usage_message(self._host.usage())
         return pb.Description(server_id=self._number, cluster=self._cluster_lines, usage=usage)
 
     def gather(self, request: pb.GatherRequest) -> pb.Rows:
@@ -222,9 +227,9 @@ class AggregatorService:
         with self._reaching(request.rows) as upstream:
             return upstream.push(request)
 
-    def stop(self, _: pb.Empty) -> pb.Empty:
+    def stop(self, _: Empty) -> Empty:
         self._host.stop()
-        return pb.Empty()
+        return Empty()
 
     @contextlib.contextmanager
     def _reaching(self, rows: pb.GatherRequest) -> Iterator[_Upstream]:

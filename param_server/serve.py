@@ -1,42 +1,35 @@
-"""A parameter server's life: bind, then serve job after job until stopped."""
+"""Runs a parameter server: binds its port, and serves job after job until it is stopped."""
 
-import threading
-
-from shardwalk.cluster.ip_list import Address, Role
-from shardwalk.command import Flags, start_log
-from shardwalk.config.settings import Config
-from shardwalk.coordinator.service import LAST_SAVE_SECONDS, CoordinatorService
+from shardwalk.cluster.ip_list import Role
+from shardwalk.command import Flags
+from shardwalk.coordinator.service import CoordinatorService
 from shardwalk.events import log
-from shardwalk.monitoring import serving_metrics
-from shardwalk.params.client import COORDINATOR, SERVICE, ParameterClient
+from shardwalk.params.client import ParameterClient
 from shardwalk.params.service import ParameterService
-from shardwalk.rpc.calls import Direct
-from shardwalk.rpc.server import Server
+from shardwalk.server_process import ServerProcess
+from shardwalk.signals import LAST_SAVE_SECONDS
 
 
-def serve(flags: Flags, config: Config, server_id: int, bind: str | None) -> None:
-    network = flags.network(config)
-    member = network.cluster.server(Role.PARAMETERS, server_id)
-    members = network.cluster.of(Role.PARAMETERS)
-    server = Server(member, Address.parse(bind, "--bind") if bind else None, network.security)
-    start_log(config, f"param_server-{server_id}")
-    service = ParameterService(config, server, server_id, len(members), network.cluster.lines)
-    server.add(SERVICE, service)
+def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | None) -> None:
+    process = ServerProcess(Role.PARAMETERS, flags, server_id, mode, bind)
+    config, server, members = process.config, process.server, process.cluster.of(Role.PARAMETERS)
+    service = ParameterService(config, server, process.number, len(members), process.cluster.lines)
+    server.add(service)
     coordinator = None
-    if server_id == 0:
-        others = [network.connect(other, SERVICE) for other in members[1:]]
-        coordinator = CoordinatorService(
-            config.save_dir, ParameterClient([Direct(service), *others])
-        )
-        server.add(COORDINATOR, coordinator)
+    if process.number == 0:
+        every = ParameterClient([service, *map(process.network.parameters, members[1:])])
+        server.add(coordinator := CoordinatorService(config.save_dir, every))
 
-    def figures() -> dict[str, float]:
-        return service.figures() | (coordinator.figures() if coordinator else {})
+    def metrics() -> dict[str, float]:
+        return service.metrics() | (coordinator.metrics() if coordinator else {})
 
-    with server.running(), serving_metrics(config, "param_server", server_id, figures):
+    def save_before_leaving() -> None:
+        if coordinator:
+            coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
+        else:
+            service.stay_for_last_save(LAST_SAVE_SECONDS)
+
+    with process.serving(metrics, save_before_leaving):
         server.set_ready(True)
-        log.info("Parameter server %d is ready on %s", server_id, bind or member.address)
+        log.info("Parameter server %d is ready on %s", process.number, server.address)
         log.info("It keeps its part files under %s", config.save_dir)
-        threading.Event().wait()
-    if coordinator:
-        coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)

@@ -1,4 +1,7 @@
-"""What the commands share: flags, exit codes and signals. It imports little, so --help is quick."""
+"""What the commands share: flags, logs, signals and exit codes.
+
+Heavy modules are imported inside the functions that need them, so that --help is quick.
+"""
 
 import os
 import shlex
@@ -12,11 +15,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from shardwalk.signals import Terminated as Terminated
+from shardwalk.signals import raise_on_sigterm
+
 if TYPE_CHECKING:
     from shardwalk.cluster.ip_list import Cluster
     from shardwalk.config.settings import Config
     from shardwalk.rpc.client import ClusterConnector
-    from shardwalk.rpc.security import Security
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -30,10 +35,6 @@ CONTEXT = {
     "max_content_width": 100,
 }
 PATH = click.Path(path_type=Path)
-
-
-class Terminated(BaseException):
-    """SIGTERM, raised in the main thread as Ctrl-C is."""
 
 
 def stacked(*options: Decorator) -> Decorator:
@@ -119,26 +120,34 @@ class Flags:
         config = load_config(find_config(self.conf), [*self.overrides, *overrides])
         return replace(config, threads=config.threads or share_of_cores())
 
-    def security(self) -> "Security":
-        from shardwalk.rpc.security import Security
-
-        return Security.load(self.token_file, self.insecure, self.tls_dir)
-
     @property
     def names_a_cluster(self) -> bool:
         from shardwalk.graph4rec import paddle
 
         return bool(self.ip_config or paddle.graph_lines())
 
-    def network(
-        self, config: "Config | None", cluster: "Cluster | None" = None
-    ) -> "ClusterConnector":
-        """Without a config, calls are tried once."""
+    def resolve_cluster(
+        self, config: "Config | None", search_folder: bool = False
+    ) -> "ClusterConnector | None":
+        """Return the cluster that the flags or the environment name, or None for one process."""
+        from shardwalk.cluster.ip_list import resolve_cluster
+
+        cluster = resolve_cluster(self.ip_config, search_folder)
+        return self._connector(config, cluster) if cluster else None
+
+    def network(self, config: "Config | None") -> "ClusterConnector":
+        """Return a cluster for a command that always needs one. The bundled list is the default."""
         from shardwalk.cluster.ip_list import Cluster
+
+        found = self.resolve_cluster(config, search_folder=True)
+        return found or self._connector(config, Cluster.bundled())
+
+    def _connector(self, config: "Config | None", cluster: "Cluster") -> "ClusterConnector":
+        """Without a config, calls are tried once."""
         from shardwalk.errors import UserError
         from shardwalk.rpc.client import ClusterConnector
+        from shardwalk.rpc.security import Security
 
-        cluster = cluster or Cluster.find(self.ip_config)
         remote = [member for member in cluster.members if not member.address.is_loopback]
         if config and remote and self._is_bundled(config):
             raise UserError(
@@ -146,7 +155,8 @@ class Flags:
                 f"{remote[0].address} is not on loopback, but {self.conf} uses the toy data",
                 "Pass --conf with a config that names your own edge files.",
             )
-        return ClusterConnector(cluster, self.security(), config.wait_seconds if config else 0)
+        security = Security.load(self.token_file, self.insecure, self.tls_dir)
+        return ClusterConnector(cluster, security, config.wait_seconds if config else 0)
 
     def _is_bundled(self, config: "Config") -> bool:
         from shardwalk.config.loading import BUNDLED, find_config, uses_toy_data
@@ -154,29 +164,31 @@ class Flags:
         folder = find_config(self.conf or "").resolve().parent
         return folder == BUNDLED / "user_configs" and uses_toy_data(config)
 
-    def config_words(self) -> list[str]:
+    def config_argv(self) -> list[str]:
         assert self.conf is not None
         return ["--conf", self.conf, *(word for one in self.overrides for word in ("--set", one))]
 
-    def cluster_words(self) -> list[str]:
+    def cluster_argv(self) -> list[str]:
         paths = {
             "ip_config": self.ip_config,
             "token_file": self.token_file,
             "tls_dir": self.tls_dir,
         }
-        words = [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
-        return words + ["--insecure"] * self.insecure
+        argv = [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
+        return argv + ["--insecure"] * self.insecure
+
+    config_words, cluster_words = config_argv, cluster_argv
 
     def command_line(self, program: str) -> str:
-        """Another command with the same config and cluster, to paste into a shell."""
-        return f"{program} {shlex.join(self.config_words() + self.cluster_words())}"
+        """Write another command with the same config and cluster, to paste into a shell."""
+        return f"{program} {shlex.join(self.config_argv() + self.cluster_argv())}"
 
 
 def start_log(config: "Config", process: str) -> None:
     from shardwalk.events import keep_in_file
 
     keep_in_file(log_path(config, process))
-    # A supervisor is handed its children's figures, and writes them itself.
+    # A supervisor receives its children's metrics, and writes them itself.
     if config.tensorboard and not _SUPERVISED and process.startswith(("run", "worker")):
         from shardwalk.monitoring import chart_in_tensorboard
 
@@ -196,13 +208,15 @@ def note_toy_data(config: "Config") -> None:
 
 
 def run_command(command: click.Command, name: str) -> NoReturn:
-    """Runs a command as the whole process, and exits with its code."""
+    """Run a command as the whole process, and exit with its code."""
     # Nothing here uses numpy's threaded BLAS, whose idle threads spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # torch's idle threads would otherwise spin on the cores that the native kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    signal.signal(signal.SIGTERM, _raise_terminated)
+    # gRPC's default resolver ignores NSS, and so may not find a name that the system does.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+    raise_on_sigterm()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if _SUPERVISED:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
@@ -254,10 +268,6 @@ def _exit_code(command: click.Command, name: str) -> int:
         events.log.exception("this is a fault in Shardwalk. Please report it.")
         return 1
     return 0
-
-
-def _raise_terminated(*_: object) -> NoReturn:
-    raise Terminated
 
 
 def _exit_with_supervisor() -> None:

@@ -1,6 +1,5 @@
-"""Looks at a running cluster, and ends it."""
+"""Inspects a running cluster and stops it, for `shardwalk status` and `shardwalk stop`."""
 
-import contextlib
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,25 +7,27 @@ from typing import Any
 
 import msgspec
 
-from shardwalk.cluster.ip_list import Member, Role
-from shardwalk.errors import Failure, JobError
+from shardwalk.cluster.ip_list import Member, Role, require_open_port
+from shardwalk.config.settings import Config
+from shardwalk.coordinator.client import job_status
+from shardwalk.errors import JobError
 from shardwalk.events import log
 from shardwalk.formats.job import JobStatus
-from shardwalk.graph.client import SERVICE as GRAPH
+from shardwalk.graph.connect import check_graph_server
 from shardwalk.machine import Usage
-from shardwalk.params.aggregator_client import SERVICE as AGGREGATOR
-from shardwalk.params.client import COORDINATOR
-from shardwalk.params.client import SERVICE as PARAMETERS
 from shardwalk.rpc import graph_pb2, params_pb2
-from shardwalk.rpc.calls import Unreachable
+from shardwalk.rpc.calls import Unreachable, error_from, usage_from
 from shardwalk.rpc.client import ClusterConnector
-from shardwalk.training.session import job_status
+from shardwalk.rpc.common_pb2 import Empty
+from shardwalk.rpc.services import AggregatorApi, ParametersApi
 from shardwalk.units import count_text, plural, size_text
 
 _STOP_SECONDS = 30.0
 
 
 class ServerState(msgspec.Struct, kw_only=True):
+    """What `status` shows for any server."""
+
     address: str
     reachable: bool = False
     ready: bool = False
@@ -35,16 +36,22 @@ class ServerState(msgspec.Struct, kw_only=True):
 
 
 class GraphServerState(ServerState, kw_only=True):
+    """A graph server's state, with the size of its shard."""
+
     stored_edges: int = 0
     adjacency_bytes: int = 0
     walk_steps: int = 0
 
 
 class ParamServerState(ServerState, kw_only=True):
+    """A parameter server's state, with the size of its tables."""
+
     table_bytes: int = 0
 
 
 class ClusterStatus(msgspec.Struct):
+    """Every server's state, and the latest job's. `status --json` prints these fields."""
+
     graph_servers: list[GraphServerState]
     param_servers: list[ParamServerState]
     aggregators: list[ServerState]
@@ -80,8 +87,7 @@ def survey(network: ClusterConnector) -> ClusterStatus:
     param_servers = [state for state in states if isinstance(state, ParamServerState)]
     job = None
     if param_servers and param_servers[0].reachable:
-        first = network.cluster.of(Role.PARAMETERS)[0]
-        with contextlib.closing(network.connect(first, COORDINATOR)) as coordinator:
+        with network.coordinator() as coordinator:
             job = job_status(coordinator)
     return ClusterStatus(
         [s for s in states if isinstance(s, GraphServerState)],
@@ -92,25 +98,35 @@ def survey(network: ClusterConnector) -> ClusterStatus:
 
 
 def usages(network: ClusterConnector) -> dict[Role, list[Usage]]:
-    """Waits for each server."""
+    """Ask what each server has used, and wait for any that is not up."""
     return {
-        role: [_usage(describe(network, member)) for member in network.cluster.of(role)]
+        role: [usage_from(describe(network, member).usage) for member in network.cluster.of(role)]
         for role in (Role.GRAPH, Role.PARAMETERS)
     }
 
 
 def describe(network: ClusterConnector, member: Member) -> Any:
-    is_graph = member.role is Role.GRAPH
-    return _call(
-        network,
-        member,
-        "Describe",
-        graph_pb2.DescribeRequest() if is_graph else params_pb2.DescribeRequest(),
-    )
+    if member.role is Role.GRAPH:
+        with network.graph(member) as graph:
+            return graph.describe(graph_pb2.DescribeRequest())
+    with _row_server(network, member) as server:
+        return server.describe(params_pb2.DescribeRequest())
+
+
+def check_server(network: ClusterConnector, member: Member, config: Config) -> bool:
+    """Raise whatever keeps us from using a server. Return False while it is still loading."""
+    require_open_port(member)
+    found = describe(network, member)
+    network.cluster.check_peer(member, found.server_id, found.cluster)
+    if not isinstance(found, graph_pb2.Description):
+        return True
+    check_graph_server(member, found, config)
+    # A failed load is tried again afterwards, and its error is shown if it still holds.
+    return found.ready or found.HasField("failure")
 
 
 def stop_servers(network: ClusterConnector) -> None:
-    """Returns once the ports are free."""
+    """Stop every server, and return once their ports are free."""
     param_servers = network.cluster.of(Role.PARAMETERS)
     # The coordinator needs the other parameter servers for a last checkpoint.
     stops = []
@@ -126,8 +142,9 @@ def stop_servers(network: ClusterConnector) -> None:
 
 def _stop(network: ClusterConnector, member: Member) -> None:
     try:
-        request = graph_pb2.StopRequest() if member.role is Role.GRAPH else params_pb2.Empty()
-        _call(network, member, "Stop", request)
+        is_graph = member.role is Role.GRAPH
+        with network.graph(member) if is_graph else _row_server(network, member) as server:
+            server.stop(Empty())
     except Unreachable:
         if _port_is_free(member):
             log.info("%s is not running", member)
@@ -150,14 +167,9 @@ def _port_is_free(member: Member) -> bool:
     return False
 
 
-def _call(network: ClusterConnector, member: Member, method: str, request: Any) -> Any:
-    service = {Role.GRAPH: GRAPH, Role.PARAMETERS: PARAMETERS}.get(member.role, AGGREGATOR)
-    with contextlib.closing(network.connect(member, service)) as server:
-        return server.call(method, request)
-
-
-def _usage(description: Any) -> Usage:
-    return msgspec.json.decode(description.usage, type=Usage)
+def _row_server(network: ClusterConnector, member: Member) -> ParametersApi | AggregatorApi:
+    is_aggregator = member.role is Role.AGGREGATOR
+    return network.aggregator(member) if is_aggregator else network.parameters(member)
 
 
 def _state(network: ClusterConnector, member: Member) -> ServerState:
@@ -169,23 +181,21 @@ def _state(network: ClusterConnector, member: Member) -> ServerState:
         found = describe(network, member)
     except Unreachable as error:
         return kind(address=address, state=error.cause)
-    state = kind(address=address, reachable=True, ready=True, usage=_usage(found))
-    if isinstance(state, ParamServerState):
+    state = kind(address=address, reachable=True, ready=True, usage=usage_from(found.usage))
+    state.state = "ready"
+    if isinstance(state, ParamServerState) and isinstance(found, params_pb2.Description):
         state.table_bytes = found.table_bytes
         state.state = f"ready, {size_text(found.table_bytes)} of rows"
-    elif not isinstance(state, GraphServerState):
-        state.state = "ready"
-    elif found.ready:
-        state.stored_edges, state.adjacency_bytes = found.stored_edges, found.adjacency_bytes
-        state.walk_steps = found.walk_steps
-        state.state = (
-            f"ready, {count_text(found.stored_edges)} stored edges in "
-            f"{size_text(found.adjacency_bytes)}, {count_text(found.walk_steps)} walk steps served"
-        )
-    else:
-        failure = found.failure and msgspec.json.decode(found.failure, type=Failure)
-        state.ready, state.state = (
-            False,
-            f"failed: {failure.error()}" if failure else found.activity,
-        )
+    if isinstance(state, GraphServerState) and isinstance(found, graph_pb2.Description):
+        state.ready, state.state = found.ready, found.activity
+        if found.HasField("failure"):
+            state.state = f"failed: {error_from(found.failure)}"
+        if found.ready:
+            state.stored_edges, state.adjacency_bytes = found.stored_edges, found.adjacency_bytes
+            state.walk_steps = found.walk_steps
+            state.state = (
+                f"ready, {count_text(found.stored_edges)} stored edges in "
+                f"{size_text(found.adjacency_bytes)}, "
+                f"{count_text(found.walk_steps)} walk steps served"
+            )
     return state

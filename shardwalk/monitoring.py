@@ -1,4 +1,4 @@
-"""Figures for other programs: TensorBoard's event files, and Prometheus's metrics."""
+"""Publishes metrics for other programs: TensorBoard's event files, and a Prometheus endpoint."""
 
 import contextlib
 import errno
@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwalk.cluster.ip_list import Address
+from shardwalk.cluster.address import Address
 from shardwalk.config.settings import Config
-from shardwalk.errors import UserError
+from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.paths import missing_extra
 
-Figures = Callable[[], dict[str, float]]
-"""A name that ends in `_total` is a counter's."""
+Metrics = Callable[[], dict[str, float]]
+"""Returns the current values. A name that ends in `_total` is a counter."""
 _PORTS_TRIED = 256
 
 
 class _Charts(logging.Handler):
+    """Writes the measurements that log records carry to an event file."""
+
     def __init__(self, writer: Any) -> None:
         super().__init__()
         self._writer = writer
@@ -28,11 +30,11 @@ class _Charts(logging.Handler):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.summary import scalar
 
-        figures = dict(getattr(record, "measures", None) or {})
-        step = int(figures.pop("step", 0))
+        metrics = dict(getattr(record, "measures", None) or {})
+        step = int(metrics.pop("step", 0))
         # A full disk must not end the job.
         with contextlib.suppress(OSError):
-            for name, value in figures.items():
+            for name, value in metrics.items():
                 self._writer.write_event(
                     Event(wall_time=record.created, step=step, summary=scalar(name, value))
                 )
@@ -40,7 +42,7 @@ class _Charts(logging.Handler):
 
 
 def chart_in_tensorboard(folder: Path) -> None:
-    """Each run gets a folder of its own, so that its curves stay apart."""
+    """Write this run's curves to a subfolder of their own, so that runs stay apart."""
     try:
         from tensorboardX.event_file_writer import EventsWriter
     except ImportError:
@@ -51,7 +53,7 @@ def chart_in_tensorboard(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def serving_metrics(config: Config, role: str, number: int, figures: Figures) -> Iterator[None]:
+def serving_metrics(config: Config, role: str, number: int, metrics: Metrics) -> Iterator[None]:
     if config.metrics is None:
         yield
         return
@@ -64,7 +66,7 @@ def serving_metrics(config: Config, role: str, number: int, figures: Figures) ->
 
     class Collector:
         def collect(self) -> Iterator[Any]:
-            for name, value in figures().items():
+            for name, value in metrics().items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = kind(f"shardwalk_{name}", name.replace("_", " "), labels=list(labels))
                 family.add_metric(list(labels.values()), value)
@@ -84,7 +86,7 @@ def serving_metrics(config: Config, role: str, number: int, figures: Figures) ->
                 cause = f"cannot listen on {address}: {error.strerror}"
                 raise UserError("metrics", cause, "Use 0.0.0.0, or the port alone.") from None
     else:
-        raise UserError("metrics", f"no port from {address} is free", "Choose another.")
+        raise JobError("metrics", f"no port from {address} is free", "Choose another.")
     log.info("Metrics are at http://%s/metrics", Address(address.host, port))
     try:
         yield

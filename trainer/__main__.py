@@ -1,4 +1,4 @@
-"""`python -m trainer`."""
+"""The flags of `python -m trainer`."""
 
 from typing import Any
 
@@ -23,7 +23,8 @@ def main(worker_id: int | None, mode: str | None, workers: int, run_id: str, **s
     from shardwalk.cluster.ip_list import Role
     from shardwalk.cluster.ranks import find_rank
     from shardwalk.training.session import WorkerOptions
-    from trainer.standalone import train
+
+    from .standalone import train
 
     if worker_id is None and (rank := find_rank(Role.WORKER, needs_mpi=mode == "mpi")):
         worker_id, workers = rank.number, max(workers, rank.of)

@@ -1,4 +1,4 @@
-"""What `python -m trainer` does around the job: choose a cluster, and say what comes next."""
+"""What `python -m trainer` does around the job: it chooses a cluster, and says what to run next."""
 
 import dataclasses
 import os
@@ -10,23 +10,26 @@ from shardwalk.cluster.ip_list import DEFAULT_LIST, Role
 from shardwalk.cluster.ranks import team_rank
 from shardwalk.command import Flags, note_toy_data, start_log
 from shardwalk.config.settings import Config
+from shardwalk.coordinator.client import job_is_running
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import connect_graph
 from shardwalk.models.registry import require_trainable
 from shardwalk.rpc.calls import Unreachable
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.session import WorkerOptions
-from shardwalk.training.worker import job_is_running, train_alone, train_on_cluster
+from shardwalk.training.worker import train_alone, train_on_cluster
 from shardwalk.units import plural
 
 
-def train(flags: Flags, seat: WorkerOptions) -> None:
+def train(flags: Flags, options: WorkerOptions) -> None:
     config = flags.config()
-    name = f"{socket.gethostname()}-{os.getpid()}" if seat.worker_id is None else seat.worker_id
+    name = (
+        f"{socket.gethostname()}-{os.getpid()}" if options.worker_id is None else options.worker_id
+    )
     start_log(config, f"worker-{name}")
-    if config.propagation == "full" and not flags.names_a_cluster and (rank := team_rank()):
+    if config.propagation == "full" and not flags.resolve_cluster(config) and (rank := team_rank()):
         require_trainable(config)
         from shardwalk.training.column_parallel import train_in_team
 
@@ -34,8 +37,8 @@ def train(flags: Flags, seat: WorkerOptions) -> None:
         if rank.number:
             return
     else:
-        result = _train_by_the_list(flags, config, seat)
-    if seat.run:
+        result = _train_by_the_list(flags, config, options)
+    if options.run:
         # The run that started this worker goes on to infer by itself.
         return
     if result is None:
@@ -55,11 +58,11 @@ def train(flags: Flags, seat: WorkerOptions) -> None:
     click.echo(dataclasses.replace(flags, ip_config=listed).command_line("shardwalk infer"))
 
 
-def _train_by_the_list(flags: Flags, config: Config, seat: WorkerOptions) -> Checkpoint | None:
+def _train_by_the_list(flags: Flags, config: Config, options: WorkerOptions) -> Checkpoint | None:
     network = flags.network(config)
     alone_because = "" if network.cluster.path else _bundled_server_problem(config, network)
-    if alone_because and seat.expected_workers > 1:
-        cause = f"{seat.expected_workers} workers were started, but {alone_because}"
+    if alone_because and options.expected_workers > 1:
+        cause = f"{options.expected_workers} workers were started, but {alone_because}"
         raise UserError(
             "--ip_config", cause, "Pass the list of the cluster that they are to share."
         )
@@ -71,18 +74,19 @@ def _train_by_the_list(flags: Flags, config: Config, seat: WorkerOptions) -> Che
     log.info(
         "Training on %s", f"the cluster in {cluster.path}" if cluster.path else cluster.servers[0]
     )
-    if not seat.run:
+    if not options.run:
         note_toy_data(config)
-    expected = max(seat.expected_workers, len(cluster.of(Role.WORKER)))
-    return train_on_cluster(config, network, dataclasses.replace(seat, expected_workers=expected))
+    expected = max(options.expected_workers, len(cluster.of(Role.WORKER)))
+    return train_on_cluster(
+        config, network, dataclasses.replace(options, expected_workers=expected)
+    )
 
 
 def _bundled_server_problem(config: Config, network: ClusterConnector) -> str:
-    once = dataclasses.replace(network, retry_seconds=0)
+    """Say why the graph server on the default port cannot be used, or return "" if it can."""
+    once = network.retrying_for(0)
     try:
-        with GraphClient.connect(
-            config, once, refresh=not job_is_running(once), compare_files=True
-        ):
+        with connect_graph(config, once, refresh=not job_is_running(once), compare_files=True):
             return ""
     except Unreachable:
         return (

@@ -1,4 +1,4 @@
-"""Stands in a server's place, and passes its calls on: late, twice, or not at all."""
+"""A proxy in front of a server, which passes its calls on late, twice, or not at all."""
 
 import contextlib
 import threading
@@ -19,10 +19,12 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 _LATE_SECONDS = 0.4
-WORK = ("Push", "Overwrite", "Complete", "Claim", "Ask", "Walks")
+WORK = ("Push", "Overwrite", "Complete", "Claim", "Query", "Walks")
 
 
 class Proxy(grpc.GenericRpcHandler):
+    """Injects one fault at a time, and counts how often each push is applied."""
+
     def __init__(self, port: int, server_port: int) -> None:
         self._channel = grpc.insecure_channel(f"127.0.0.1:{server_port}", _OPTIONS)
         self._server = grpc.server(ThreadPoolExecutor(64), [self], options=_OPTIONS)
@@ -36,7 +38,7 @@ class Proxy(grpc.GenericRpcHandler):
         self.repeated_pushes = 0
 
     def arm(self, fault: str, methods: tuple[str, ...]) -> None:
-        """The next call of one of the methods meets it."""
+        """Inject the fault into the next call of one of the methods."""
         with self._lock:
             self.fired.clear()
             self._armed, self._methods = fault, methods

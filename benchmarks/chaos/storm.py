@@ -37,7 +37,7 @@ Role = tuple[str, int]
 
 
 class Storm(contextlib.ExitStack):
-    """Workers are restarted until the job is done, as a scheduler would."""
+    """Runs one job, and restarts its processes until it is done, as a scheduler would."""
 
     def __init__(self, folder: Path, model: str, epochs: int, seed: int) -> None:
         super().__init__()
@@ -66,10 +66,10 @@ class Storm(contextlib.ExitStack):
         }
         self._processes: dict[Role, subprocess.Popen[bytes]] = {}
         self.is_done = False
-        self._mend()
+        self._restart_dead()
 
     def strike(self, fault: str | None = None, row_calls: tuple[str, ...] = WORK) -> None:
-        """A fault counts only if it is seen to happen. On the wire, it waits for a row call."""
+        """Inject one fault. It counts only if it is seen to happen."""
         fault = fault or self._random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
         on_rows = self._random.choice(SERVERS[2:])
         # Work must be flowing again before the next fault, or else the job hangs.
@@ -92,7 +92,7 @@ class Storm(contextlib.ExitStack):
         self._check_checkpoint()
 
     def finish(self) -> dict[str, int]:
-        """Lets the job end, checks it, and gives its count of nodes of each type."""
+        """Let the job end, check it, and return its count of nodes of each type."""
         self._wait(lambda: False, 10 * HANG_SECONDS)
         subprocess.run(
             [sys.executable, "-m", "shardwalk", "infer", "--conf", "job.yaml"],
@@ -133,7 +133,7 @@ class Storm(contextlib.ExitStack):
         return saved
 
     def _check_checkpoint(self) -> None:
-        """The newest must be whole. One that is pruned while it is read has a newer successor."""
+        """Check that the newest checkpoint is whole, unless it is pruned while it is read."""
         for newest in list_checkpoints(self.folder / "checkpoints/job")[:1]:
             try:
                 assert sum(len(rows.ids) for rows in newest) == newest.manifest.job.layout.nodes
@@ -142,15 +142,15 @@ class Storm(contextlib.ExitStack):
                     raise
 
     def _wait(self, condition: Callable[[], bool], seconds: float = HANG_SECONDS) -> bool:
-        """False if the job ends first."""
+        """Wait for the condition, and return False if the job ends first."""
         deadline = time.monotonic() + seconds
         while not (condition() or self.is_done):
             assert time.monotonic() < deadline, f"the job hangs. Its logs are in {self.folder}"
-            self._mend()
+            self._restart_dead()
             time.sleep(0.002)
         return not self.is_done
 
-    def _mend(self) -> None:
+    def _restart_dead(self) -> None:
         for role in SERVERS + WORKERS:
             process = self._processes.get(role)
             if process and process.poll() is None:

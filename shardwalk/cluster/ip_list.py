@@ -1,72 +1,55 @@
-"""`ip_list.txt`: the one file that describes a whole cluster."""
+"""Reads `ip_list.txt`, the one file that lists a cluster's processes and their roles."""
 
-import contextlib
-import ipaddress
-import os
 import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 from pathlib import Path
 
+from shardwalk.cluster.address import Address
 from shardwalk.errors import UserError, excerpt, nearest_hint
+from shardwalk.graph4rec import paddle
 from shardwalk.small_files import read_typed_file
 
-IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
-
 DEFAULT_LIST = Path("ip_list.txt")
-GRAPH_PORT, PARAMETER_PORT = 8813, 8900
+_CONNECT_SECONDS = 3.0
 
 
 class Role(Enum):
-    GRAPH = "graph server"
-    PARAMETERS = "parameter server"
-    AGGREGATOR = "aggregator"
-    WORKER = "worker"
+    """The kinds of process in a cluster. A role's value is its name in messages."""
+
+    word: str
+    """Marks its lines in ip_list.txt."""
+    module: str
+    """What `python -m` starts."""
+    process: str
+    """Names its log file and labels its metrics."""
+    port: int
+    """The first port that a launcher gives it, or 0 if launchers give it none."""
+
+    GRAPH = "graph server", "graph", "graph_server", "graph_server", 8813
+    PARAMETERS = "parameter server", "ps", "param_server", "param_server", 8900
+    AGGREGATOR = "aggregator", "aggregator", "param_server.aggregator", "aggregator", 0
+    WORKER = "worker", "worker", "trainer", "worker", 0
+
+    def __new__(cls, title: str, *facts: object) -> "Role":
+        role = object.__new__(cls)
+        role._value_ = title
+        return role
+
+    def __init__(self, _: str, word: str, module: str, process: str, port: int) -> None:
+        self.word, self.module, self.process, self.port = word, module, process, port
 
 
-_ROLE_WORDS = {
-    "graph": Role.GRAPH,
-    "ps": Role.PARAMETERS,
-    "aggregator": Role.AGGREGATOR,
-    "worker": Role.WORKER,
-}
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int | None
-
-    @staticmethod
-    def parse(text: str, place: str, needs_port: bool = True) -> "Address":
-        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|(\w[\w.-]*))(?::(\d{1,5}))?", text, re.ASCII)
-        port = int(match[3]) if match and match[3] else None
-        if not match or (needs_port and port is None) or not (port is None or 0 < port < 65536):
-            remedy = "Write host:port, such as 10.0.0.1:8813, with a port from 1 to 65535."
-            raise UserError(place, f"{excerpt(text)} is not an address", remedy)
-        return Address((match[1] or match[2]).lower(), port)
-
-    @cached_property
-    def ips(self) -> frozenset[IpAddress]:
-        """Empty for a name that does not resolve, which it may yet do once its pod is up."""
-        with contextlib.suppress(OSError, UnicodeError):
-            found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
-            return frozenset(ipaddress.ip_address(entry[4][0]) for entry in found)
-        return frozenset()
-
-    @property
-    def is_loopback(self) -> bool:
-        return bool(self.ips) and all(ip.is_loopback for ip in self.ips)
-
-    def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port is None else f"{host}:{self.port}"
+GRAPH_PORT, PARAMETER_PORT = Role.GRAPH.port, Role.PARAMETERS.port
+_ROLE_WORDS = {role.word: role for role in Role}
 
 
 @dataclass(frozen=True)
 class Member:
+    """One line of the list. `number` counts the lines of its role from 0."""
+
     role: Role
     number: int
     address: Address
@@ -78,28 +61,19 @@ class Member:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A whole list, parsed and checked."""
+
     members: tuple[Member, ...]
     path: Path | str | None = None
-    """A file, or words for where else the list came from. None for the bundled list."""
+    """The list's file, or a phrase for where else it came from. The bundled list has none."""
 
     @staticmethod
     def read(path: Path) -> "Cluster":
         return Cluster.parse(read_typed_file(path), path.absolute())
 
     @staticmethod
-    def find(path: Path | None) -> "Cluster":
-        """The list that was named, else the working folder's, Paddle's, or the bundled one."""
-        from shardwalk.graph4rec import paddle
-
-        if path or DEFAULT_LIST.exists():
-            cluster = Cluster.read(path or DEFAULT_LIST)
-            if cluster.of(Role.PARAMETERS) or not (added := paddle.parameter_lines(True)):
-                return cluster
-            text = "\n".join([read_typed_file(path or DEFAULT_LIST), *added])
-            return Cluster.parse(text, cluster.path)
-        if lines := paddle.graph_lines():
-            return Cluster.parse("\n".join(lines + paddle.parameter_lines(False)), paddle.PLACE)
-        return Cluster.parse(f"127.0.0.1:{GRAPH_PORT}", None)
+    def bundled() -> "Cluster":
+        return Cluster.parse(f"127.0.0.1:{Role.GRAPH.port}", None)
 
     @staticmethod
     def parse(text: str, path: Path | str | None) -> "Cluster":
@@ -139,14 +113,13 @@ class Cluster:
 
     @property
     def lines(self) -> list[str]:
-        """What every process's copy must agree on."""
+        """The lines on which every process's copy of the list must agree."""
         return [str(member) for member in self.servers]
 
     def server(self, role: Role, server_id: int) -> Member:
         members = self.of(role)
         if server_id >= len(members):
-            word = next(word for word, known in _ROLE_WORDS.items() if known is role)
-            line = "host:port" if role is Role.GRAPH else f"`host:port {word}`"
+            line = "host:port" if role is Role.GRAPH else f"`host:port {role.word}`"
             last = f"the last {role.value} is {len(members) - 1}"
             if not members:
                 last = f"no {role.value} is listed"
@@ -157,12 +130,18 @@ class Cluster:
             )
         return members[server_id]
 
-    def check_peer(self, member: Member, server_id: int, lines: list[str]) -> None:
-        """Refuses a server that was started from another list, or as another line of this one."""
+    def listen_address(self, member: Member) -> Address:
+        """Choose where a server listens so that the other machines in the list can reach it."""
+        if member.address.is_own_name and not all(m.address.is_loopback for m in self.members):
+            return Address("0.0.0.0", member.address.port)
+        return member.address
+
+    def check_peer(self, member: Member, server_id: int, lines: Sequence[str]) -> None:
+        """Refuse a server that was started from another list, or as another line of this one."""
         # Graph4Rec's list has graph servers alone, and Paddle tells only some roles of the others.
-        from_paddle = "PADDLE_PSERVERS_IP_PORT_LIST" in os.environ
-        if lines != self.lines and not (
-            from_paddle and lines == list(map(str, self.of(Role.GRAPH)))
+        graph_lines = list(map(str, self.of(Role.GRAPH)))
+        if list(lines) != self.lines and not (
+            paddle.lists_servers() and list(lines) == graph_lines
         ):
             theirs = "; ".join(line for line in lines if line not in self.lines) or "nothing"
             ours = "; ".join(line for line in self.lines if line not in lines) or "nothing"
@@ -187,7 +166,7 @@ class Cluster:
                     raise UserError(member.place, cause, "Give each server its own host and port.")
 
     def _refuse_mixed_loopback(self) -> None:
-        local = [member for member in self.servers if member.address.is_loopback]
+        local = [m for m in self.servers if m.address.is_loopback and not m.address.is_own_name]
         remote = [m for m in self.members if m.address.ips and not m.address.is_loopback]
         if local and remote:
             raise UserError(
@@ -196,3 +175,46 @@ class Cluster:
                 f"({remote[0].place}) cannot reach",
                 "List each machine by an address that the others can reach.",
             )
+
+
+def resolve_cluster(named: Path | None, search_folder: bool = False) -> Cluster | None:
+    """Find the cluster that a command is to use. None means that it runs in one process.
+
+    A list that the user named comes first, then ./ip_list.txt, then Paddle's environment. Unless
+    the command is one that searches the folder, ./ip_list.txt counts only under Paddle.
+    """
+    from_paddle = [] if named else paddle.graph_lines()
+    if named or ((search_folder or from_paddle) and DEFAULT_LIST.exists()):
+        path = named or DEFAULT_LIST
+        cluster = Cluster.read(path)
+        if cluster.of(Role.PARAMETERS) or not (added := paddle.parameter_lines(True)):
+            return cluster
+        return Cluster.parse("\n".join([read_typed_file(path), *added]), cluster.path)
+    if from_paddle:
+        return Cluster.parse("\n".join(from_paddle + paddle.parameter_lines(False)), paddle.PLACE)
+    return None
+
+
+def require_open_port(member: Member) -> None:
+    """Say why a server cannot be reached. gRPC gives the same error for all of these causes."""
+    address, place = member.address, f"{member} ({member.place})"
+    if not address.ips:
+        remedy = "Correct its spelling, or use the machine's IP address."
+        raise UserError(place, f"the name {address.host} does not resolve", remedy)
+    try:
+        socket.create_connection((address.host, address.port), _CONNECT_SECONDS).close()
+    except ConnectionRefusedError:
+        remedy = f"Start it there with --server_id {member.number}, or correct the port."
+        raise UserError(
+            place, "the connection was refused, so nothing listens there", remedy
+        ) from None
+    except TimeoutError:
+        remedy = (
+            f"A firewall is the likely cause: open TCP port {address.port}. Or the machine is down."
+        )
+        raise UserError(
+            place, f"the port stayed silent for {_CONNECT_SECONDS:.0f} s", remedy
+        ) from None
+    except OSError as error:
+        remedy = "Check the address, and the route or firewall between the machines."
+        raise UserError(place, f"it cannot be reached: {error.strerror}", remedy) from None

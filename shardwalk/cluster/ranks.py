@@ -1,15 +1,16 @@
-"""What mpirun, torchrun, srun, an Indexed Job or Paddle has told this process about its place."""
+"""Finds this process's rank under mpirun, torchrun, srun, an Indexed Job or Paddle."""
 
 import os
 from dataclasses import dataclass
 
 from shardwalk.cluster.ip_list import Role
+from shardwalk.environment import whole_number
 from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph4rec import paddle
 from shardwalk.machine import allowed_cores
 
-# Names a file through which the workers of one machine find each other.
+# This variable names the rendezvous file through which one machine's workers find each other.
 MEETING_VARIABLE = "SHARDWALK_MEETING_FILE"
 _MPI = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
 # The innermost launcher comes first, since torchrun and mpirun are often started by srun.
@@ -23,26 +24,28 @@ _RANKS = [
 
 @dataclass(frozen=True)
 class Rank:
+    """This process's number, and how many processes of its role the launcher started."""
+
     number: int
     of: int = 1
 
 
 def find_rank(role: Role, needs_mpi: bool = False) -> Rank | None:
     if not needs_mpi and paddle.is_present():
-        return Rank(*paddle.place_of(role))
+        return Rank(*paddle.rank(role is Role.WORKER, role is Role.PARAMETERS))
     for number, count in _MPI if needs_mpi else _RANKS:
         if number in os.environ and count in os.environ:
-            return Rank(paddle.whole_number(number), paddle.whole_number(count))
+            return Rank(whole_number(number), whole_number(count))
     if needs_mpi:
         remedy = "Start it as `mpirun --bind-to none -np N python -m …`, or leave --mode out."
         raise UserError("--mode mpi", "mpirun has given this process no rank", remedy)
     if "JOB_COMPLETION_INDEX" in os.environ:
-        return Rank(paddle.whole_number("JOB_COMPLETION_INDEX"))
+        return Rank(whole_number("JOB_COMPLETION_INDEX"))
     return None
 
 
 def team_rank() -> Rank | None:
-    """This worker's place, if torchrun or `shardwalk run` has given several a way to meet."""
+    """Return this worker's rank, if it is one of several that were given a rendezvous."""
     can_meet = MEETING_VARIABLE in os.environ or "MASTER_ADDR" in os.environ
     rank = find_rank(Role.WORKER) if can_meet else None
     return rank if rank and rank.of > 1 else None
@@ -56,11 +59,11 @@ def server_id(role: Role, given: int | None, mode: str | None) -> int:
 
 
 def share_of_cores() -> int | None:
-    """For a process that a launcher has started beside others of its kind."""
+    """Divide this machine's cores among the processes of one role that a launcher put here."""
     if "LOCAL_WORLD_SIZE" in os.environ:
-        return max(1, allowed_cores() // max(1, paddle.whole_number("LOCAL_WORLD_SIZE")))
+        return max(1, allowed_cores() // max(1, whole_number("LOCAL_WORLD_SIZE")))
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
-        peers = max(1, paddle.whole_number("OMPI_COMM_WORLD_LOCAL_SIZE"))
+        peers = max(1, whole_number("OMPI_COMM_WORLD_LOCAL_SIZE"))
         share = max(1, (os.cpu_count() or 1) // peers)
         if len(os.sched_getaffinity(0)) == 1 < share:
             log.warning("mpirun has bound this process to one core. Pass it `--bind-to none`.")

@@ -1,4 +1,8 @@
-"""Who works on what. This module reads no clock and does no I/O."""
+"""Decides which worker gets which piece of work. This module reads no clock and does no I/O.
+
+A job is a series of episodes, and each episode is cut into units. A worker leases one unit at a
+time. Every lease and every claim on a partition gets a rising number, which is its fencing token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,13 +18,15 @@ _EPISODES_IN_A_LIMIT = 10
 
 @dataclass
 class ActiveLease:
+    """A lease that a worker holds now. `number` is its fencing token."""
+
     kind: pb.Lease.Kind
     number: int
     request: int
     unit: int = 0
     share_done: float = 0.0
     claims: dict[int, int] = field(default_factory=dict)
-    """The number of the claim on each output partition."""
+    """The fencing token of each output partition that the worker has claimed."""
 
 
 def units_for(plan: Plan, workers: int, speeds: Sequence[float]) -> int:
@@ -29,7 +35,7 @@ def units_for(plan: Plan, workers: int, speeds: Sequence[float]) -> int:
 
 
 class LeaseScheduler:
-    """One generation of a job: set-up, then episodes, each with its units and perhaps a review."""
+    """Leases out one generation's work: the set-up, then each episode's units and validation."""
 
     def __init__(self, plan: Plan, position: Position, is_timed: bool = False) -> None:
         self.plan, self.position = plan, position
@@ -54,7 +60,10 @@ class LeaseScheduler:
     def fit_to_time(
         self, items_per_second: float, seconds_left: float, whole_seconds: float
     ) -> None:
-        """Call between episodes. They stay short, so that a wrong speed is soon corrected."""
+        """Fit the job to its time limit. Call this between episodes.
+
+        Episodes stay short, so that a wrong speed is soon corrected.
+        """
         self._affordable = self.position.first + max(0, int(items_per_second * seconds_left))
         size = self._episode_size
         longest = max(1, items_per_second * whole_seconds / _EPISODES_IN_A_LIMIT)
@@ -80,7 +89,7 @@ class LeaseScheduler:
         return max(0, min(self._episode_size, self.total - first))
 
     def lease(self, worker: str, request: int, units: int) -> ActiveLease | None:
-        """`units` is how to cut the next episode, if this starts one. With 0, training waits."""
+        """Grant a lease, if there is work. A new episode is cut into `units`, and 0 delays it."""
         if (held := self.held.get(worker)) and held.request == request:
             return held
         self.release(worker)
@@ -92,7 +101,7 @@ class LeaseScheduler:
         if not at.count:
             at.count, at.units, at.units_done = self.episode_size(at.first), units, set()
         if len(at.units_done) == at.units:
-            return None if self.held else self._grant(worker, pb.Lease.REVIEW, request)
+            return None if self.held else self._grant(worker, pb.Lease.VALIDATE, request)
         taken = at.units_done | {other.unit for other in self.held.values()}
         free = next((unit for unit in range(at.units) if unit not in taken), None)
         return None if free is None else self._grant(worker, pb.Lease.TRAIN, request, free)
@@ -100,7 +109,7 @@ class LeaseScheduler:
     def claim(
         self, worker: str, lease: int, released: Sequence[int], wanted: Sequence[int]
     ) -> tuple[int, int] | None:
-        """Returns a partition and its claim's number, if one of those wanted is free."""
+        """Return a partition and its fencing token, if one of those wanted is free."""
         held = self.holding(worker, lease)
         held.claims = {part: number for part, number in held.claims.items() if part not in released}
         for part in held.claims.keys() & set(wanted):
@@ -117,15 +126,17 @@ class LeaseScheduler:
         self.release(worker)
         if held.kind == pb.Lease.SET_UP:
             self.is_set_up, at.total, at.notes = True, total or at.total, at.notes or notes
-        elif held.kind == pb.Lease.REVIEW:
+        elif held.kind == pb.Lease.VALIDATE:
             at.total, at.notes = total or at.total, notes
         else:
             at.units_done.add(held.unit)
             if len(at.units_done) < at.units:
                 return
-        # Whoever still works under an older number has been given up for lost.
+        # A worker that still holds an older token has lost its lease, so its writes are refused.
         self.min_valid_token = self._last_number + 1
-        if held.kind == pb.Lease.REVIEW or (held.kind == pb.Lease.TRAIN and not self.plan.reviewed):
+        if held.kind == pb.Lease.VALIDATE or (
+            held.kind == pb.Lease.TRAIN and not self.plan.reviewed
+        ):
             at.first, at.count, at.units, at.units_done = at.first + at.count, 0, 0, set()
 
     def holding(self, worker: str, lease: int) -> ActiveLease:

@@ -1,4 +1,4 @@
-"""Which workers a job has, and which are still alive. This module reads no clock."""
+"""Records a job's workers, and which of them are alive. This module reads no clock."""
 
 from itertools import count
 
@@ -12,11 +12,13 @@ _LOSS_SAMPLES = 2000
 
 
 class WorkerRegistry:
+    """The workers, by the random name that each process gives itself, and their statistics."""
+
     def __init__(self) -> None:
         self.records: dict[str, WorkerRecord] = {}
-        """Of every process that has ever worked on the job."""
+        """Every process that has ever worked on the job has a record."""
         self.last_heard: dict[str, float] = {}
-        """Of those that are alive."""
+        """Only live workers have an entry here."""
         self.heartbeats = 0
         self.loss: float | None = None
         self._loss_mark = (0.0, 0)
@@ -33,9 +35,9 @@ class WorkerRegistry:
 
     @property
     def speeds(self) -> list[float]:
-        tallies = [record.tally for record in self.alive]
-        settled = [t for t in tallies if t.pairs and t.arithmetic_seconds > _SETTLED_SECONDS]
-        return [tally.pairs / tally.arithmetic_seconds for tally in settled]
+        every = [record.tally for record in self.alive]
+        settled = [t for t in every if t.pairs and t.arithmetic_seconds > _SETTLED_SECONDS]
+        return [stats.pairs / stats.arithmetic_seconds for stats in settled]
 
     def with_id(self, worker_id: int) -> list[str]:
         return [worker for worker in self.last_heard if self.records[worker].worker_id == worker_id]
@@ -44,16 +46,16 @@ class WorkerRegistry:
         if worker not in self.last_heard:
             if worker_id is None:
                 worker_id = next(number for number in count() if not self.with_id(number))
-            tally = self.records[worker].tally if worker in self.records else WorkerStats()
-            self.records[worker] = WorkerRecord(worker_id, host, threads, tally)
+            stats = self.records[worker].tally if worker in self.records else WorkerStats()
+            self.records[worker] = WorkerRecord(worker_id, host, threads, stats)
         self.last_heard[worker] = now
         return self.records[worker].worker_id
 
-    def hear(self, worker: str, tally: WorkerStats, now: float) -> None:
+    def hear(self, worker: str, stats: WorkerStats, now: float) -> None:
         self.last_heard[worker] = now
         self.heartbeats += 1
-        if tally.pairs >= self.records[worker].tally.pairs:
-            self.records[worker].tally = tally
+        if stats.pairs >= self.records[worker].tally.pairs:
+            self.records[worker].tally = stats
         # The loss is that of the latest samples, not of the whole run.
         loss_sum = sum(record.tally.loss_sum for record in self.records.values())
         samples = sum(record.tally.loss_count for record in self.records.values())

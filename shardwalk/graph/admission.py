@@ -1,4 +1,9 @@
-"""Keeps a second worker off a cluster that has no parameter server for them to share."""
+"""Keeps a second worker off a cluster that has no parameter server for them to share.
+
+Such a cluster has no coordinator, so graph server 0 records that a job is running. The list and the
+flags cannot show that. Without the record, another command would make the servers reload changed
+files, and so end the running job.
+"""
 
 import contextlib
 import secrets
@@ -9,13 +14,32 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
-from shardwalk.errors import ShardwalkError, StaleError, UserError
-from shardwalk.graph.client import SERVICE
-from shardwalk.graph.service import ADMISSION_SECONDS
+from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
 from shardwalk.rpc import graph_pb2 as pb
 
 if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
+
+_ADMISSION_SECONDS = 3.0
+
+
+class Admission:
+    """The server's record of the one worker that it has admitted. It lapses unless renewed."""
+
+    def __init__(self) -> None:
+        self._admitted, self._until, self._lock = pb.AdmitRequest(), 0.0, threading.Lock()
+
+    @property
+    def is_held(self) -> bool:
+        return time.monotonic() < self._until
+
+    def admit(self, request: pb.AdmitRequest) -> pb.AdmitReply:
+        with self._lock:
+            if self.is_held and request.worker != self._admitted.worker:
+                return pb.AdmitReply(admitted=False, other_host=self._admitted.host)
+            self._admitted = request
+            self._until = 0.0 if request.leaving else time.monotonic() + _ADMISSION_SECONDS
+            return pb.AdmitReply(admitted=True)
 
 
 def second_worker(place: object, detail: str) -> UserError:
@@ -27,28 +51,32 @@ def second_worker(place: object, detail: str) -> UserError:
 
 
 @contextlib.contextmanager
-def only_worker(network: "ClusterConnector") -> Iterator[None]:
+def only_worker(network: "ClusterConnector", is_run: bool = False) -> Iterator[None]:
+    """Hold the admission for the block. A whole run that finds it taken can be retried later."""
     request = pb.AdmitRequest(worker=secrets.token_hex(8), host=socket.gethostname())
     done = threading.Event()
 
     def stay_admitted() -> None:
-        with contextlib.suppress(ShardwalkError, StaleError):
+        with contextlib.suppress(JobError, ShardwalkError, StaleError):
             while not request.leaving:
-                request.leaving = done.wait(ADMISSION_SECONDS / 6)
-                server.call("Admit", request)
+                request.leaving = done.wait(_ADMISSION_SECONDS / 6)
+                server.admit(request)
 
-    with contextlib.closing(network.connect(network.cluster.of(Role.GRAPH)[0], SERVICE)) as server:
-        reply = server.call("Admit", request)
+    with network.graph(network.cluster.of(Role.GRAPH)[0]) as server:
+        reply = server.admit(request)
         if not reply.admitted:
-            # A holder that has died falls silent, and is then forgotten.
-            time.sleep(ADMISSION_SECONDS)
-            reply = server.call("Admit", request)
+            # If the other worker has died, its admission lapses in this time.
+            time.sleep(_ADMISSION_SECONDS)
+            reply = server.admit(request)
+        if is_run and not reply.admitted:
+            cause = f"another job is training on {reply.other_host}"
+            raise JobError(server, cause, "Wait for its end.")
         if not reply.admitted:
-            raise second_worker(server, f"one is at work on {reply.holder_host}")
-        keeper = threading.Thread(target=stay_admitted, daemon=True)
-        keeper.start()
+            raise second_worker(server, f"one is at work on {reply.other_host}")
+        renewer = threading.Thread(target=stay_admitted, daemon=True)
+        renewer.start()
         try:
             yield
         finally:
             done.set()
-            keeper.join(timeout=1)
+            renewer.join(timeout=1)

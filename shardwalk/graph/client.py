@@ -1,10 +1,13 @@
-"""The graph as a worker sees it, in this process or on servers."""
+"""The graph as its users see it, whether its shards are in this process or on servers.
+
+`shardwalk.graph.connect` opens one.
+"""
 
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -12,34 +15,32 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import MESSAGE_BYTES, Floats, RawWalks, RowArray, pack, unpack
-from shardwalk.cluster.ip_list import Member, Role
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config, differences
 from shardwalk.csr import Csr
 from shardwalk.data.sources import Inputs
-from shardwalk.errors import Failure, JobError, UserError
+from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.graph.loader import ShardLoader, visible_inputs
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.routing import make_router
-from shardwalk.graph.service import GraphService, shared_settings
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.rpc.calls import Direct, Endpoint
+from shardwalk.rpc.calls import error_from
 from shardwalk.rpc.codecs import decode_numbers
-from shardwalk.rpc.host import Host
+from shardwalk.rpc.services import GraphApi
 
 if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Graph"]
-_RESTART = "Use the servers' config, or restart them with this one."
 
 
 class GraphClient:
-    def __init__(self, servers: Sequence[Endpoint], descriptions: list[pb.Description]) -> None:
+    """Sends each question to the shards that can answer it, in pieces that fit a message."""
+
+    def __init__(self, servers: Sequence[GraphApi], descriptions: list[pb.Description]) -> None:
         self.servers = servers
         self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
         self.fingerprint = self.summary.fingerprint
@@ -49,7 +50,7 @@ class GraphClient:
         self._calls = Pool(2 * len(servers))
         self.inputs = dict(descriptions[0].inputs)
         self.packs_nodes = False
-        self.is_local = isinstance(servers[0], Direct)
+        self.is_local = servers[0].is_local
         for server, description in zip(servers, descriptions, strict=True):
             theirs = msgspec.json.decode(description.summary, type=GraphSummary)
             if theirs.fingerprint != self.fingerprint:
@@ -58,41 +59,17 @@ class GraphClient:
 
     @staticmethod
     def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "GraphClient":
-        """With `trains`, there must be room for the model's tables too."""
-        holder = ShardLoader(config, trains=trains)
-        holder.load(inputs)
-        service = GraphService(holder, Host())
-        return GraphClient([Direct(service)], [service.describe(pb.DescribeRequest())])
+        from shardwalk.graph.connect import open_local_graph
+
+        return open_local_graph(config, inputs, trains)
 
     @staticmethod
     def connect(
         config: Config, network: "ClusterConnector", refresh: bool, compare_files: bool = False
     ) -> "GraphClient":
-        """Waits for the servers, and checks that they hold the graph that `config` describes.
+        from shardwalk.graph.connect import connect_graph
 
-        With `refresh`, they first look at their files again. Then, or with `compare_files`,
-        their files must be like any that this machine can see.
-        """
-        members = network.cluster.of(Role.GRAPH)
-        servers = [network.connect(member, SERVICE) for member in members]
-        try:
-            for member, server in zip(members, servers, strict=True):
-                found = server.call("Describe", pb.DescribeRequest())
-                network.cluster.check_peer(member, found.server_id, list(found.cluster))
-                check_graph_server(member, found, config)
-                if refresh:
-                    server.call("Describe", pb.DescribeRequest(refresh=True))
-            descriptions = [_wait_until_ready(server) for server in servers]
-            graph = GraphClient(servers, descriptions)
-            for name, ours in (visible_inputs(config) if refresh or compare_files else {}).items():
-                if all(ours != description.inputs[name] for description in descriptions):
-                    cause = f"its {name} edges are not those in {config.etype2files[name]}"
-                    raise UserError(members[0], cause, _RESTART)
-            return graph
-        except BaseException:
-            for server in servers:
-                server.close()
-            raise
+        return connect_graph(config, network, refresh, compare_files)
 
     def __enter__(self) -> "GraphClient":
         return self
@@ -102,16 +79,16 @@ class GraphClient:
             server.close()
 
     def confirm(self) -> None:
-        """Waits for servers that have restarted, which must hold the same graph as before."""
+        """Wait for any servers that have restarted. They must hold the same graph as before."""
         for server in self.servers:
-            now = msgspec.json.decode(_wait_until_ready(server).summary, type=GraphSummary)
+            now = msgspec.json.decode(wait_until_ready(server).summary, type=GraphSummary)
             if now.fingerprint != self.fingerprint:
                 changes = differences(now.contents(), self.summary.contents(), "in the job")
                 remedy = "Run again to train on the new edges."
                 raise JobError(server, f"its graph changed during the job: {changes}", remedy)
 
     def ids(self, rows: range) -> Iterator[Ids]:
-        """In pieces that fit a message."""
+        """Yield the rows' ids, a message at a time."""
         return self._ids(self.servers[0], rows, pb.NodesRequest())
 
     def slot_values(self) -> Ids:
@@ -120,16 +97,16 @@ class GraphClient:
             list(self._ids(self.servers[0], range(count), pb.NodesRequest(slot_values=True)))
         )
 
-    def loose_ids(self, node_type: str) -> Ids:
-        """Of the nodes with features and no edge, which are numbered after the type's others."""
+    def isolated_ids(self, node_type: str) -> Ids:
+        """Return the ids of the nodes that have features and no edge. They are numbered last."""
         assert self.summary.features is not None
         rows = range(self.summary.features.types[node_type].loose)
         return Ids.join(
-            list(self._ids(self.servers[-1], rows, pb.NodesRequest(loose_type=node_type)))
+            list(self._ids(self.servers[-1], rows, pb.NodesRequest(isolated_type=node_type)))
         )
 
     def features(self, node_type: NodeType, nodes: RowArray) -> tuple[Csr, Floats]:
-        """For nodes numbered within their type: their slot values, and their dense features."""
+        """Return the slot values and dense features of nodes numbered within their type."""
         assert self.summary.features is not None
         of_type, width = (
             self.summary.type(node_type),
@@ -143,33 +120,29 @@ class GraphClient:
         order, step = np.argsort(owners, kind="stable"), MESSAGE_BYTES // (2 * width + 64)
         ends = np.searchsorted(owners[order], range(len(self.servers) + 1))
 
-        def ask(piece: tuple[int, range]) -> pb.FeaturesReply:
-            wanted = pack(nodes[order[piece[1].start : piece[1].stop]])
-            return self.servers[piece[0]].call(
-                "Features",
-                pb.FeaturesRequest(graph=self.fingerprint, node_type=node_type, nodes=wanted),
-            )
+        def fetch(piece: tuple[int, range]) -> pb.FeaturesReply:
+            server_id, span = piece
+            wanted = pack(nodes[order[span.start : span.stop]])
+            request = pb.FeaturesRequest(graph=self.fingerprint, node_type=node_type, nodes=wanted)
+            return self.servers[server_id].features(request)
 
         pieces = (
             (server, span)
             for server in range(len(self.servers))
             for span in chunks(ends[server], ends[server + 1], step)
         )
-        replies, back = list(self._calls.stream(ask, pieces)), np.argsort(order)
-        counts, values, dense = (
-            b"".join(getattr(one, name) for one in replies)
-            for name in ("counts", "values", "dense")
-        )
-        slots = Csr.of_sizes(unpack(counts, np.uint32), unpack(values, np.uint32))
-        return slots.take(back), unpack(dense, np.float16).reshape(len(nodes), width)[back].astype(
-            np.float32
-        )
+        replies, back = list(self._calls.stream(fetch, pieces)), np.argsort(order)
+        counts = unpack(b"".join(reply.counts for reply in replies), np.uint32)
+        values = unpack(b"".join(reply.values for reply in replies), np.uint32)
+        dense = unpack(b"".join(reply.dense for reply in replies), np.float16)
+        slots = Csr.of_sizes(counts, values).take(back)
+        return slots, dense.reshape(len(nodes), width)[back].astype(np.float32)
 
-    def _ids(self, server: Endpoint, rows: range, request: pb.NodesRequest) -> Iterator[Ids]:
+    def _ids(self, server: GraphApi, rows: range, request: pb.NodesRequest) -> Iterator[Ids]:
         request.graph, request.begin = self.fingerprint, rows.start
         while request.begin < rows.stop:
             request.end = min(rows.stop, request.begin + MESSAGE_BYTES // 8)
-            reply = server.call("Nodes", request)
+            reply = server.nodes(request)
             ids = Ids.unpack(reply.id_text, reply.id_offsets)
             yield ids
             request.begin += len(ids)
@@ -177,10 +150,10 @@ class GraphClient:
     def all_ids(self, rows: range) -> Ids:
         return Ids.join(list(self.ids(rows)))
 
-    def strengths(self, direction: Relation, incoming: bool = False) -> Floats:
-        """The total weight of each source's edges, or each destination's."""
+    def weighted_degrees(self, direction: Relation, incoming: bool = False) -> Floats:
+        """Return the total weight of each source's edges, or of each destination's."""
         nodes = self.summary.type(direction.destination if incoming else direction.source)
-        request = pb.StrengthsRequest(
+        request = pb.WeightedDegreesRequest(
             graph=self.fingerprint,
             direction=self.summary.direction_number(direction),
             incoming=incoming,
@@ -188,7 +161,7 @@ class GraphClient:
         pieces = []
         for span in chunks(0, nodes.count, MESSAGE_BYTES // 4):
             request.begin, request.end = span.start, span.stop
-            pieces.append(unpack(self.servers[0].call("Strengths", request).strengths, np.float32))
+            pieces.append(unpack(self.servers[0].weighted_degrees(request).degrees, np.float32))
         return np.concatenate(pieces)
 
     def walks(self, plan: pb.WalkPlan, numbers: range, readers: int = 1) -> RawWalks:
@@ -202,14 +175,14 @@ class GraphClient:
         )
         # Every worker picks the same server for the same walks.
         server = self.servers[numbers.start // len(numbers) % len(self.servers)]
-        reply = server.call("Walks", request)
+        reply = server.walks(request)
         return decode_numbers(reply.nodes, request.packed), unpack(reply.lengths, np.uint16)
 
     def neighbours_at(
         self, direction: Relation, nodes: RowArray, quantiles: NDArray[np.float64]
     ) -> RowArray:
-        """Each node's neighbour at a quantile of its weight, or NO_ROW."""
-        tickets = np.clip(quantiles * 2**32, 0, 2**32 - 1).astype(np.uint32)
+        """Pick each node's neighbour at a quantile of its edge weights, or else NO_ROW."""
+        random_bits = np.clip(quantiles * 2**32, 0, 2**32 - 1).astype(np.uint32)
         number = self.summary.direction_number(direction)
         router = make_router(
             self.fingerprint, self.ownership, self.servers, self._calls, self.packs_nodes
@@ -217,35 +190,37 @@ class GraphClient:
         drawn = np.empty(len(nodes), np.uint32)
         for span in chunks(0, len(nodes), MESSAGE_BYTES // 8):
             at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
-            drawn[at] = router.answer(_native.Ask.AT_QUANTILE, nodes[at], directions, tickets[at])
+            drawn[at] = router.answer(
+                _native.Ask.AT_QUANTILE, nodes[at], directions, random_bits[at]
+            )
         return drawn
 
     def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:
-        """Each node's sum of its neighbours' values, by weight and by each direction's scale."""
+        """Multiply the adjacency matrix by `values`, with each direction's weights scaled."""
         upload, step = secrets.token_hex(8), max(1, MESSAGE_BYTES // values[0].nbytes)
         sums = np.empty_like(values)
 
         def sum_on(server_id: int) -> None:
-            call = self.servers[server_id].call
+            server = self.servers[server_id]
             put = partial(pb.PutColumnsRequest, graph=self.fingerprint, upload=upload)
             for span in chunks(0, len(values), step):
                 piece = pack(values[span.start : span.stop])
-                call("PutColumns", put(columns=values.shape[1], first_row=span.start, values=piece))
+                server.put_columns(put(columns=values.shape[1], first_row=span.start, values=piece))
             request = pb.SumsRequest(graph=self.fingerprint, upload=upload, scales=scales)
             for of_type in self.summary.types:
                 owned = self.ownership.rows(of_type, server_id)
                 for span in chunks(owned.start, owned.stop, step):
                     request.begin, request.end = span.start, span.stop
                     sums[span.start : span.stop] = unpack(
-                        call("Sums", request).sums, np.float32
+                        server.sums(request).sums, np.float32
                     ).reshape(len(span), -1)
-            call("PutColumns", put())
+            server.put_columns(put())
 
         self._calls.each(sum_on, range(len(self.servers)))
         return sums
 
     def lists(self, direction: Relation, sources: int | None = None) -> Csr:
-        """A direction's edges, with both ends numbered within their types.
+        """Return a direction's adjacency lists, with both ends numbered within their types.
 
         `sources` limits them to the first so many sources, which are a random sample.
         """
@@ -254,7 +229,10 @@ class GraphClient:
         )
 
     def lists_of(self, direction: Relation, sources: NDArray[np.integer]) -> Csr:
-        """Those sources' lists, and an empty one for NO_ROW. It reads all that lie between them."""
+        """Return those sources' adjacency lists, with an empty one for NO_ROW.
+
+        It reads every list between the lowest source and the highest.
+        """
         wanted, places = np.unique(sources, return_inverse=True)
         real = wanted[wanted != _native.NO_ROW].astype(np.int64)
         within = range(real[0], real[-1] + 1) if len(real) else range(0)
@@ -268,7 +246,7 @@ class GraphClient:
     def list_pieces(
         self, direction: Relation, sources: range | None = None
     ) -> Iterator[tuple[int, Csr]]:
-        """A message at a time, each with its first source."""
+        """Yield adjacency lists a message at a time, each piece with its first source."""
         number, of_type = (
             self.summary.direction_number(direction),
             self.summary.type(direction.source),
@@ -281,7 +259,7 @@ class GraphClient:
                 graph=self.fingerprint, direction=number, begin=begin, end=end
             )
             while request.begin < request.end:
-                reply = server.call("Lists", request)
+                reply = server.lists(request)
                 weights = unpack(reply.weights, np.float32) if reply.weights else None
                 piece = Csr.of_sizes(
                     unpack(reply.degrees, np.uint32), unpack(reply.neighbours, np.uint32), weights
@@ -289,25 +267,27 @@ class GraphClient:
                 yield request.begin - of_type.first, piece
                 request.begin += len(piece)
 
+    strengths, loose_ids = weighted_degrees, isolated_ids
+
     def ids_of(self, node_type: NodeType) -> Ids:
         return self.all_ids(self.summary.type(node_type).rows)
 
 
-def check_graph_server(member: Member, found: pb.Description, config: Config) -> None:
-    if cause := differences(shared_settings(config), dict(found.settings), "there"):
-        raise UserError(member, cause, _RESTART)
+def check_graph_server(member: Any, found: pb.Description, config: Config) -> None:
+    from shardwalk.graph import connect
+
+    connect.check_graph_server(member, found, config)
 
 
-def _wait_until_ready(server: Endpoint) -> pb.Description:
-    """A server that answers is making progress, so this has no time limit."""
+def wait_until_ready(server: GraphApi) -> pb.Description:
+    """Wait for a load, with no time limit, because a server that answers is making progress."""
     next_notice = time.monotonic() + 1
     while True:
-        description: pb.Description = server.call("Describe", pb.DescribeRequest())
+        description = server.describe(pb.DescribeRequest())
         if description.ready:
             return description
-        if description.failure:
-            failure = msgspec.json.decode(description.failure, type=Failure)
-            raise msgspec.structs.replace(failure, place=f"{server}: {failure.place}").error()
+        if description.HasField("failure"):
+            raise error_from(description.failure, server)
         if time.monotonic() > next_notice:
             log.info("Waiting for %s (%s)", server, description.activity)
             next_notice = time.monotonic() + 15

@@ -1,4 +1,4 @@
-"""Joins the native router to the servers' endpoints."""
+"""Sends the native router's neighbour queries to the servers that own the nodes."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -11,46 +11,47 @@ from shardwalk import _native
 from shardwalk.arrays import RowArray, pack
 from shardwalk.graph.ownership import Ownership
 from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.rpc.calls import Endpoint
 from shardwalk.rpc.codecs import decode_numbers, encode_numbers
+from shardwalk.rpc.services import GraphApi
 
-Parcel = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
+ShardRequest = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
+"""The nodes, directions and arguments of the queries for one shard."""
 
 
 def make_router(
     fingerprint: str,
     ownership: Ownership,
-    owners: Sequence[Endpoint | _native.Shard],
+    owners: Sequence[GraphApi | _native.Shard],
     calls: Executor,
     packed: bool,
 ) -> _native.Router:
-    """A server gives its own shard in place of its endpoint."""
+    """`owners` has a stub for each server, except that a server passes its own shard."""
 
-    def put(server: Endpoint, ask: _native.Ask, parcel: Parcel) -> RowArray:
-        nodes, directions, arguments = parcel
-        request = pb.AskRequest(
+    def send(server: GraphApi, kind: _native.Ask, batch: ShardRequest) -> RowArray:
+        nodes, directions, arguments = batch
+        request = pb.QueryRequest(
             graph=fingerprint,
-            kind=ask.name,
+            kind=kind.name,
             packed=packed,
             nodes=encode_numbers(nodes, packed),
             directions=encode_numbers(directions, packed),
             arguments=pack(arguments),
         )
-        return decode_numbers(server.call("Ask", request).answers, packed)
+        return decode_numbers(server.query(request).answers, packed)
 
-    def exchange(ask: _native.Ask, parcels: Sequence[Parcel]) -> list[RowArray]:
-        answers = [np.empty(0, np.uint32)] * len(parcels)
-        asked = [(i, owners[i], parcel) for i, parcel in enumerate(parcels) if len(parcel[0])]
-        coming = {
-            i: calls.submit(put, owner, ask, parcel)
-            for i, owner, parcel in asked
+    def exchange(kind: _native.Ask, batches: Sequence[ShardRequest]) -> list[RowArray]:
+        answers = [np.empty(0, np.uint32)] * len(batches)
+        asked = [(i, owners[i], batch) for i, batch in enumerate(batches) if len(batch[0])]
+        pending = {
+            i: calls.submit(send, owner, kind, batch)
+            for i, owner, batch in asked
             if not isinstance(owner, _native.Shard)
         }
-        # Its own parcel is answered while the others travel.
-        for i, owner, parcel in asked:
+        # The local batch is answered while the remote calls are in flight.
+        for i, owner, batch in asked:
             if isinstance(owner, _native.Shard):
-                answers[i] = owner.answer(ask, *parcel)
-        for i, future in coming.items():
+                answers[i] = owner.answer(kind, *batch)
+        for i, future in pending.items():
             answers[i] = future.result()
         return answers
 

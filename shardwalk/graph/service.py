@@ -1,7 +1,6 @@
-"""The Graph service. proto/graph.proto states each call's contract."""
+"""Serves one shard of the graph. proto/graph.proto states each call's contract."""
 
 import threading
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +13,7 @@ from shardwalk.config.settings import Config
 from shardwalk.data.sources import reading_settings
 from shardwalk.errors import StaleError
 from shardwalk.events import log
+from shardwalk.graph.admission import Admission
 from shardwalk.graph.feature_store import FeatureStore
 from shardwalk.graph.loader import ShardLoader, graph_settings
 from shardwalk.graph.routing import make_router
@@ -22,37 +22,48 @@ from shardwalk.graph.store import Store
 from shardwalk.graph.walk_cache import WalkCache
 from shardwalk.machine import allowed_cores
 from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.rpc.calls import Busy, Endpoint, Unreachable, require
+from shardwalk.rpc.calls import (
+    BadRequest,
+    Busy,
+    Unreachable,
+    checking_request,
+    failure_message,
+    require,
+    usage_message,
+)
 from shardwalk.rpc.codecs import decode_numbers, encode_numbers
-from shardwalk.rpc.host import Host
+from shardwalk.rpc.common_pb2 import Empty
+from shardwalk.rpc.host import IN_PROCESS, Host
+from shardwalk.rpc.services import GraphApi
 from shardwalk.units import size_text
 
 MAX_WALK_NODES = 1 << 24
-# Walks wait on other servers' Ask calls, so they must leave handler threads free for those.
+# Walks wait on other servers' Query calls, so they must leave handler threads free for those.
 _MAX_WALK_CALLS = 512
-# Few enough for their trails to stay in cache.
+# Walks advance in groups of this many nodes, which is few enough to stay in the CPU's cache.
 _LOCAL_GROUP_NODES = 1 << 15
-ADMISSION_SECONDS = 3.0
 
 
 def shared_settings(config: Config) -> dict[str, str]:
-    """What a caller's config must have in common with the server's."""
+    """List the settings that a caller's config must have in common with the server's."""
     return graph_settings(config) | reading_settings(config)
 
 
-class GraphService:
+class GraphService(GraphApi):
+    """Answers calls from the shard that its loader holds at the moment."""
+
     def __init__(
         self,
-        holder: ShardLoader,
-        host: Host,
+        loader: ShardLoader,
+        host: Host = IN_PROCESS,
         cluster_lines: Sequence[str] = (),
-        peers: Sequence[Endpoint] = (),
+        peers: Sequence[GraphApi] = (),
     ) -> None:
-        """`peers` has an endpoint for each graph server, this one included."""
-        self._holder, self._host, self._cluster_lines = holder, host, cluster_lines
-        self._server_id = holder.placement.server_id
+        """`peers` has a stub for each graph server, this one included."""
+        self._loader, self._host, self._cluster_lines = loader, host, cluster_lines
+        self._server_id = loader.placement.server_id
         self._peers = peers
-        threads = holder.config.threads or allowed_cores()
+        threads = loader.config.threads or allowed_cores()
         # With peers, a walking thread spends about half of its time waiting for them.
         walkers = 2 * threads if len(peers) > 1 else threads
         self._walking = threading.Semaphore(walkers)
@@ -62,18 +73,18 @@ class GraphService:
         self._uploads = SpmmBuffers(threads)
         self._lock = threading.Lock()
         self._walk_steps = 0
-        self._admitted, self._admitted_until = pb.AdmitRequest(), 0.0
+        self._admission = Admission()
 
     def announce(self) -> None:
-        """Tells health checks and the log whether the shard is loaded."""
-        store = self._holder.store
+        """Tell health checks and the log whether the shard is loaded."""
+        store = self._loader.store
         self._host.set_ready(store is not None)
         if store is not None:
             held = f"{store.stored_edges:,} stored edges in {size_text(store.adjacency_bytes)}"
             log.info("Graph server %d is ready with %s (%s)", self._server_id, held, store.summary)
 
-    def figures(self) -> dict[str, float]:
-        store = self._holder.store
+    def metrics(self) -> dict[str, float]:
+        store = self._loader.store
         return self._host.usage().figures | {
             "ready": store is not None,
             "stored_edges": store.stored_edges if store else 0,
@@ -83,17 +94,17 @@ class GraphService:
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         if request.refresh:
-            self._holder.refresh(self.announce)
-        store, failure = self._holder.store, self._holder.failure
+            self._loader.refresh(self.announce)
+        store, failure = self._loader.store, self._loader.failure
         description = pb.Description(
             server_id=self._server_id,
             cluster=self._cluster_lines,
-            settings=shared_settings(self._holder.config),
-            has_lone_worker=time.monotonic() < self._admitted_until,
-            inputs=self._holder.inputs,
+            settings=shared_settings(self._loader.config),
+            has_lone_worker=self._admission.is_held,
+            inputs=self._loader.inputs,
             ready=store is not None,
             walk_steps=self._walk_steps,
-            usage=msgspec.json.encode(self._host.usage()),
+            usage=usage_message(self._host.usage()),
         )
         if store is not None:
             description.summary = msgspec.json.encode(store.summary)
@@ -102,9 +113,9 @@ class GraphService:
             description.stored_edges = store.stored_edges
             description.adjacency_bytes = store.adjacency_bytes
         elif failure is not None:
-            description.failure = msgspec.json.encode(failure.failure())
+            description.failure.CopyFrom(failure_message(failure))
         else:
-            description.activity = str(self._holder.progress.stage)
+            description.activity = str(self._loader.progress.stage)
         return description
 
     def nodes(self, request: pb.NodesRequest) -> pb.NodesReply:
@@ -112,7 +123,11 @@ class GraphService:
         ids = store.ids
         if request.WhichOneof("others"):
             held = _features_in(store)
-            ids = held.slot_values if request.slot_values else held.of(request.loose_type).loose_ids
+            ids = (
+                held.slot_values
+                if request.slot_values
+                else held.of(request.isolated_type).loose_ids
+            )
         require(request.begin < request.end <= len(ids), "no such rows")
         fits = np.searchsorted(ids.offsets, ids.offsets[request.begin] + np.uint64(MESSAGE_BYTES))
         wanted = ids.slice(request.begin, min(request.end, int(fits)))
@@ -120,18 +135,20 @@ class GraphService:
 
     def features(self, request: pb.FeaturesRequest) -> pb.FeaturesReply:
         held = _features_in(self._store(request.graph)).of(request.node_type)
-        slots, dense = held.take(unpack(request.nodes, np.uint32))
+        slots, dense = held.take(decode_numbers(request.nodes, packed=False))
         return pb.FeaturesReply(
             counts=pack(slots.sizes.astype(np.uint32)),
             values=pack(slots.indices),
             dense=pack(dense),
         )
 
-    def strengths(self, request: pb.StrengthsRequest) -> pb.StrengthsReply:
-        values = self._store(request.graph).strengths_of(request.direction, request.incoming)
+    def weighted_degrees(self, request: pb.WeightedDegreesRequest) -> pb.WeightedDegreesReply:
+        store = self._store(request.graph)
+        require(request.direction < len(store.summary.directions), "no such direction")
+        values = store.strengths_of(request.direction, request.incoming)
         require(request.begin <= request.end <= len(values), "no such rows")
         require(request.end - request.begin <= MESSAGE_BYTES, "too many rows for one call")
-        return pb.StrengthsReply(strengths=pack(values[request.begin : request.end]))
+        return pb.WeightedDegreesReply(degrees=pack(values[request.begin : request.end]))
 
     def walks(self, request: pb.WalksRequest) -> pb.WalksReply:
         store = self._store(request.graph)
@@ -139,6 +156,7 @@ class GraphService:
             request.count * request.plan.length <= MAX_WALK_NODES, "too many walks for one call"
         )
         for path in request.plan.metapaths:
+            require(max(path.steps, default=0) < len(store.summary.directions), "no such direction")
             require(path.first_start + path.starts <= len(store.ids), "no such start nodes")
         if not self._walk_calls.acquire(blocking=False):
             raise Busy("it has too many walks under way")
@@ -150,7 +168,8 @@ class GraphService:
         finally:
             self._walk_calls.release()
 
-    def ask(self, request: pb.AskRequest) -> pb.AskReply:
+    @checking_request()
+    def query(self, request: pb.QueryRequest) -> pb.QueryReply:
         shard = self._store(request.graph).shard
         nodes, arguments = (
             decode_numbers(request.nodes, request.packed),
@@ -162,8 +181,9 @@ class GraphService:
             else unpack(request.directions, np.uint16)
         )
         answers = shard.answer(_native.Ask(request.kind), nodes, directions, arguments)
-        return pb.AskReply(answers=encode_numbers(answers, request.packed))
+        return pb.QueryReply(answers=encode_numbers(answers, request.packed))
 
+    @checking_request()
     def lists(self, request: pb.ListsRequest) -> pb.ListsReply:
         end = min(request.end, request.begin + MESSAGE_BYTES // 4)
         degrees, neighbours, weights = self._store(request.graph).shard.lists(
@@ -173,28 +193,22 @@ class GraphService:
             degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights)
         )
 
-    def put_columns(self, request: pb.PutColumnsRequest) -> pb.PutColumnsReply:
+    def put_columns(self, request: pb.PutColumnsRequest) -> Empty:
         self._uploads.put(self._store(request.graph), request)
-        return pb.PutColumnsReply()
+        return Empty()
 
     def sums(self, request: pb.SumsRequest) -> pb.SumsReply:
         return pb.SumsReply(sums=pack(self._uploads.sums(self._store(request.graph), request)))
 
     def admit(self, request: pb.AdmitRequest) -> pb.AdmitReply:
-        with self._lock:
-            now = time.monotonic()
-            if request.worker != self._admitted.worker and now < self._admitted_until:
-                return pb.AdmitReply(admitted=False, holder_host=self._admitted.host)
-            self._admitted = request
-            self._admitted_until = 0.0 if request.leaving else now + ADMISSION_SECONDS
-            return pb.AdmitReply(admitted=True)
+        return self._admission.admit(request)
 
-    def stop(self, _: pb.StopRequest) -> pb.StopReply:
+    def stop(self, _: Empty) -> Empty:
         self._host.stop()
-        return pb.StopReply()
+        return Empty()
 
     def _store(self, fingerprint: str) -> Store:
-        store = self._holder.store
+        store = self._loader.store
         if store is None or store.fingerprint != fingerprint:
             raise StaleError("it is loading, or holds another graph now")
         return store
@@ -205,17 +219,18 @@ class GraphService:
             _native.Metapath(path.first_start, path.starts, list(path.steps), path.repeats)
             for path in asked.metapaths
         ]
-        plan = _native.WalkPlan(paths, asked.length, asked.seed, asked.p, asked.q)
+        with checking_request():
+            plan = _native.WalkPlan(paths, asked.length, asked.seed, asked.p, asked.q)
         graph: _native.Graph = store.shard
         group = _LOCAL_GROUP_NODES // max(1, asked.length)
         if len(self._peers) > 1:
-            owners: list[Endpoint | _native.Shard] = [*self._peers]
+            owners: list[GraphApi | _native.Shard] = [*self._peers]
             owners[self._server_id] = store.shard
             graph = make_router(
                 store.fingerprint, store.ownership, owners, self._peer_calls, request.packed
             )
             group = request.count
-        with self._walking:
+        with self._walking, checking_request():
             nodes, lengths = _native.walk(graph, plan, request.first, request.count, max(group, 64))
         with self._lock:
             self._walk_steps += len(nodes) - len(lengths)
@@ -224,5 +239,5 @@ class GraphService:
 
 def _features_in(store: Store) -> FeatureStore:
     if store.features is None:
-        raise ValueError("the graph has no features")
+        raise BadRequest("the graph has no features")
     return store.features

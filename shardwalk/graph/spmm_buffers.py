@@ -1,4 +1,4 @@
-"""Columns that callers have uploaded, and the sums over neighbours that they ask for."""
+"""A graph server's side of a distributed sparse matrix product."""
 
 import threading
 
@@ -10,7 +10,7 @@ from shardwalk.graph.store import Store
 from shardwalk.machine import instruction_set
 from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.rpc.calls import require
+from shardwalk.rpc.calls import checking_request, require
 
 UPLOAD_BYTES = 64 << 20
 _MAX_UPLOADS = 2
@@ -18,11 +18,13 @@ _ROWS_PER_TASK = 512
 
 
 def most_columns(nodes: int) -> int:
-    """A large graph still gets eight, because each upload costs a pass over all its edges."""
+    """Size an upload. It has eight columns at least, because it costs a pass over the edges."""
     return max(8, UPLOAD_BYTES // (4 * nodes) // 8 * 8)
 
 
 class SpmmBuffers:
+    """Holds the dense columns that callers upload, and multiplies this shard by them."""
+
     def __init__(self, threads: int) -> None:
         self._held: dict[tuple[str, str], Floats] = {}
         self._lock = threading.Lock()
@@ -35,13 +37,16 @@ class SpmmBuffers:
                 self._held.pop(key, None)
                 return
             require(request.columns <= most_columns(nodes), "too many columns for one upload")
-            values = unpack(request.values, np.float32).reshape(-1, request.columns)
+            with checking_request():
+                values = unpack(request.values, np.float32).reshape(-1, request.columns)
             require(request.first_row + len(values) <= nodes, "no such rows")
             if key not in self._held and request.first_row == 0:
                 if len(self._held) == _MAX_UPLOADS:
                     del self._held[next(iter(self._held))]
                 self._held[key] = np.zeros((nodes, request.columns), np.float32)
-        self._columns(key)[request.first_row : request.first_row + len(values)] = values
+        held = self._columns(key)
+        require(held.shape[1] == request.columns, "the upload has another width")
+        held[request.first_row : request.first_row + len(values)] = values
 
     def sums(self, store: Store, request: pb.SumsRequest) -> Floats:
         values, kernels = self._columns((request.graph, request.upload)), instruction_set()
@@ -55,10 +60,11 @@ class SpmmBuffers:
             for direction, scale in enumerate(request.scales):
                 store.shard.add_neighbour_sums(direction, first, scale, values, part, kernels)
 
-        self._pool.each(add, chunks(0, rows, _ROWS_PER_TASK))
+        with checking_request():
+            self._pool.each(add, chunks(0, rows, _ROWS_PER_TASK))
         return sums
 
     def _columns(self, key: tuple[str, str]) -> Floats:
         if (values := self._held.get(key)) is None:
-            raise StaleError("newer uploads have pushed this one out")
+            raise StaleError("newer uploads have evicted this one")
         return values

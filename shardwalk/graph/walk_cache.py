@@ -1,4 +1,4 @@
-"""Lets walks that every worker reads be made once."""
+"""Caches the walks that several workers read, so that each batch is made once."""
 
 import threading
 from collections.abc import Callable
@@ -12,15 +12,18 @@ from shardwalk.sizing.limits import WALK_CACHE_BYTES
 
 @dataclass
 class _Entry:
+    """One batch of walks, which may still be in the making."""
+
     readers_left: int
     size: int
     walks: Future[RawWalks] = field(default_factory=Future)
 
 
 class WalkCache:
-    """A miss costs time only, because the same request always gives the same walks.
+    """Holds batches until all their readers have had them, or until there is no room.
 
-    They are kept unpacked, for each worker chooses its own packing.
+    A miss costs only time, because the same request always gives the same walks. They are kept
+    unpacked, because each worker chooses its own packing.
     """
 
     def __init__(self) -> None:

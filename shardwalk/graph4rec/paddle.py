@@ -1,4 +1,4 @@
-"""A cluster as Paddle's environment describes it.
+"""Reads a cluster, and this process's rank, from the variables that Paddle's launchers set.
 
 Each node has a graph server on its first port. Parameter servers are Paddle's own, or else one on
 each node's second port.
@@ -6,7 +6,7 @@ each node's second port.
 
 import os
 
-from shardwalk.cluster.ip_list import Role
+from shardwalk.environment import whole_number
 from shardwalk.errors import UserError, excerpt
 
 PLACE = "Paddle's environment"
@@ -17,24 +17,18 @@ def is_present() -> bool:
     return any(os.environ.get(name) for name in ("PADDLE_TRAINERS", "PADDLE_TRAINER_ID", _SERVERS))
 
 
-def whole_number(name: str, default: str | None = None) -> int:
-    text = os.environ.get(name, "").strip() or default
-    if text is None:
-        raise UserError(name, "this variable is not set", "Set it, or pass the id as a flag.")
-    if not (text.isascii() and text.isdecimal() and len(text) < 7):
-        cause = f"{excerpt(text)} is not a whole number"
-        raise UserError(name, cause, "Correct or unset the variable.")
-    return int(text)
+def lists_servers() -> bool:
+    return _SERVERS in os.environ
 
 
-def place_of(role: Role) -> tuple[int, int]:
-    """This process's id within its role, and how many workers there are."""
+def rank(is_worker: bool, is_param_server: bool) -> tuple[int, int]:
+    """Return this process's id within its role, and how many workers there are."""
     stated = os.environ.get("TRAINING_ROLE", "TRAINER")
-    if stated not in ("TRAINER", "PSERVER") or (stated == "PSERVER" and role is Role.WORKER):
-        cause = f"a {role.value} cannot take the role {excerpt(stated)}"
+    if stated not in ("TRAINER", "PSERVER") or (stated == "PSERVER" and is_worker):
+        cause = f"a {'worker' if is_worker else 'server'} cannot take the role {excerpt(stated)}"
         remedy = "Run `python -m trainer` as TRAINER, and `python -m param_server` as PSERVER."
         raise UserError("TRAINING_ROLE", cause, remedy)
-    if role is Role.PARAMETERS and (servers := _listed(_SERVERS)):
+    if is_param_server and (servers := _listed(_SERVERS)):
         own = f"{os.environ.get('POD_IP')}:{os.environ.get('PADDLE_PORT')}"
         return _position(own, servers, "POD_IP and PADDLE_PORT"), 1
     endpoint, nodes = os.environ.get("PADDLE_CURRENT_ENDPOINT"), _nodes()
@@ -43,7 +37,7 @@ def place_of(role: Role) -> tuple[int, int]:
         return whole_number("PADDLE_TRAINER_ID"), len(nodes) or whole_number(
             "PADDLE_TRAINERS_NUM", "1"
         )
-    if role is Role.WORKER:
+    if is_worker:
         ranks = len(_listed("PADDLE_TRAINER_ENDPOINTS")) or 1
         return whole_number("PADDLE_TRAINER_ID"), whole_number("PADDLE_TRAINERS_NUM", str(ranks))
     every = [one for node in nodes for one in node]
@@ -71,7 +65,7 @@ def _position(wanted: str, addresses: list[str], place: str) -> int:
 
 
 def _nodes() -> list[list[str]]:
-    """Each node's endpoints. They go by position, because two nodes may share a host."""
+    """Group the endpoints into nodes by position, because two nodes may share a host."""
     hosts, endpoints = _listed("PADDLE_TRAINERS"), _listed("DISTRIBUTED_TRAINER_ENDPOINTS")
     if endpoints:
         each = whole_number(
@@ -85,7 +79,7 @@ def _nodes() -> list[list[str]]:
     if not (hosts and os.environ.get("PADDLE_PORT")):
         return [[one] for one in _listed("PADDLE_TRAINER_ENDPOINTS")]
     first, each = whole_number("PADDLE_PORT"), max(1, whole_number("TRAINER_PORTS_NUM", "1"))
-    # A host that comes again goes on counting, since its first ports are taken.
+    # A host that is listed twice takes the next ports, because its first ones are in use.
     starts = [first + each * hosts[:at].count(host) for at, host in enumerate(hosts)]
     return [
         [f"{host}:{port}" for port in range(start, start + each)]

@@ -21,7 +21,7 @@ from pathlib import Path
 import msgspec
 
 from shardwalk import events
-from shardwalk.cluster.ip_list import Address
+from shardwalk.cluster.address import Address
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.launch.supervisor import LocalProcess
 from shardwalk.rpc.calls import PROTOCOL_VERSION
@@ -79,11 +79,9 @@ def _follow_launcher(stop: Callable[[], None]) -> None:
 
 
 def _hold(ports: list[str]) -> int:
-    from shardwalk.rpc.server import try_binding
-
     with contextlib.ExitStack() as stack:
         for address in (Address.parse(text, "ip_list.txt") for text in ports):
-            try_binding(address, "ip_list.txt")
+            address.check_bindable("ip_list.txt")
             family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
             stack.enter_context(socket.create_server((address.host, address.port), family=family))
         events.Event(logging.INFO, READY).emit()

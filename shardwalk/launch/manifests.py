@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Role
+from shardwalk.cluster.ip_list import Role
 from shardwalk.config.settings import PATH_KEYS
 from shardwalk.coordinator.service import LAST_SAVE_SECONDS
 from shardwalk.errors import GateFailed, UserError
@@ -20,7 +20,7 @@ from shardwalk.rpc.security import TOKEN_VARIABLE
 Object = dict[str, Any]
 JOB_LABEL = "app.kubernetes.io/instance"
 _PART_LABEL = "app.kubernetes.io/component"
-_SERVERS = {Role.GRAPH: ("graph", GRAPH_PORT), Role.PARAMETERS: ("ps", PARAMETER_PORT)}
+_SERVERS = {Role.GRAPH: ("graph", Role.GRAPH.port), Role.PARAMETERS: ("ps", Role.PARAMETERS.port)}
 _FILES, _VOLUME = "/etc/shardwalk", "/data"
 # As in deploy/Dockerfile.
 _USER = 10001

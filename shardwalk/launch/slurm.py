@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Role
+from shardwalk.cluster.ip_list import Role
 from shardwalk.command import Flags, log_path
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
@@ -64,8 +64,8 @@ list() {{ # COUNT FIRST_PORT ROLE
   done
 }}
 {{
-  list {counts[Role.GRAPH]} {GRAPH_PORT} graph
-  list {counts[Role.PARAMETERS]} {PARAMETER_PORT} ps
+  list {counts[Role.GRAPH]} {Role.GRAPH.port} graph
+  list {counts[Role.PARAMETERS]} {Role.PARAMETERS.port} ps
   printf '%s worker\\n' "${{hosts[@]}}"
 }} >"$files/ip_list.txt"
 

@@ -1,6 +1,8 @@
-"""The Parameters service. proto/params.proto states each call's contract."""
+"""Serves one range of the tables' rows. proto/params.proto states each call's contract."""
 
+import math
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,19 +21,25 @@ from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.parallel import Pool
 from shardwalk.params.tables import Tables
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import require
-from shardwalk.rpc.host import Host
+from shardwalk.rpc.calls import Busy, checking_request, require, usage_message
+from shardwalk.rpc.common_pb2 import Empty
+from shardwalk.rpc.host import IN_PROCESS, Host
+from shardwalk.rpc.services import ParametersApi
 from shardwalk.units import size_text
 
-# The rest is for ids, messages, parts being written and the interpreter.
+# The rest of the memory is for ids, messages, parts being written and the interpreter.
 _TABLE_SHARE = 0.85
+# Except while it saves, a job's coordinator calls Describe far more often than this.
+_COORDINATOR_SILENCE_SECONDS = 5.0
 
 
-class ParameterService:
+class ParameterService(ParametersApi):
+    """Holds one generation's tables at a time, and reads and writes this server's part files."""
+
     def __init__(
         self,
         config: Config,
-        host: Host,
+        host: Host = IN_PROCESS,
         server_id: int = 0,
         servers: int = 1,
         cluster_lines: Sequence[str] = (),
@@ -40,6 +48,17 @@ class ParameterService:
         self._server_id, self._servers = server_id, servers
         self._pool = Pool(config.threads or allowed_cores())
         self._open: tuple[str, Tables] | None = None
+        self._stopping, self._coordinator_due = False, 0.0
+
+    def stay_for_last_save(self, seconds: float) -> None:
+        """Ask the coordinator for a checkpoint, and wait until it closes the tables or is gone.
+
+        The request goes in the reply to its next Describe. That connection is already open, whereas
+        the coordinator's name may have stopped resolving by now.
+        """
+        self._stopping, deadline = True, time.monotonic() + seconds
+        while self._open and time.monotonic() < min(deadline, self._coordinator_due):
+            time.sleep(0.02)
 
     def tables(self, generation: str) -> Tables:
         held = self._open
@@ -47,62 +66,69 @@ class ParameterService:
             raise StaleError("its tables have been rebuilt")
         return held[1]
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         held = self._open
         return self._host.usage().figures | {"table_bytes": held[1].size if held else 0}
 
     def describe(self, _: pb.DescribeRequest) -> pb.Description:
         held = self._open
+        self._coordinator_due = time.monotonic() + _COORDINATOR_SILENCE_SECONDS
         return pb.Description(
             server_id=self._server_id,
             cluster=self._cluster_lines,
             generation=held[0] if held else "",
             table_bytes=held[1].size if held else 0,
-            usage=msgspec.json.encode(self._host.usage()),
+            usage=usage_message(self._host.usage()),
+            stopping=self._stopping,
         )
 
-    def open(self, request: pb.OpenRequest) -> pb.Empty:
+    def open(self, request: pb.OpenRequest) -> Empty:
         require(bool(request.generation), "a generation is needed")
         held = self._open
         if not request.layout:
             if held and held[0] == request.generation:
                 self._open = None
         elif not held or held[0] != request.generation:
-            layout = msgspec.json.decode(request.layout, type=TableLayout)
+            if self._stopping:
+                raise Busy("it is stopping")
+            with checking_request():
+                layout = msgspec.json.decode(request.layout, type=TableLayout)
             self._check_fit(layout)
             self._open = held = None
             tables = Tables(layout, self._server_id, self._servers, self._pool)
-            self._open = request.generation, tables
-        return pb.Empty()
+            self._open, self._coordinator_due = (request.generation, tables), math.inf
+        return Empty()
 
-    def put_ids(self, request: pb.PutIdsRequest) -> pb.Empty:
-        ids = Ids.unpack(request.id_text, request.id_offsets)
+    def put_ids(self, request: pb.PutIdsRequest) -> Empty:
+        with checking_request():
+            ids = Ids.unpack(request.id_text, request.id_offsets)
         self.tables(request.generation).put_ids(request.first_row, ids)
-        return pb.Empty()
+        return Empty()
 
     def pull(self, request: pb.Slice) -> pb.Rows:
         return pb.Rows(values=self.tables(request.generation).pull(request))
 
-    def overwrite(self, request: pb.OverwriteRequest) -> pb.Empty:
+    def overwrite(self, request: pb.OverwriteRequest) -> Empty:
         self.tables(request.slice.generation).overwrite(request.slice, request.values)
-        return pb.Empty()
+        return Empty()
 
     def gather(self, request: pb.GatherRequest) -> pb.Rows:
         return self.tables(request.generation).gather(request)
 
-    def assign(self, request: pb.AssignRequest) -> pb.Empty:
+    def assign(self, request: pb.AssignRequest) -> Empty:
         self.tables(request.rows.generation).assign(request)
-        return pb.Empty()
+        return Empty()
 
     def push(self, request: pb.PushRequest) -> pb.PushReply:
         return pb.PushReply(applied=self.tables(request.rows.generation).push(request, self._pool))
 
-    def copy(self, request: pb.CopyRequest) -> pb.Empty:
+    def copy(self, request: pb.CopyRequest) -> Empty:
         self.tables(request.generation).copy(request)
-        return pb.Empty()
+        return Empty()
 
     def save(self, request: pb.SaveRequest) -> pb.PartList:
         folder = self._folder(request.task, request.checkpoint)
+        self._coordinator_due = math.inf
         with writing_to(folder, "save_dir"):
             parts = self.tables(request.generation).save(folder)
         if self._cluster_lines:
@@ -111,14 +137,15 @@ class ParameterService:
 
     def verify(self, request: pb.PartList) -> pb.PartList:
         folder = self._folder(request.task, request.checkpoint)
-        parts = msgspec.json.decode(request.parts, type=list[checkpoint.Part])
+        with checking_request():
+            parts = msgspec.json.decode(request.parts, type=list[checkpoint.Part])
         intact = [part for part in parts if checkpoint.is_intact(folder, part)]
         return pb.PartList(parts=msgspec.json.encode(intact))
 
-    def prune(self, request: pb.PruneRequest) -> pb.Empty:
+    def prune(self, request: pb.PruneRequest) -> Empty:
         self.tables(request.generation)
         checkpoint.prune(self._folder(request.task), request.keep)
-        return pb.Empty()
+        return Empty()
 
     def manifests(self, request: pb.ManifestsRequest) -> pb.ManifestsReply:
         found = checkpoint.list_checkpoints(self._folder(request.task))
@@ -136,12 +163,12 @@ class ParameterService:
             file.seek(request.offset)
             return pb.ReadPartReply(data=file.read(MESSAGE_BYTES))
 
-    def stop(self, _: pb.Empty) -> pb.Empty:
+    def stop(self, _: Empty) -> Empty:
         self._host.stop()
-        return pb.Empty()
+        return Empty()
 
     def _folder(self, task: str, name: str | None = None) -> Path:
-        """Always inside this server's own save_dir."""
+        """Check the caller's names, so that the folder is always inside this server's save_dir."""
         require(bool(re.search(FOLDER_NAME, task)), "not a task's name")
         require(name is None or bool(re.search(checkpoint.NAME, name)), "not a checkpoint's name")
         return Path(self._config.save_dir, task, name or "")

@@ -1,4 +1,4 @@
-"""One server's share of a job's tables."""
+"""One parameter server's rows of a job's tables, with their optimiser and their fencing."""
 
 import threading
 from collections import defaultdict
@@ -26,7 +26,7 @@ _ROWS_PER_TASK = 1 << 12
 
 @dataclass(frozen=True)
 class AdamStep:
-    """One step of Adam."""
+    """The settings of one step of Adam. `step` counts from 1, for the bias correction."""
 
     rate: float
     momentum: float
@@ -34,6 +34,11 @@ class AdamStep:
 
 
 class Tables:
+    """A contiguous range of every table's rows.
+
+    Gradients are applied with no lock on the rows, as in Hogwild.
+    """
+
     def __init__(self, layout: TableLayout, server_id: int, servers: int, pool: Pool) -> None:
         self.layout, self.server_id = layout, server_id
         self.rows = even_split(layout.nodes, server_id, servers)
@@ -48,8 +53,8 @@ class Tables:
                 self._randomise(self.values[spec.name], key, spec.init_scale, pool)
         self._id_pieces: dict[int, Ids] = {}
         self._ids: Ids | None = None
-        self._param_servers: dict[tuple[str, int, int], int] = {}
-        self._oldest_holder = self._version = 0
+        self._partition_tokens: dict[tuple[str, int, int], int] = {}
+        self._min_valid_token = self._version = 0
         self._last_pushed: dict[int, int] = {}
         self._lock = threading.Lock()
         self._partition_locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
@@ -69,42 +74,43 @@ class Tables:
 
     def pull(self, wanted: pb.Slice) -> bytes:
         rows = self._rows(wanted)
-        with self._hold(wanted):
+        with self._lock_of(wanted):
             self._fence(wanted)
-            return encode_rows(rows, wanted.form)
+            return encode_rows(rows, wanted.encoding)
 
     def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
         rows = self._rows(wanted)
         require(
-            len(values) == row_bytes(len(rows), rows.shape[1], wanted.form), "the values do not fit"
+            len(values) == row_bytes(len(rows), rows.shape[1], wanted.encoding),
+            "the values do not fit",
         )
-        with self._hold(wanted):
+        with self._lock_of(wanted):
             self._fence(wanted)
-            decode_rows(values, wanted.form, rows)
+            decode_rows(values, wanted.encoding, rows)
 
     def gather(self, wanted: pb.GatherRequest) -> pb.Rows:
-        version, values = self._version, self.values[wanted.table]
+        version, values = self._version, self._table(wanted.table)
         rows = np.take(values, self._places(wanted), axis=0)
-        return pb.Rows(values=encode_rows(rows, wanted.form), version=version)
+        return pb.Rows(values=encode_rows(rows, wanted.encoding), version=version)
 
     def assign(self, request: pb.AssignRequest) -> None:
-        table, places = self.values[request.rows.table], self._places(request.rows)
+        table, places = self._table(request.rows.table), self._places(request.rows)
         values = np.empty((len(places), table.shape[1]), np.float32)
-        decode_rows(request.values, request.rows.form, values)
+        decode_rows(request.values, request.rows.encoding, values)
         with self._lock:
-            self._refuse_below(request.holder, request.holder)
+            self._refuse_below(request.fencing_token, request.fencing_token)
             table[places] = values
 
     def push(self, request: pb.PushRequest, pool: Pool) -> bool:
         name, places = request.rows.table, self._places(request.rows)
         require(all(table in self.values for table in moments_of(name)), "it takes no gradients")
         gradients = np.empty((len(places), self.values[name].shape[1]), np.float32)
-        decode_rows(request.gradients, request.rows.form, gradients)
+        decode_rows(request.gradients, request.rows.encoding, gradients)
         require(bool(np.isfinite(gradients).all()), "the gradients are not finite")
         sound = 0 <= request.momentum < 1 and 0 <= request.rate < np.inf and request.step > 0
         require(sound, "bad optimiser settings")
         if applies := self._admit(request):
-            self.move(
+            self.apply_gradients(
                 name,
                 places,
                 gradients,
@@ -113,26 +119,30 @@ class Tables:
             )
         return applies
 
-    def move(
-        self, table: str, places: RowArray, gradients: Floats, by: AdamStep, pool: Pool
+    def apply_gradients(
+        self, table: str, places: RowArray, gradients: Floats, step: AdamStep, pool: Pool
     ) -> None:
         tables = [self.values[name] for name in (table, *moments_of(table))]
 
-        def move_run(run: range) -> None:
+        def apply(run: range) -> None:
             at = slice(run.start, run.stop)
-            _native.apply_adam(by.rate, by.momentum, by.step, places[at], gradients[at], *tables)
+            _native.apply_adam(
+                step.rate, step.momentum, step.step, places[at], gradients[at], *tables
+            )
 
-        pool.each(move_run, chunks(0, len(places), _ROWS_PER_TASK))
+        pool.each(apply, chunks(0, len(places), _ROWS_PER_TASK))
+
+    move = apply_gradients
 
     def copy(self, request: pb.CopyRequest) -> None:
-        source, target = self.values[request.source], self.values[request.target]
+        source, target = self._table(request.source), self._table(request.target)
         require(source.shape == target.shape, "the tables differ in shape")
         with self._lock:
-            self._refuse_below(request.holder, request.holder)
+            self._refuse_below(request.fencing_token, request.fencing_token)
         target[...] = source
 
     def save(self, folder: Path) -> list[checkpoint.Part]:
-        """Rows may move meanwhile. A part then holds a little more training than is recorded."""
+        """Write the part files. Training goes on, so they may be a little ahead of the manifest."""
         folder.mkdir(parents=True, exist_ok=True)
         parts = list(self._write_parts(folder))
         sync_file(folder)
@@ -140,7 +150,7 @@ class Tables:
         return parts
 
     def _admit(self, request: pb.PushRequest) -> bool:
-        """Records a push as applied, unless it is a repeat or too stale."""
+        """Record a push as applied, unless it is a repeat or too stale."""
         origins = [(one.stream, one.sequence) for one in request.summed or [request]]
         with self._lock:
             self._refuse_below(min(origins)[0], request.min_valid_token)
@@ -181,37 +191,41 @@ class Tables:
 
         pool.each(fill, chunks(0, len(values), _ROWS_PER_TASK))
 
+    def _table(self, name: str) -> Floats:
+        require(name in self.values, "no such table")
+        return self.values[name]
+
     def _rows(self, wanted: pb.Slice) -> Floats:
         require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
         first = wanted.first_row - self.rows.start
-        rows = self.values[wanted.table][first :: wanted.partitions][: wanted.count]
+        rows = self._table(wanted.table)[first :: wanted.partitions][: wanted.count]
         require(len(rows) == wanted.count, "not this server's rows")
         require(rows.nbytes < MAX_MESSAGE_BYTES, "too many rows for one call")
         return rows
 
-    def _hold(self, wanted: pb.Slice) -> threading.Lock:
+    def _lock_of(self, wanted: pb.Slice) -> threading.Lock:
         with self._lock:
             return self._partition_locks[_partition(wanted)]
 
     def _places(self, wanted: pb.GatherRequest) -> RowArray:
         places = decode_numbers(wanted.rows, wanted.packed) - np.uint32(self.rows.start)
         require(not len(places) or places.max() < len(self.rows), "not this server's rows")
-        size = len(places) * self.values[wanted.table].shape[1] * 4
+        size = len(places) * self._table(wanted.table).shape[1] * 4
         require(size < MAX_MESSAGE_BYTES, "too many rows for one call")
         return places
 
     def _fence(self, wanted: pb.Slice) -> None:
         with self._lock:
-            self._refuse_below(wanted.holder, wanted.min_valid_token)
-            if wanted.holder < self._param_servers.get(_partition(wanted), 0):
-                raise StaleError("the partition has a later holder")
-            self._param_servers[_partition(wanted)] = wanted.holder
+            self._refuse_below(wanted.fencing_token, wanted.min_valid_token)
+            if wanted.fencing_token < self._partition_tokens.get(_partition(wanted), 0):
+                raise StaleError("the partition has a later fencing token")
+            self._partition_tokens[_partition(wanted)] = wanted.fencing_token
 
-    def _refuse_below(self, holder: int, min_valid_token: int) -> None:
-        if min_valid_token > self._oldest_holder:
-            self._oldest_holder = min_valid_token
+    def _refuse_below(self, token: int, min_valid_token: int) -> None:
+        if min_valid_token > self._min_valid_token:
+            self._min_valid_token = min_valid_token
             self._last_pushed = {s: n for s, n in self._last_pushed.items() if s >= min_valid_token}
-        if holder < self._oldest_holder:
+        if token < self._min_valid_token:
             raise StaleError("the lease has run out")
 
 

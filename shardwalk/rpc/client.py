@@ -1,24 +1,26 @@
 """The calling end of gRPC: deadlines, retries, and errors in the user's terms."""
 
+import socket
+import ssl
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
-import msgspec
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from shardwalk.cluster.ip_list import Cluster, Member
-from shardwalk.errors import Failure, JobError, StaleError, UserError
+from shardwalk.cluster.ip_list import Cluster, Member, Role
+from shardwalk.errors import JobError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.rpc import calls
+from shardwalk.rpc.common_pb2 import Failure
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
+from shardwalk.rpc.services import AggregatorApi, CoordinatorApi, GraphApi, ParametersApi
 from shardwalk.units import duration_text
 
-KEEPALIVE_MS = 10_000
 _OPTIONS = [
     ("grpc.max_receive_message_length", calls.MAX_MESSAGE_BYTES),
     # A proxy named in the environment would otherwise get even loopback traffic.
@@ -28,7 +30,7 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_time_ms", calls.KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _WORTH_A_RETRY = {
@@ -38,28 +40,46 @@ _WORTH_A_RETRY = {
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _MIN_DEADLINE_SECONDS = 3.0
+# After this long, a wait is logged and its cause is looked into.
+_QUIET_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
 class ClusterConnector:
-    """A cluster, and how to call it."""
+    """A cluster's list and its credentials. It makes a typed stub for any of the servers."""
 
     cluster: Cluster
     security: Security
     retry_seconds: float
-    """Seconds for which a call is tried. With 0 it is tried once."""
+    """How long a call is retried. With 0 it is tried once."""
 
-    def connect(self, member: Member, service: ServiceDescriptor) -> "Remote":
-        return Remote(member, service, self.security, self.retry_seconds)
+    def retrying_for(self, seconds: float) -> "ClusterConnector":
+        return replace(self, retry_seconds=seconds)
+
+    def graph(self, member: Member) -> GraphApi:
+        return GraphApi.over(self.connect(member, GraphApi.descriptor))
+
+    def parameters(self, member: Member) -> ParametersApi:
+        return ParametersApi.over(self.connect(member, ParametersApi.descriptor))
+
+    def aggregator(self, member: Member) -> AggregatorApi:
+        return AggregatorApi.over(self.connect(member, AggregatorApi.descriptor))
+
+    def coordinator(self) -> CoordinatorApi:
+        first = self.cluster.of(Role.PARAMETERS)[0]
+        return CoordinatorApi.over(self.connect(first, CoordinatorApi.descriptor))
+
+    def connect(self, member: Member, service: ServiceDescriptor) -> "GrpcTransport":
+        return GrpcTransport(member, service, self.security, self.retry_seconds)
 
 
-class Remote:
-    """An endpoint in another process. Safe to share between threads."""
+class GrpcTransport:
+    """A channel to one service in another process. Threads may share it."""
 
     def __init__(
         self, member: Member, service: ServiceDescriptor, security: Security, retry_seconds: float
     ) -> None:
-        self.member, self._retry_seconds = member, retry_seconds
+        self.member, self._security, self._retry_seconds = member, security, retry_seconds
         self._closed = threading.Event()
         self._next_notice = 0.0
         self._metadata = (
@@ -89,11 +109,11 @@ class Remote:
                 deadline = max(left, _MIN_DEADLINE_SECONDS)
                 return self._methods[method](data, timeout=deadline, metadata=self._metadata)
             except grpc.RpcError as error:
-                if error.code() not in _WORTH_A_RETRY or _is_tls_failure(error):
+                if error.code() not in _WORTH_A_RETRY:
                     raise self._translate(method, error) from None
                 self._note_waiting(time.monotonic() - started, error)
             except ValueError:
-                # grpcio's word for a channel that another thread has just closed.
+                # grpcio raises this when another thread has just closed the channel.
                 if not self._closed.is_set():
                     raise
             self._closed.wait(pause)
@@ -101,7 +121,7 @@ class Remote:
         raise StaleError(f"the connection to {self.member} is closed")
 
     def close(self) -> None:
-        """Also ends the calls that other threads are making."""
+        """Close the channel, which also ends the calls that other threads are making."""
         self._closed.set()
         self._channel.close()
 
@@ -111,14 +131,18 @@ class Remote:
     def _note_waiting(self, waited: float, error: grpc.RpcError) -> None:
         if self._closed.is_set():
             return
-        if waited >= self._retry_seconds:
+        gives_up = waited >= self._retry_seconds
+        speaks = waited > _QUIET_SECONDS and time.monotonic() > self._next_notice
+        if self._security.tls_dir and (gives_up or speaks):
+            self._check_tls()
+        if gives_up:
             reason = (error.details() or "").rpartition(": ")[2]
             raise calls.Unreachable(
                 self.member,
                 f"no answer in {duration_text(waited)} ({reason})",
                 "Start that server, use --tls_dir if it does, or run `shardwalk check`.",
             ) from None
-        if waited > 1 and time.monotonic() > self._next_notice:
+        if speaks:
             self._next_notice = time.monotonic() + 30
             busy = error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
             log.info("Waiting for %s (%s)", self, error.details() if busy else self.member.place)
@@ -127,9 +151,7 @@ class Remote:
         details = error.details() or ""
         trailers: Any = error.trailing_metadata() or ()
         if encoded := dict(trailers).get(calls.FAILURE_KEY):
-            failure = msgspec.json.decode(encoded, type=Failure)
-            place = f"{self.member}: {failure.place}"
-            return msgspec.structs.replace(failure, place=place).error()
+            return calls.error_from(Failure.FromString(encoded), self.member)
         match error.code():
             case grpc.StatusCode.ABORTED:
                 return StaleError(f"{self.member}: {details}")
@@ -139,12 +161,24 @@ class Remote:
             case grpc.StatusCode.UNIMPLEMENTED:
                 cause = f"what listens there is not a {self.member.role.value}"
                 return UserError(self.member.place, cause, "Check the line's port and role.")
-            case grpc.StatusCode.UNAVAILABLE:
-                remedy = "Use --tls_dir on every process or none, with a certificate for this host."
-                return UserError(self.member, f"the TLS handshake failed: {details}", remedy)
         return JobError(self.member, f"{method} failed: {details}", "See that server's log.")
 
-
-def _is_tls_failure(error: grpc.RpcError) -> bool:
-    signs = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "Verification Check failed")
-    return any(sign in (error.details() or "") for sign in signs)
+    def _check_tls(self) -> None:
+        """Try a handshake of our own, because gRPC reports a failed one only as UNAVAILABLE."""
+        address, context = self.member.address, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.set_alpn_protocols(["h2"])
+        try:
+            context.load_verify_locations(cadata=self._security.tls_file("ca.pem").decode())
+            with socket.create_connection((address.host, address.port), timeout=1) as plain:
+                context.wrap_socket(plain, server_hostname=address.host).close()
+        except (ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLZeroReturnError):
+            # The connection was cut, which may pass.
+            return
+        except ssl.SSLError as error:
+            reason = getattr(error, "verify_message", error.reason) or "ca.pem is not valid"
+            cause = f"the TLS handshake failed: {reason.rstrip('.')}"
+            remedy = "Use --tls_dir on every process or none, with a certificate for this host."
+            raise UserError(self.member, cause, remedy) from None
+        except (OSError, UnicodeError):
+            return

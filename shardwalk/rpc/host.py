@@ -4,7 +4,7 @@ from shardwalk import machine
 
 
 class Host:
-    """A process that makes direct calls only. rpc_server.Server is the one that listens."""
+    """A process that listens on no port. `rpc.server.Server` is the subclass that does."""
 
     def set_ready(self, ready: bool) -> None:
         pass
@@ -14,3 +14,6 @@ class Host:
 
     def usage(self) -> machine.Usage:
         return machine.usage()
+
+
+IN_PROCESS = Host()

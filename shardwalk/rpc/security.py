@@ -1,4 +1,4 @@
-"""The shared token, and optional TLS."""
+"""Loads the credentials that guard a cluster: the shared token, and optional TLS files."""
 
 import os
 from dataclasses import dataclass, field
@@ -12,10 +12,12 @@ TOKEN_VARIABLE = "SHARDWALK_TOKEN"
 
 @dataclass(frozen=True)
 class Security:
+    """A process's credentials."""
+
     token: str = field(default="", repr=False)
     insecure: bool = False
     tls_dir: Path | None = None
-    """Holds ca.pem, and on a server cert.pem and key.pem."""
+    """A folder with ca.pem, and on a server cert.pem and key.pem."""
 
     @staticmethod
     def load(token_file: Path | None, insecure: bool, tls_dir: Path | None) -> "Security":

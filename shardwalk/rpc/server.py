@@ -1,69 +1,70 @@
 """The serving end of gRPC: binding, health, the token check, and errors on the wire."""
 
 import contextlib
-import errno
 import hmac
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
-import msgspec
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from shardwalk import machine
-from shardwalk.cluster.ip_list import Address, Member
-from shardwalk.command import Terminated
+from shardwalk.cluster.address import Address
 from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.rpc import calls
-from shardwalk.rpc.client import KEEPALIVE_MS
 from shardwalk.rpc.host import Host
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
+from shardwalk.rpc.services import Service
+from shardwalk.signals import Terminated
 
 # Threads start only as they are needed. Calls that wait on others must never fill the pool.
-HANDLER_THREADS = 1024
+_HANDLER_THREADS = 1024
 _OPTIONS = [
     ("grpc.max_receive_message_length", calls.MAX_MESSAGE_BYTES),
     # Otherwise a second server binds a port that is in use, and gets half of the calls.
     ("grpc.so_reuseport", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.http2.min_ping_interval_without_data_ms", calls.KEEPALIVE_MS // 2),
     ("grpc.http2.max_ping_strikes", 0),
 ]
 
 
 class Server(Host, grpc.GenericRpcHandler):
-    def __init__(self, member: Member, bind: Address | None, security: Security) -> None:
+    """A gRPC server for a process's services. `place` is where the user wrote its address."""
+
+    def __init__(self, address: Address, place: str, security: Security) -> None:
+        self.address = address
         self._token = security.token.encode()
         self._handlers: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._sent_bytes = self._received_bytes = 0
-        self._server = grpc.server(ThreadPoolExecutor(HANDLER_THREADS), [self], options=_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), [self], options=_OPTIONS)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self.set_ready(False)
-        self._bind(bind or member.address, "--bind" if bind else member.place, security)
+        self._bind(address, place, security)
 
-    def add(self, descriptor: ServiceDescriptor, service: object) -> None:
-        for method in descriptor.methods:
-            serve = self._serving(method, getattr(service, calls.handler_name(method.name)))
-            path = f"/{descriptor.full_name}/{method.name}"
+    def add(self, service: Service) -> None:
+        for method in service.descriptor.methods:
+            serve = self._serving(method, service.handler(method.name))
+            path = f"/{service.descriptor.full_name}/{method.name}"
             self._handlers[path] = grpc.unary_unary_rpc_method_handler(serve)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Serves until the block ends. Being told to stop is a server's normal end."""
+    def running(self, on_stop: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Serve until the block ends. After a signal, `on_stop` runs before the port closes."""
         self._server.start()
         try:
             yield
         except (Terminated, KeyboardInterrupt):
             log.info("Stopping.")
+            on_stop()
         finally:
             self._server.stop(grace=0.3).wait()
 
@@ -79,7 +80,7 @@ class Server(Host, grpc.GenericRpcHandler):
         return machine.usage(self._sent_bytes, self._received_bytes)
 
     def service(self, call: grpc.HandlerCallDetails) -> Any:
-        """Decides from a call's headers alone, so that a stranger's message is never read."""
+        """Accept or refuse a call by its headers, so that a stranger's message is never read."""
         if (handler := self._handlers.get(call.method)) is None:
             return None
         headers: dict[str, Any] = dict(call.invocation_metadata)
@@ -108,12 +109,15 @@ class Server(Host, grpc.GenericRpcHandler):
                 context.abort(grpc.StatusCode.ABORTED, str(error))
             except calls.Busy as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-            except (ValueError, TypeError, LookupError, DecodeError, msgspec.DecodeError) as error:
+            except (calls.BadRequest, DecodeError) as error:
                 log.warning("refused a malformed %s call: %.200r", method.name, error)
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, repr(error)[:200])
             except MemoryError:
                 remedy = "Run `shardwalk estimate` to size the cluster."
                 _abort_with(context, JobError(method.name, "the server is out of memory", remedy))
+            except Exception as error:
+                log.exception("%s failed. This is a fault in Shardwalk.", method.name)
+                context.abort(grpc.StatusCode.INTERNAL, repr(error)[:200])
             with self._lock:
                 self._received_bytes += len(data)
                 self._sent_bytes += len(reply)
@@ -122,16 +126,13 @@ class Server(Host, grpc.GenericRpcHandler):
         return serve
 
     def _bind(self, address: Address, place: str, security: Security) -> None:
-        if not address.ips:
-            remedy = "Correct the name, or pass --bind HOST:PORT."
-            raise UserError(place, f"the name {address.host} does not resolve", remedy)
         if not (address.is_loopback or security.token or security.insecure):
             raise UserError(
                 place,
                 f"{address} is open to other machines, and there is no token",
                 f"Set {TOKEN_VARIABLE} or --token_file alike on every process, or pass --insecure.",
             )
-        try_binding(address, place)
+        address.check_bindable(place)
         try:
             if security.tls_dir:
                 pair = (security.tls_file("key.pem"), security.tls_file("cert.pem"))
@@ -143,41 +144,9 @@ class Server(Host, grpc.GenericRpcHandler):
             raise UserError(place, f"cannot listen on {address}", remedy) from None
 
 
-def try_binding(address: Address, place: str) -> None:
-    """gRPC does not say why a bind failed, and is content if only some of a name's IPs bind."""
-    failures = []
-    for ip in address.ips:
-        family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
-        try:
-            with socket.socket(family) as trial:
-                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                trial.bind((str(ip), address.port))
-        except OSError as error:
-            failures.append(error)
-    if any(error.errno == errno.EADDRINUSE for error in failures):
-        raise UserError(
-            place,
-            f"port {address.port} is in use on {address.host}",
-            "If an earlier server holds it, see `shardwalk status` and end it with "
-            "`shardwalk stop`. Otherwise choose another port.",
-        )
-    if len(failures) < len(address.ips):
-        return
-    if failures[0].errno == errno.EADDRNOTAVAIL:
-        raise UserError(
-            place,
-            f"{address} is not an address of this machine",
-            "Pass the --server_id of this machine's line, or --bind behind a port mapping.",
-        )
-    cause = f"cannot listen on {address}: {failures[0].strerror}"
-    raise UserError(place, cause, "Choose another address or port.")
-
-
 def _abort_with(context: grpc.ServicerContext, error: ShardwalkError) -> None:
-    failure = error.failure()
-    # Headers are limited to a few kilobytes.
-    short = msgspec.structs.replace(failure, place=failure.place[:500], cause=failure.cause[:1500])
-    context.set_trailing_metadata(((calls.FAILURE_KEY, msgspec.json.encode(short)),))
+    failure = calls.failure_message(error)
+    context.set_trailing_metadata(((calls.FAILURE_KEY, failure.SerializeToString()),))
     context.abort(grpc.StatusCode.FAILED_PRECONDITION, failure.cause[:200])
 
 

@@ -12,7 +12,6 @@ from shardwalk.graph.client import GraphClient
 from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import graph_pb2
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import Direct
 from shardwalk.rpc.codecs import (
     CompressionOptions,
     decode_numbers,
@@ -32,63 +31,69 @@ _FIXED = {
 }
 _PROBE_BYTES = 1 << 20
 _TRIAL_VALUES = 1 << 16
-# A lossy form must save this many times what it costs. Timings are rough, and loss is a cost too.
+# A lossy encoding must save this many times its cost, because timings are rough and it adds noise.
 _MARGIN = 4
-_WORDS = {pb.FLOAT32: 32, pb.BFLOAT16: 16, pb.INT8: 8}
+_BITS = {pb.FLOAT32: 32, pb.BFLOAT16: 16, pb.INT8: 8}
 
 
-def choose_wire(
+def choose_compression(
     config: Config, graph: GraphClient, parameters: ParameterClient
 ) -> CompressionOptions:
     to_rows = to_graph = 0.0
     if config.compression != "auto":
-        wire = _FIXED[config.compression]
+        options = _FIXED[config.compression]
     else:
         padding = bytes(_PROBE_BYTES)
-        if not isinstance(holder := parameters.servers[-1], Direct):
+        if not parameters.local:
             to_rows = max(
-                _quickest(partial(one.call, "Describe", pb.DescribeRequest(padding=padding)))
-                for one in {parameters.servers[0], holder}
+                _quickest(partial(one.describe, pb.DescribeRequest(padding=padding)))
+                for one in {parameters.servers[0], parameters.servers[-1]}
             )
         if not graph.is_local:
             to_graph = max(
-                _quickest(partial(one.call, "Describe", graph_pb2.DescribeRequest(padding=padding)))
+                _quickest(partial(one.describe, graph_pb2.DescribeRequest(padding=padding)))
                 for one in {graph.servers[0], graph.servers[-1]}
             )
-        wire = wire_for(
+        options = options_for(
             to_rows / _PROBE_BYTES, to_graph / _PROBE_BYTES, graph.summary.nodes, config.embed_size
         )
     if parameters.local:
-        return CompressionOptions(packs_nodes=wire.packs_nodes and not graph.is_local)
+        return CompressionOptions(packs_nodes=options.packs_nodes and not graph.is_local)
     if to_rows:
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
             8e-6 * _PROBE_BYTES / to_rows,
-            _WORDS[wire.write_backs if is_skip_gram(config) else wire.rows],
+            _BITS[options.write_backs if is_skip_gram(config) else options.rows],
         )
-    return wire
+    return options
 
 
-def wire_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> CompressionOptions:
-    """From each link's seconds for a byte."""
+def options_for(to_rows: float, to_graph: float, nodes: int, columns: int) -> CompressionOptions:
+    """Choose the cheapest codecs, given each link's cost in seconds per byte."""
     if not (to_rows or to_graph):
         return CompressionOptions()
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((max(1, _TRIAL_VALUES // columns), columns), np.float32)
     numbers = rng.integers(nodes, size=_TRIAL_VALUES, dtype=np.uint32)
 
-    def row_cost(form: pb.Form) -> float:
-        seconds = _quickest(lambda: decode_rows(encode_rows(rows, form), form, np.empty_like(rows)))
-        return to_rows * len(encode_rows(rows, form)) + seconds * (
-            _MARGIN if form == pb.INT8 else 1
+    def row_cost(encoding: pb.Encoding) -> float:
+        seconds = _quickest(
+            lambda: decode_rows(encode_rows(rows, encoding), encoding, np.empty_like(rows))
+        )
+        return to_rows * len(encode_rows(rows, encoding)) + seconds * (
+            _MARGIN if encoding == pb.INT8 else 1
         )
 
-    # 16 bits cost no more arithmetic than a copy does, and no quality.
-    form = min((pb.BFLOAT16, pb.INT8), key=row_cost)
+    # float32 is never chosen, because bfloat16 is as cheap as a copy and costs no quality.
+    encoding = min((pb.BFLOAT16, pb.INT8), key=row_cost)
     saved = numbers.nbytes - len(encode_numbers(numbers, True))
     packing = 2 * _quickest(lambda: decode_numbers(encode_numbers(numbers, True), True))
     return CompressionOptions(
-        form, pb.BFLOAT16, to_rows * saved > packing, to_graph * saved > packing, form == pb.INT8
+        encoding,
+        pb.BFLOAT16,
+        to_rows * saved > packing,
+        to_graph * saved > packing,
+        encoding == pb.INT8,
     )
 
 
@@ -99,3 +104,6 @@ def _quickest(work: Callable[[], object], tries: int = 3) -> float:
         return time.perf_counter() - started
 
     return min(once() for _ in range(tries))
+
+
+choose_wire = choose_compression

@@ -1,4 +1,4 @@
-"""A worker's membership of a job: joining, leases and heartbeats."""
+"""A worker's membership of a job: it joins, takes leases, and sends heartbeats."""
 
 import contextlib
 import secrets
@@ -7,69 +7,56 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, get_args
 
 import msgspec
 
 from shardwalk import machine
+from shardwalk.coordinator.meter import Activity, stats_message
+from shardwalk.coordinator.meter import Meter as Meter
 from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
 from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.events import Progress, log, measure
-from shardwalk.formats.job import JobSpec, JobStatus, WarmStart, WorkerStats
+from shardwalk.formats.job import JobSpec, JobStatus, WarmStart
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import Direct, Endpoint
+from shardwalk.rpc.calls import failure_message, typed
+from shardwalk.rpc.common_pb2 import Failure
+from shardwalk.rpc.services import CoordinatorApi
 from shardwalk.units import count_text
-
-Activity = Literal["sampling", "transfer", "idle", "arithmetic"]
 
 _MEASURE_EVERY_SHARE = 0.002
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """How a worker was started."""
+    """How a worker was started. `run` is shared by the workers of one `shardwalk run`."""
 
     worker_id: int | None = None
     expected_workers: int = 1
     run: str = ""
 
 
-def job_status(coordinator: Endpoint) -> JobStatus | None:
-    status = coordinator.call("Status", pb.Empty()).status
-    return msgspec.json.decode(status, type=JobStatus) if status else None
+def job_status(coordinator: Any) -> JobStatus | None:
+    from shardwalk.coordinator import client
 
-
-class Meter:
-    """What a step reports as it goes."""
-
-    def __init__(self) -> None:
-        self.tally = WorkerStats()
-        self.share_done = 0.0
-        """Of the lease in hand."""
-
-    @contextlib.contextmanager
-    def timing(self, activity: Activity) -> Iterator[None]:
-        """Books the time that the worker's main thread spends in the block."""
-        started, field = time.monotonic(), f"{activity}_seconds"
-        try:
-            yield
-        finally:
-            setattr(self.tally, field, getattr(self.tally, field) + time.monotonic() - started)
+    return client.job_status(typed(CoordinatorApi, coordinator))
 
 
 class Session(Meter):
+    """One worker's side of its calls to the coordinator. It also shows the job's progress."""
+
     def __init__(
-        self, coordinator: Endpoint, spec: JobSpec, seat: WorkerOptions, threads: int
+        self, coordinator: Any, spec: JobSpec, options: WorkerOptions, threads: int
     ) -> None:
-        self._coordinator = coordinator
+        self._coordinator: CoordinatorApi = typed(CoordinatorApi, coordinator)
         self._name = secrets.token_hex(8)
         self._joining = pb.JoinRequest(
             worker=self._name,
-            worker_id=seat.worker_id,
+            worker_id=options.worker_id,
             host=socket.gethostname(),
             threads=threads,
-            expected_workers=seat.expected_workers,
-            run=seat.run,
+            expected_workers=options.expected_workers,
+            run=options.run,
             job=msgspec.json.encode(spec),
         )
         self.worker_id = 0
@@ -80,20 +67,20 @@ class Session(Meter):
         self._pairs_before = self._notices_shown = 0
         self._showing = threading.Lock()
         self._leaving = threading.Event()
-        self._failure = b""
+        self._failure: Failure | None = None
         self._next_measure = 0.0
-        self._job_figures: dict[str, float] = {}
+        self._job_metrics: dict[str, float] = {}
 
     def join(self) -> bool:
-        """False if this very job has already finished."""
-        while (reply := self._coordinator.call("Join", self._joining)).outcome == reply.ASK_AGAIN:
+        """Join the job, or start it. Return False if this very job has already finished."""
+        while (reply := self._coordinator.join(self._joining)).outcome == reply.ASK_AGAIN:
             time.sleep(0.1)
         self.worker_id = reply.worker_id
-        return bool(reply.outcome == reply.JOINED)
+        return reply.outcome == reply.JOINED
 
     @contextlib.contextmanager
-    def beating(self) -> Iterator[None]:
-        """Sends heartbeats, and at the end says goodbye so that nobody waits for this worker."""
+    def heartbeats(self) -> Iterator[None]:
+        """Send heartbeats during the block. The last one says that this worker is leaving."""
         heart = threading.Thread(target=self._beat_until_leaving, daemon=True)
         heart.start()
         try:
@@ -102,15 +89,17 @@ class Session(Meter):
             self._leaving.set()
             heart.join(timeout=1)
 
+    beating = heartbeats
+
     def fail_job(self, error: ShardwalkError) -> None:
-        """Has the goodbye end the job for every worker."""
-        self._failure = msgspec.json.encode(error.failure())
+        """Send the error with the last heartbeat, which then ends the job for every worker."""
+        self._failure = failure_message(error)
 
     def next_lease(self) -> pb.Lease:
         self._requests += 1
         request = pb.NextRequest(worker=self._name, request=self._requests)
         with self.timing("idle"):
-            while (lease := self._coordinator.call("Next", request)).kind == lease.WAIT:
+            while (lease := self._coordinator.next(request)).kind == lease.WAIT:
                 pass
         self._lease, self.share_done = lease, 0.0
         return self._lease
@@ -118,7 +107,7 @@ class Session(Meter):
     def claim(
         self, lease: pb.Lease, wanted: Sequence[int] = (), released: Sequence[int] = ()
     ) -> pb.ClaimReply:
-        """Gives back output partitions, and waits for one of those wanted. Any thread may call."""
+        """Release output partitions, and wait for one of those wanted. Any thread may call."""
         request = pb.ClaimRequest(
             worker=self._name,
             generation=lease.generation,
@@ -127,7 +116,7 @@ class Session(Meter):
             wanted=wanted,
         )
         while True:
-            reply: pb.ClaimReply = self._coordinator.call("Claim", request)
+            reply = self._coordinator.claim(request)
             if reply.granted or not wanted:
                 return reply
 
@@ -136,22 +125,24 @@ class Session(Meter):
             worker=self._name,
             generation=self._lease.generation,
             lease=self._lease.number,
-            tally=self._encoded_tally(),
+            stats=self._stats_message(),
             total=total,
             notes=notes,
             notice=notice,
             warm_start=msgspec.json.encode(warm_start) if warm_start else b"",
         )
-        self._coordinator.call("Complete", request)
+        self._coordinator.complete(request)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         times = {
-            f"{name}_seconds_total": getattr(self.tally, f"{name}_seconds")
+            f"{name}_seconds_total": getattr(self.stats, f"{name}_seconds")
             for name in get_args(Activity)
         }
-        return times | {"pairs_total": self.tally.pairs, **self._job_figures}
+        return times | {"pairs_total": self.stats.pairs, **self._job_metrics}
 
-    def start_progress(self) -> JobStatus:
+    figures = metrics
+
+    def start_progress(self) -> pb.JobStatus:
         status = self._beat()
         self._pairs_before, self._progress = status.pairs, Progress("Training", status.share_done)
         return status
@@ -164,44 +155,43 @@ class Session(Meter):
                 self._progress.end()
             self._progress = None
 
-    def _encoded_tally(self) -> bytes:
-        self.tally.usage = machine.usage()
-        return msgspec.json.encode(self.tally)
+    def _stats_message(self) -> pb.WorkerStats:
+        self.stats.usage = machine.usage()
+        return stats_message(self.stats)
 
     def _beat_until_leaving(self) -> None:
         leaving = False
         while not leaving:
             leaving = self._leaving.wait(HEARTBEAT_SECONDS)
-            # The main thread meets the same trouble on its next call, and deals with it.
+            # The main thread gets the same error on its next call, and deals with it.
             with contextlib.suppress(ShardwalkError, StaleError):
                 self._beat(leaving)
 
-    def _beat(self, leaving: bool = False) -> JobStatus:
+    def _beat(self, leaving: bool = False) -> pb.JobStatus:
         request = pb.HeartbeatRequest(
             worker=self._name,
-            tally=self._encoded_tally(),
+            stats=self._stats_message(),
             lease=self._lease.number,
             share_done=self.share_done,
             leaving=leaving,
-            failure=self._failure if leaving else b"",
+            failure=self._failure if leaving else None,
         )
-        reply = self._coordinator.call("Heartbeat", request)
-        status = msgspec.json.decode(reply.status, type=JobStatus)
+        status = self._coordinator.heartbeat(request)
         with self._showing:
             self._show(status)
         return status
 
-    def _show(self, status: JobStatus) -> None:
+    def _show(self, status: pb.JobStatus) -> None:
         # A coordinator in this process has logged its notices itself.
-        if not isinstance(self._coordinator, Direct):
+        if not self._coordinator.is_local:
             for notice in status.notices[self._notices_shown :]:
                 log.info("%s", notice)
             self._notices_shown = len(status.notices)
-        if self._progress and status.loss is not None:
+        if self._progress and status.HasField("loss"):
             speed = max(0, status.pairs - self._pairs_before) / self._progress.seconds
             detail = f"loss {status.loss:.4f}, {count_text(speed)} pairs/s"
             self._progress.update(status.share_done, detail)
-            self._job_figures = {"loss": status.loss, "share_done": status.share_done}
+            self._job_metrics = {"loss": status.loss, "share_done": status.share_done}
             is_first = self.worker_id == min((one.worker_id for one in status.workers), default=0)
             if is_first and status.share_done >= self._next_measure:
                 self._next_measure = min(1.0, status.share_done + _MEASURE_EVERY_SHARE)

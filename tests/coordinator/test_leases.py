@@ -43,7 +43,7 @@ def test_all_work_is_done_once_whoever_is_lost(rng, total, episode_size, reviewe
         elif fate < 0.5:
             board.claim(worker, held.number, [], [rng.randrange(3)])
         else:
-            if held.kind == pb.Lease.REVIEW:
+            if held.kind == pb.Lease.VALIDATE:
                 reviews.append(at.first)
             else:
                 done[at.first : at.first + at.count] += 1 / at.units
@@ -74,24 +74,24 @@ def test_units_follow_workers_memory_and_uneven_speeds():
 def test_a_late_write_back_is_refused_and_changes_nothing():
     tables = Tables(TableLayout([TypeRows("n", 0, 4)], [TableSpec("t", 1)], 0), 0, 1, Pool(1))
 
-    def rows(holder, first_row=0, partitions=2, oldest=0):
+    def rows(fencing_token, first_row=0, partitions=2, oldest=0):
         return pb.Slice(
             table="t",
             partitions=partitions,
             first_row=first_row,
             count=1,
-            holder=holder,
+            fencing_token=fencing_token,
             min_valid_token=oldest,
         )
 
     one = np.ones(1, np.float32).tobytes()
-    tables.pull(rows(holder=5))
+    tables.pull(rows(fencing_token=5))
     with pytest.raises(StaleError):
-        tables.overwrite(rows(holder=4, first_row=2), one)
-    tables.overwrite(rows(holder=4, first_row=1), one)
-    tables.pull(rows(holder=9, partitions=4, oldest=8))
+        tables.overwrite(rows(fencing_token=4, first_row=2), one)
+    tables.overwrite(rows(fencing_token=4, first_row=1), one)
+    tables.pull(rows(fencing_token=9, partitions=4, oldest=8))
     with pytest.raises(StaleError):
-        tables.overwrite(rows(holder=5), one)
+        tables.overwrite(rows(fencing_token=5), one)
     assert tables.values["t"][:, 0].tolist() == [0, 1, 0, 0]
 
 

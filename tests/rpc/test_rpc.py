@@ -1,10 +1,12 @@
 """The wire: its limits, its guards, and what a retry does."""
 
 import contextlib
+import logging
 import shutil
 import subprocess
 import threading
 import time
+import typing
 from pathlib import Path
 
 import grpc
@@ -28,18 +30,19 @@ from hypothesis import strategies as st
 
 from shardwalk.cluster.ip_list import Cluster
 from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
+from shardwalk.events import log
 from shardwalk.formats.job import TableLayout, TableSpec
 from shardwalk.formats.summary import TypeRows
-from shardwalk.graph.client import SERVICE as GRAPH
-from shardwalk.graph.client import GraphClient
-from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.propagators import SampledPropagator
-from shardwalk.params.client import COORDINATOR, Move, ParameterClient, Partition
-from shardwalk.params.client import SERVICE as PARAMETERS
+from shardwalk.graph.connect import connect_graph
+from shardwalk.params.client import ParameterClient, Partition
+from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import calls, client, graph_pb2, params_pb2
 from shardwalk.rpc import server as rpc_server
 from shardwalk.rpc.security import Security
+from shardwalk.rpc.services import AggregatorApi, CoordinatorApi, GraphApi, ParametersApi, Service
 
+GRAPH, PARAMETERS = GraphApi.descriptor, ParametersApi.descriptor
+COORDINATOR = CoordinatorApi.descriptor
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
 LEASE = params_pb2.Lease(generation="g", number=1)
 
@@ -61,7 +64,7 @@ def open_table(parameters, rows, columns):
 
 def whole_table(parameters, rows, columns):
     values = np.empty((rows, columns), np.float32)
-    parameters.pull(Partition("t", LEASE, holder=2**64 - 1), rows, values)
+    parameters.pull(Partition("t", LEASE, fencing_token=2**64 - 1), rows, values)
     return values
 
 
@@ -69,8 +72,8 @@ def whole_table(parameters, rows, columns):
 def serving(service, member=None):
     """A graph server in this process."""
     member = member or Cluster.read(Path(write_ip_list())).members[0]
-    server = rpc_server.Server(member, None, Security())
-    server.add(GRAPH, service)
+    server = rpc_server.Server(member.address, member.place, Security())
+    server.add(service)
     with server.running():
         yield server, member
 
@@ -119,6 +122,13 @@ def test_tls(processes):
         in shardwalk("run", *ON_CLUSTER, "--tls_dir", "stranger", code=2).stderr
     )
     assert "--tls_dir" in shardwalk("check", *ON_CLUSTER, code=1).stderr
+    # The certificate names the IP address alone, so it is for the wrong host now.
+    Path("cluster.txt").write_text(
+        Path("cluster.txt").read_text().replace("127.0.0.1", "localhost")
+    )
+    with pytest.raises(UserError, match=r"TLS handshake failed: .*not valid for 'localhost'"):
+        secure = network(tls_dir=Path("tls"))
+        secure.graph(secure.cluster.members[0]).describe(graph_pb2.DescribeRequest())
 
 
 def test_large_samples_pulls_and_pushes_need_no_setting_and_pass_by_a_proxy(processes, monkeypatch):
@@ -131,20 +141,22 @@ def test_large_samples_pulls_and_pushes_need_no_setting_and_pass_by_a_proxy(proc
     config = config_of(etype2files={"u2i": edges})
     processes.cluster(graph_servers=2, param_servers=2)
     with (
-        GraphClient.connect(config, network(), refresh=False) as graph,
+        connect_graph(config, network(), refresh=False) as graph,
         ParameterClient.connect(network()) as rows,
     ):
         nodes = graph.summary.nodes
-        sampler = SampledPropagator(graph, Normalisation.of(graph), [25, 10])
-        wanted = sampler.around(
-            np.arange(60_000, dtype=np.uint32), 2, None, np.random.default_rng(0)
-        ).rows
+        wanted = np.random.default_rng(0).permutation(nodes).astype(np.uint32)
+        relation = graph.summary.directions[0].relation
+        asked = np.tile(np.array(graph.summary.type(relation.source).rows, np.uint32), 10)
+        drawn = graph.neighbours_at(relation, asked, np.zeros(len(asked)))
+        assert asked.nbytes > 4 << 20
+        assert len(np.unique(drawn)) == 50_000
         open_table(rows, nodes, 32)
         before, pulled = whole_table(rows, nodes, 32), np.empty((len(wanted), 32), np.float32)
         assert pulled.nbytes > 16 << 20
         rows.gather("t", LEASE, nodes, wanted, pulled)
         np.testing.assert_allclose(pulled, before[wanted], rtol=2**-8)
-        rows.push("t", LEASE, nodes, wanted, np.ones_like(pulled), Move(0.5, 0.9, 1))
+        rows.push("t", LEASE, nodes, wanted, np.ones_like(pulled), AdamStep(0.5, 0.9, 1))
         before[wanted] -= 0.5
         np.testing.assert_allclose(whole_table(rows, nodes, 32), before, atol=1e-5)
 
@@ -174,9 +186,9 @@ def messages(descriptor, known):
 def test_malformed_requests_get_errors_and_change_nothing(processes):
     config = config_of()
     servers = processes.cluster(graph_servers=1, param_servers=1)
-    graph_member, rows_member = network().cluster.members
+    graph_member = network().cluster.members[0]
     with (
-        GraphClient.connect(config, network(), refresh=False) as graph,
+        connect_graph(config, network(), refresh=False) as graph,
         ParameterClient.connect(network()) as rows,
     ):
         open_table(rows, 800, 3)
@@ -188,8 +200,8 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
             "source": "t",
             "target": "t",
         }
-        coordinator = network().connect(rows_member, COORDINATOR)
-        calls = [
+        coordinator = network().coordinator()
+        targets = [
             (remote, method)
             for remote, service in (
                 (graph.servers[0], GRAPH),
@@ -205,20 +217,29 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
         @given(st.data())
         def call_with_nonsense(remote, method, data):
             try:
-                remote.call(method.name, data.draw(messages(method.input_type, known)))
+                remote.handler(method.name)(data.draw(messages(method.input_type, known)))
             except (ShardwalkError, StaleError) as error:
-                assert "Exception calling application" not in str(error)
                 assert not isinstance(error, calls.Unreachable)
                 refused.add(method.name)
 
-        for remote, method in calls:
+        for remote, method in targets:
             call_with_nonsense(remote, method)
-        assert refused >= {"Walks", "Ask", "Pull", "Overwrite", "Push", "Save", "ReadPart", "Join"}
+        assert refused >= {
+            "Walks",
+            "Query",
+            "Pull",
+            "Overwrite",
+            "Push",
+            "Save",
+            "ReadPart",
+            "Join",
+        }
         with pytest.raises(JobError, match="Open failed"):
-            rows.servers[0].call("Open", params_pb2.OpenRequest(generation="h", layout=b"{"))
+            rows.servers[0].open(params_pb2.OpenRequest(generation="h", layout=b"{"))
         np.testing.assert_array_equal(whole_table(rows, 800, 3), before)
         coordinator.close()
     assert all(server.poll() is None for server in servers)
+    assert not [server.said for server in servers if "Traceback" in server.said]
     assert health(graph_member) == health_pb2.HealthCheckResponse.SERVING
 
 
@@ -230,11 +251,15 @@ def test_a_push_that_is_not_finite_moves_no_row(processes):
         before, gradients = whole_table(rows, 4, 3), np.ones((4, 3), np.float32)
         for gradients[2, 1] in (np.nan, np.inf, -np.inf):
             with pytest.raises(JobError, match="not finite"):
-                rows.push("t", LEASE, 4, np.arange(4, dtype=np.uint32), gradients, Move(1, 0.9, 1))
+                rows.push(
+                    "t", LEASE, 4, np.arange(4, dtype=np.uint32), gradients, AdamStep(1, 0.9, 1)
+                )
         np.testing.assert_array_equal(whole_table(rows, 4, 3), before)
 
 
-class Describer:
+class Describer(Service):
+    descriptor = GRAPH
+
     def __init__(self, seconds=0.0):
         self.seconds, self.calls = seconds, 0
 
@@ -248,8 +273,33 @@ class Describer:
 
 
 def describe(member, retry_seconds=20):
-    with contextlib.closing(network(retry_seconds).connect(member, GRAPH)) as remote:
-        return remote.call("Describe", graph_pb2.DescribeRequest()).server_id
+    with network(retry_seconds).graph(member) as remote:
+        return remote.describe(graph_pb2.DescribeRequest()).server_id
+
+
+@pytest.mark.parametrize("api", [GraphApi, ParametersApi, AggregatorApi, CoordinatorApi])
+def test_each_interface_has_exactly_the_calls_and_types_of_its_proto(api):
+    assert len(api.__abstractmethods__) == len(api.descriptor.methods)
+    for method in api.descriptor.methods:
+        hints = typing.get_type_hints(api.handler(api, method.name))
+        assert hints["request"].DESCRIPTOR is method.input_type
+        assert hints["return"].DESCRIPTOR is method.output_type
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError, KeyError, AssertionError])
+def test_a_fault_in_a_handler_is_logged_as_ours_with_its_traceback(kind, monkeypatch):
+    class Faulty(Describer):
+        def describe(self, _):
+            raise kind("our mistake")
+
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
+    monkeypatch.setattr(log, "handlers", [handler])
+    with serving(Faulty()) as (_, member), pytest.raises(JobError, match="See that server's log"):
+        describe(member)
+    (record,) = records
+    assert (record.levelno, record.exc_info[0]) == (logging.ERROR, kind)
+    assert "a fault in Shardwalk" in record.getMessage()
 
 
 def test_health_says_not_serving_until_the_shard_is_loaded():

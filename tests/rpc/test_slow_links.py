@@ -25,7 +25,6 @@ from shardwalk.formats.summary import TypeRows
 from shardwalk.launch.local import free_ports
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import Direct
 from shardwalk.rpc.codecs import (
     PowerSgd,
     decode_numbers,
@@ -35,7 +34,7 @@ from shardwalk.rpc.codecs import (
     row_bytes,
 )
 from shardwalk.rpc.host import Host
-from shardwalk.training.compression import wire_for
+from shardwalk.training.compression import options_for
 
 some_rows = arrays(
     np.float32,
@@ -96,14 +95,14 @@ def test_what_low_rank_factors_miss_arrives_later():
 
 def test_auto_compresses_only_where_the_link_makes_it_pay():
     slow, instant = 8 / 10e6, 1e-15
-    wire = wire_for(slow, instant, 70_000, 64)
+    wire = options_for(slow, instant, 70_000, 64)
     assert (wire.rows, wire.write_backs, wire.packs_rows, wire.packs_nodes) == (
         pb.INT8,
         pb.BFLOAT16,
         True,
         False,
     )
-    wire = wire_for(instant, slow, 70_000, 64)
+    wire = options_for(instant, slow, 70_000, 64)
     assert (wire.rows, wire.low_rank, wire.packs_rows, wire.packs_nodes) == (
         pb.BFLOAT16,
         False,
@@ -156,25 +155,29 @@ def test_walks_and_partitions_travel_compressed_too():
     assert sent[0] > 1.8 * sent[1]
 
 
-class Counting(Direct):
+class Counting(ParameterService):
     """A parameter server with 10 rows of 2 zeros."""
 
     def __init__(self):
-        super().__init__(ParameterService(config_of(), Host()))
+        super().__init__(config_of())
         layout = TableLayout(
             [TypeRows("n", 0, 10)], [TableSpec(name, 2) for name in ("t", "t.mean", "t.square")], 0
         )
-        self.service.open(pb.OpenRequest(generation="g", layout=msgspec.json.encode(layout)))
+        self.open(pb.OpenRequest(generation="g", layout=msgspec.json.encode(layout)))
         self.calls = []
 
-    def call(self, method, request):
+    def gather(self, request):
         self.calls.append(request)
-        return super().call(method, request)
+        return super().gather(request)
+
+    def push(self, request):
+        self.calls.append(request)
+        return super().push(request)
 
     @property
     def last_gradients(self):
         """With no momentum, Adam's mean is the last gradient."""
-        return self.service.tables("g").values["t.mean"][:, 0].tolist()
+        return self.tables("g").values["t.mean"][:, 0].tolist()
 
 
 def wanted(*rows):
@@ -215,7 +218,7 @@ def test_gradients_are_summed_and_no_part_is_ever_applied_twice():
     assert together(aggregator, first, second) == [True, True]
     assert (len(server.calls), server.last_gradients[:3]) == (1, [1, 3, 2])
     # A worker whose reply was lost goes direct, or comes again beside a new push.
-    assert not server.call("Push", first).applied
+    assert not server.push(first).applied
     threading.Event().wait(0.5)
     assert together(aggregator, first, push(2, 4, [1], 8)) == [False, True]
     assert server.last_gradients[:3] == [1, 8, 2]
@@ -248,11 +251,10 @@ def test_pulls_are_shared_until_the_next_push():
 def test_a_dense_gradient_that_has_missed_too_many_steps_is_dropped():
     server, bound = Counting(), pb.Staleness(version=0, most_missed=2)
     applied = [
-        server.call("Push", push(1, step, [0], step, staleness=bound)).applied
-        for step in range(1, 6)
+        server.push(push(1, step, [0], step, staleness=bound)).applied for step in range(1, 6)
     ]
     assert applied == [True, True, True, False, False]
-    assert (server.call("Gather", wanted(0)).version, server.last_gradients[0]) == (3, 3)
+    assert (server.gather(wanted(0)).version, server.last_gradients[0]) == (3, 3)
 
 
 @pytest.mark.slow

@@ -1,0 +1,50 @@
+"""Asks a cluster about its job, for commands that are not among the job's workers."""
+
+from typing import TYPE_CHECKING, Literal
+
+from shardwalk.cluster.ip_list import Role
+from shardwalk.coordinator.meter import stats_from
+from shardwalk.formats.job import JobStatus, WorkerRecord
+from shardwalk.rpc import graph_pb2
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.common_pb2 import Empty
+from shardwalk.rpc.services import CoordinatorApi
+
+if TYPE_CHECKING:
+    from shardwalk.rpc.client import ClusterConnector
+
+_STATES: dict[int, Literal["running", "finished", "stopped"]] = {
+    pb.JobStatus.RUNNING: "running",
+    pb.JobStatus.FINISHED: "finished",
+    pb.JobStatus.STOPPED: "stopped",
+}
+
+
+def job_is_running(network: "ClusterConnector") -> bool:
+    """Whether a live worker is training. While one is, the graph must not be reloaded."""
+    if network.cluster.of(Role.PARAMETERS):
+        with network.coordinator() as coordinator:
+            return coordinator.is_alive(Empty()).alive
+    with network.graph(network.cluster.servers[0]) as server:
+        return server.describe(graph_pb2.DescribeRequest()).has_lone_worker
+
+
+def job_status(coordinator: CoordinatorApi) -> JobStatus | None:
+    """Describe the latest job, or return None before the first one."""
+    status = coordinator.status(Empty())
+    if not status.job_id:
+        return None
+    return JobStatus(
+        job_id=status.job_id,
+        task=status.task,
+        state=_STATES[status.state],
+        share_done=status.share_done,
+        pairs=status.pairs,
+        loss=status.loss if status.HasField("loss") else None,
+        workers=[
+            WorkerRecord(one.worker_id, one.host, one.threads, stats_from(one.stats))
+            for one in status.workers
+        ],
+        heartbeats=status.heartbeats,
+        notices=list(status.notices),
+    )
