@@ -146,7 +146,7 @@ def test_large_samples_pulls_and_pushes_need_no_setting_and_pass_by_a_proxy(proc
     ):
         nodes = graph.summary.nodes
         wanted = np.random.default_rng(0).permutation(nodes).astype(np.uint32)
-        relation = graph.summary.directions[0].relation
+        relation = graph.summary.relations[0].relation
         asked = np.tile(np.array(graph.summary.type(relation.source).rows, np.uint32), 10)
         drawn = graph.neighbours_at(relation, asked, np.zeros(len(asked)))
         assert asked.nbytes > 4 << 20
