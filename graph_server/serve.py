@@ -19,7 +19,7 @@ def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | Non
         cause = f"{config.shard_num} virtual shards cannot fill {len(members)} graph servers"
         raise UserError("shard_num", cause, "Raise it on every server, or leave it at its default.")
     note_toy_data(config)
-    loader = ShardLoader(config, process.number, len(members))
+    loader = ShardLoader(config, process.number, len(members), trains=True)
     peers = list(map(process.network.retrying_for(_PEER_RETRY_SECONDS).graph, members))
     service = GraphService(loader, server, process.cluster.lines, peers)
     server.add(service)

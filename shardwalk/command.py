@@ -20,6 +20,7 @@ from shardwalk.signals import raise_on_sigterm
 
 if TYPE_CHECKING:
     from shardwalk.cluster.ip_list import Cluster
+    from shardwalk.config.loading import Check
     from shardwalk.config.settings import Config
     from shardwalk.rpc.client import ClusterConnector
 
@@ -110,14 +111,14 @@ class Flags:
     tls_dir: Path | None = None
     insecure: bool = False
 
-    def config(self, *overrides: str) -> "Config":
+    def config(self, *overrides: str, check: "Check | None" = None) -> "Config":
         from msgspec.structs import replace
 
         from shardwalk.cluster.ranks import share_of_cores
         from shardwalk.config.loading import find_config, load_config
 
         assert self.conf is not None
-        config = load_config(find_config(self.conf), [*self.overrides, *overrides])
+        config = load_config(find_config(self.conf), [*self.overrides, *overrides], check)
         return replace(config, threads=config.threads or share_of_cores())
 
     @property
@@ -216,6 +217,9 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # gRPC's default resolver ignores NSS, and so may not find a name that the system does.
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+    from shardwalk.machine import share_one_heap
+
+    share_one_heap()
     raise_on_sigterm()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if _SUPERVISED:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Literal
 
 from shardwalk.cluster.ip_list import Role
-from shardwalk.coordinator.meter import stats_from
+from shardwalk.coordinator.stats import stats_from
 from shardwalk.formats.job import JobStatus, WorkerRecord
 from shardwalk.rpc import graph_pb2
 from shardwalk.rpc import params_pb2 as pb

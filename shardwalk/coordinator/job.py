@@ -14,7 +14,7 @@ import msgspec
 
 from shardwalk.coordinator.checkpoints import CheckpointManager
 from shardwalk.coordinator.leases import ActiveLease, LeaseScheduler, units_for
-from shardwalk.coordinator.meter import stats_from, stats_message
+from shardwalk.coordinator.stats import stats_from, stats_message
 from shardwalk.coordinator.workers import WorkerRegistry
 from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
 from shardwalk.events import log

@@ -61,7 +61,7 @@ class GraphClient:
     def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "GraphClient":
         from shardwalk.graph.connect import open_local_graph
 
-        return open_local_graph(config, inputs, trains)
+        return open_local_graph(config, inputs, trains=trains)
 
     @staticmethod
     def connect(

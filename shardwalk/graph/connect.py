@@ -9,6 +9,7 @@ from shardwalk.data.sources import Inputs
 from shardwalk.errors import UserError
 from shardwalk.graph.client import GraphClient, wait_until_ready
 from shardwalk.graph.loader import ShardLoader, visible_inputs
+from shardwalk.graph.memory_guard import Footprint
 from shardwalk.graph.service import GraphService, shared_settings
 from shardwalk.rpc import graph_pb2 as pb
 
@@ -19,10 +20,13 @@ _RESTART = "Use the servers' config, or restart them with this one."
 
 
 def open_local_graph(
-    config: Config, inputs: Inputs | None = None, trains: bool = False
+    config: Config,
+    inputs: Inputs | None = None,
+    footprint: Footprint | None = None,
+    trains: bool = False,
 ) -> GraphClient:
-    """Load the whole graph here. With `trains`, there must be room for the model's tables too."""
-    loader = ShardLoader(config, trains=trains)
+    """Load the whole graph here. With a `footprint`, there must be room for that model too."""
+    loader = ShardLoader(config, footprint=footprint, trains=trains)
     loader.load(inputs)
     service = GraphService(loader)
     return GraphClient([service], [service.describe(pb.DescribeRequest())])

@@ -20,7 +20,6 @@ from shardwalk.graph.routing import make_router
 from shardwalk.graph.spmm_buffers import SpmmBuffers
 from shardwalk.graph.store import Store
 from shardwalk.graph.walk_cache import WalkCache
-from shardwalk.machine import allowed_cores
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import (
     BadRequest,
@@ -63,7 +62,7 @@ class GraphService(GraphApi):
         self._loader, self._host, self._cluster_lines = loader, host, cluster_lines
         self._server_id = loader.placement.server_id
         self._peers = peers
-        threads = loader.config.threads or allowed_cores()
+        threads = loader.config.thread_count
         # With peers, a walking thread spends about half of its time waiting for them.
         walkers = 2 * threads if len(peers) > 1 else threads
         self._walking = threading.Semaphore(walkers)
@@ -95,7 +94,7 @@ class GraphService(GraphApi):
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         if request.refresh:
             self._loader.refresh(self.announce)
-        store, failure = self._loader.store, self._loader.failure
+        store, failure = self._loader.state()
         description = pb.Description(
             server_id=self._server_id,
             cluster=self._cluster_lines,
@@ -183,12 +182,13 @@ class GraphService(GraphApi):
         answers = shard.answer(_native.Ask(request.kind), nodes, directions, arguments)
         return pb.QueryReply(answers=encode_numbers(answers, request.packed))
 
-    @checking_request()
     def lists(self, request: pb.ListsRequest) -> pb.ListsReply:
-        end = min(request.end, request.begin + MESSAGE_BYTES // 4)
-        degrees, neighbours, weights = self._store(request.graph).shard.lists(
-            request.direction, request.begin, end, MESSAGE_BYTES // 4
-        )
+        store, most = self._store(request.graph), MESSAGE_BYTES // 4
+        require(request.direction < len(store.summary.directions), "no such direction")
+        with checking_request():
+            degrees, neighbours, weights = store.shard.lists(
+                request.direction, request.begin, min(request.end, request.begin + most), most
+            )
         return pb.ListsReply(
             degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights)
         )

@@ -17,7 +17,7 @@ from shardwalk.events import log
 from shardwalk.formats import checkpoint
 from shardwalk.formats.job import TableLayout
 from shardwalk.ids import Ids
-from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.machine import allowed_memory
 from shardwalk.parallel import Pool
 from shardwalk.params.tables import Tables
 from shardwalk.rpc import params_pb2 as pb
@@ -46,7 +46,7 @@ class ParameterService(ParametersApi):
     ) -> None:
         self._config, self._host, self._cluster_lines = config, host, cluster_lines
         self._server_id, self._servers = server_id, servers
-        self._pool = Pool(config.threads or allowed_cores())
+        self._pool = Pool(config.thread_count)
         self._open: tuple[str, Tables] | None = None
         self._stopping, self._coordinator_due = False, 0.0
 

@@ -12,12 +12,13 @@ from typing import Any, get_args
 import msgspec
 
 from shardwalk import machine
-from shardwalk.coordinator.meter import Activity, stats_message
-from shardwalk.coordinator.meter import Meter as Meter
+from shardwalk.coordinator.stats import stats_message
 from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
 from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.events import Progress, log, measure
 from shardwalk.formats.job import JobSpec, JobStatus, WarmStart
+from shardwalk.models.meter import Activity
+from shardwalk.models.meter import Meter as BaseMeter
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import failure_message, typed
 from shardwalk.rpc.common_pb2 import Failure
@@ -40,6 +41,12 @@ def job_status(coordinator: Any) -> JobStatus | None:
     from shardwalk.coordinator import client
 
     return client.job_status(typed(CoordinatorApi, coordinator))
+
+
+class Meter(BaseMeter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tally = self.stats
 
 
 class Session(Meter):

@@ -239,7 +239,8 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
         np.testing.assert_array_equal(whole_table(rows, 800, 3), before)
         coordinator.close()
     assert all(server.poll() is None for server in servers)
-    assert not [server.said for server in servers if "Traceback" in server.said]
+    for server in servers:
+        assert not server.said.partition("Traceback")[2][:2000]
     assert health(graph_member) == health_pb2.HealthCheckResponse.SERVING
 
 
@@ -298,8 +299,9 @@ def test_a_fault_in_a_handler_is_logged_as_ours_with_its_traceback(kind, monkeyp
     with serving(Faulty()) as (_, member), pytest.raises(JobError, match="See that server's log"):
         describe(member)
     (record,) = records
-    assert (record.levelno, record.exc_info[0]) == (logging.ERROR, kind)
-    assert "a fault in Shardwalk" in record.getMessage()
+    assert record.levelno == logging.ERROR
+    shown = logging.Formatter().format(record)
+    assert all(part in shown for part in ("a fault in Shardwalk", "Traceback", kind.__name__))
 
 
 def test_health_says_not_serving_until_the_shard_is_loaded():
