@@ -95,7 +95,7 @@ class DataProfile(msgspec.Struct, frozen=True):
             lines.append(f"    from {relation.source}: {found.sources}")
             lines.append(f"    to {relation.destination}: {found.destinations}")
         if self.held_out_edges is not None:
-            lines.append(f"  held out_degrees: {plural(self.held_out_edges, 'edge')}")
+            lines.append(f"  held out: {plural(self.held_out_edges, 'edge')}")
         lines.append("Likely mistakes" if self.likely_mistakes else "No likely mistakes")
         return "\n".join(lines + [f"  - {mistake}" for mistake in self.likely_mistakes])
 

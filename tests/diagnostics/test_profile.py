@@ -37,6 +37,7 @@ def test_sound_data_has_no_likely_mistake():
         config_of(eval={"test": str(TOY / "held_out.tsv"), "etype": "user2buy2item"})
     )
     assert (found.likely_mistakes, found.held_out_edges, found.translated_config) == ([], 960, None)
+    assert "held out: 960 edges" in str(found)
 
 
 @pytest.mark.parametrize(
