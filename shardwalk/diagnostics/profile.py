@@ -18,6 +18,7 @@ from shardwalk.errors import excerpt
 from shardwalk.evaluation.queries import check_held_out, load_held_out, scored_relation
 from shardwalk.events import log
 from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
 from shardwalk.redaction import without_secrets
 from shardwalk.training.infer import check_output
@@ -109,7 +110,7 @@ def profile_data(config: Config) -> DataProfile:
 
 def _profile(config: Config, mistakes: list[str]) -> DataProfile:
     # Without symmetry, each edge is seen as the files have it, and takes half the memory.
-    graph = GraphClient.load(msgspec.structs.replace(config, symmetry=False), inputs_of(config))
+    graph = open_local_graph(msgspec.structs.replace(config, symmetry=False), inputs_of(config))
     check_output(config, graph)
     ids = {rows.name: graph.all_ids(rows.rows) for rows in graph.summary.types}
     relations = {}

@@ -6,6 +6,7 @@ import pytest
 from harness import ROOT, config_of, shardwalk, write_config, write_edges
 
 from shardwalk.config.loading import config_text, find_config, load_config
+from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Gate
 from shardwalk.errors import UserError
 
@@ -106,6 +107,19 @@ def test_set_overrides_any_key_and_is_blamed_for_its_own_mistakes():
 def test_only_a_null_turns_the_gate_off_and_child_processes_agree(line, overrides, gate):
     config = load(HEAD + line, *overrides)
     assert config.gate == load(config_text(config)).gate == gate
+
+
+def default_walks(relations, **settings):
+    config = config_of(etype2files=dict.fromkeys(relations, "absent.tsv"), **settings)
+    return {"-".join(map(str, path)) for path in Schema.of(config).default_metapaths}
+
+
+def test_default_metapaths_follow_chains_of_relations_and_nothing_more():
+    assert default_walks(["u2buy2i", "u2u"]) == {"u2buy2i-i2buy2u", "i2buy2u-u2buy2i", "u2u"}
+    assert default_walks(["i2b", "b2s"], symmetry=False) == {"i2b", "b2s", "i2b-b2s"}
+    chains = default_walks(["i2b", "b2s"]) - {"i2b-b2i", "b2i-i2b", "b2s-s2b", "s2b-b2s"}
+    assert chains == {"i2b-b2s-s2b-b2i", "s2b-b2i-i2b-b2s"}
+    assert len(default_walks([f"hub2{'x' * n}" for n in range(1, 61)])) < 7 * 60
 
 
 def test_files_may_be_given_on_one_line():

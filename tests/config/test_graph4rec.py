@@ -12,7 +12,7 @@ from shardwalk.config.loading import load_config
 from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import read_vectors
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.training.infer import check_output
 
 WALKS = {
@@ -152,7 +152,7 @@ def test_ids_that_collide_across_types_cannot_go_in_one_file():
     write_edges("app/data/buy.txt", [(5, 5), (6, 5)])
     config = load_config(write(WALKS))
     with pytest.raises(UserError, match=r"i and u share 1 id, such as '5'.*`output_format: tsv`"):
-        check_output(config, GraphClient.load(config))
+        check_output(config, open_local_graph(config))
     result = shardwalk_json("run", "--conf", write(WALKS), "--set", "output_format=tsv")
     said = shardwalk("infer", "--conf", write(WALKS), code=2).stderr
     assert "cannot tell types apart" in said

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from shardwalk.errors import JobError, UserError
 from shardwalk.graph import cache, loader
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.graph.loader import ShardLoader, graph_settings
 
 SHARD = Path("cache/job/shard-0-of-1.bin")
@@ -40,7 +40,7 @@ def loads(monkeypatch):
 def test_a_restart_maps_the_same_graph_without_reading(columns, loads):
     plain = load_edges([edge[:columns] for edge in EDGES])
     for _ in range(2):
-        graph = GraphClient.load(cached())
+        graph = open_local_graph(cached())
         assert graph.summary == plain.summary
         assert weighted_edges(graph, "b2a") == weighted_edges(plain, "b2a")
     assert len(loads) == 2
@@ -64,12 +64,12 @@ def test_walks_from_the_cache_are_those_from_the_files():
 def test_a_change_in_the_middle_with_the_same_size_and_date_is_seen():
     edges = [(n, n) for n in range(10_000, 50_000)]
     before = os.stat(write_edges("edges.tsv", edges))
-    GraphClient.load(cached())
+    open_local_graph(cached())
     edges[20_000] = (99_999, 99_999)
     write_edges("edges.tsv", edges)
     os.utime("edges.tsv", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert os.stat("edges.tsv").st_size == before.st_size
-    assert "a:99999" in names_of(GraphClient.load(cached()))
+    assert "a:99999" in names_of(open_local_graph(cached()))
     assert [path.name for path in SHARD.parent.glob("shard*")] == [SHARD.name]
 
 
@@ -85,10 +85,10 @@ def test_a_change_in_the_middle_with_the_same_size_and_date_is_seen():
 )
 def test_a_setting_that_shapes_the_graph_makes_it_anew(change, loads):
     write_edges("edges.tsv", EDGES)
-    GraphClient.load(cached())
-    GraphClient.load(cached(embed_size=8, model="deepwalk"))
+    open_local_graph(cached())
+    open_local_graph(cached(embed_size=8, model="deepwalk"))
     assert len(loads) == 1
-    GraphClient.load(cached(**change))
+    open_local_graph(cached(**change))
     assert len(loads) == 2
 
 
@@ -108,11 +108,11 @@ def test_a_setting_that_shapes_the_graph_makes_it_anew(change, loads):
 )
 def test_a_cut_damaged_or_foreign_file_is_made_anew(damage, loads):
     write_edges("edges.tsv", EDGES)
-    expected = weighted_edges(GraphClient.load(cached()))
+    expected = weighted_edges(open_local_graph(cached()))
     data = SHARD.read_bytes()
     SHARD.unlink()
     SHARD.write_bytes(damage(data))
-    assert weighted_edges(GraphClient.load(cached())) == expected
+    assert weighted_edges(open_local_graph(cached())) == expected
     assert len(loads) == 2
 
 
@@ -125,7 +125,7 @@ def test_what_a_killed_writer_left_is_never_used(processes):
     )
     processes.start("dying", "walk", "--conf", "job.yaml").ends_with(-9)
     assert list(SHARD.parent.glob("*.partial")) and not SHARD.exists()
-    assert edges_of(GraphClient.load(cached())) == Counter((a, str(b)) for a, b, _ in EDGES)
+    assert edges_of(open_local_graph(cached())) == Counter((a, str(b)) for a, b, _ in EDGES)
     assert not list(SHARD.parent.glob("*.partial"))
 
 
@@ -139,11 +139,11 @@ def test_without_locks_two_writers_each_get_a_whole_graph_and_leave_one_cache(lo
 
     def overtaken(*given):
         monkeypatch.setattr(cache.ShardWriter, "commit", commit)
-        graphs.append(GraphClient.load(cached()))
+        graphs.append(open_local_graph(cached()))
         return commit(*given)
 
     monkeypatch.setattr(cache.ShardWriter, "commit", overtaken)
-    graphs += [GraphClient.load(cached()), GraphClient.load(cached())]
+    graphs += [open_local_graph(cached()), open_local_graph(cached())]
     assert [weighted_edges(graph) for graph in graphs] == [expected] * 3
     assert len(loads) == 3
     assert not list(SHARD.parent.glob("*.partial"))
@@ -156,7 +156,7 @@ def test_files_that_change_during_the_load_leave_no_cache(monkeypatch):
         loader, "build_shard", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
     )
     with pytest.raises(JobError, match="changed while"):
-        GraphClient.load(cached())
+        open_local_graph(cached())
     assert [path.suffix for path in SHARD.parent.iterdir()] == [".lock"]
 
 
@@ -164,11 +164,11 @@ def test_spills_go_to_the_cache_folder_and_a_bad_one_is_named(monkeypatch):
     write_edges("edges.tsv", EDGES)
     Path("file").touch()
     monkeypatch.setattr("tempfile.tempdir", str(Path("file").absolute()))
-    assert GraphClient.load(cached()).summary.edges == len(EDGES)
+    assert open_local_graph(cached()).summary.edges == len(EDGES)
     with pytest.raises(UserError, match="Set TMPDIR"):
-        GraphClient.load(cached(cache_dir=None))
+        open_local_graph(cached(cache_dir=None))
     with pytest.raises(UserError, match="Set cache_dir"):
-        GraphClient.load(cached(cache_dir="file"))
+        open_local_graph(cached(cache_dir="file"))
 
 
 @pytest.mark.parametrize("version", range(1, cache.FORMAT_VERSION + 1))
@@ -200,9 +200,9 @@ def test_min_count_keeps_the_edges_between_common_nodes(within, across, least, s
     config = config_of(etype2files=files, min_count=least, symmetry=symmetry, model="deepwalk")
     if not all(kept.values()):
         with pytest.raises(UserError, match=r"min_count: no a2. edge joins"):
-            GraphClient.load(config)
+            open_local_graph(config)
         return
-    graph = GraphClient.load(config)
+    graph = open_local_graph(config)
     assert [one.edges for one in graph.summary.relations] == list(map(len, kept.values()))
     assert edges_of(graph, "a2b") == Counter((a[2:], b[2:]) for a, b in kept["a2b"])
     assert set(names_of(graph)) == {n for edges in kept.values() for edge in edges for n in edge}
@@ -226,5 +226,5 @@ def test_a_store_that_cannot_show_a_change_is_always_read_again(loads, monkeypat
     monkeypatch.setattr(
         loader, "list_files", lambda path: [replace(f, version="None None") for f in real(path)]
     )
-    assert GraphClient.load(cached()).summary == GraphClient.load(cached()).summary
+    assert open_local_graph(cached()).summary == open_local_graph(cached()).summary
     assert len(loads) == 2

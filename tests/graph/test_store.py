@@ -16,7 +16,7 @@ from shardwalk import _native
 from shardwalk.data import text
 from shardwalk.errors import UserError
 from shardwalk.graph import build
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.graph.loader import ShardLoader
 
 AWKWARD_IDS = [
@@ -74,7 +74,7 @@ def test_lists_of_every_length_survive_many_blocks_and_bins(destinations, monkey
     expected = Counter((str(a), str(b)) for a, b in edges)
     assert edges_of(graph) == expected
 
-    shard = graph.servers[0].service._holder.store.shard
+    shard = graph.servers[0]._loader.store.shard
     row_of = {name: row for row, name in enumerate(names_of(graph))}
     asked = [(d, n) for d in degrees for n in range(min(destinations, 3000))]
     found = shard.answer(
@@ -123,7 +123,7 @@ def test_separators_and_gzip_give_the_same_graph(separator, weighted):
     edges = [(n % 7, n, n + 0.5)[: 2 + weighted] for n in range(100)]
     lines = "".join(separator.join(map(str, edge)) + "\n" for edge in edges)
     Path("edges.txt.gz").write_bytes(gzip.compress(lines.encode()))
-    graph = GraphClient.load(config_of(etype2files={"a2b": "edges.txt.gz"}))
+    graph = open_local_graph(config_of(etype2files={"a2b": "edges.txt.gz"}))
     assert graph.fingerprint == load_edges(edges).fingerprint
 
 
@@ -133,7 +133,7 @@ def test_a_folder_is_its_parts_without_the_markers():
     write_edges("parts/empty", [])
     for marker in ("_SUCCESS", ".part-0.crc", "part-1._COPYING_", "_temporary/part-2"):
         write_edges(f"parts/{marker}", [(5, 6)])
-    graph = GraphClient.load(config_of(etype2files={"a2b": "parts"}))
+    graph = open_local_graph(config_of(etype2files={"a2b": "parts"}))
     assert edges_of(graph) == Counter([("1", "2"), ("3", "4")])
 
 
@@ -158,8 +158,8 @@ def test_empty_missing_and_truncated_inputs_are_errors():
     with pytest.raises(UserError, match=r"edges\.tsv: there is no edge"):
         load_edges([])
     with pytest.raises(UserError, match=r"nowhere\.tsv: no such file"):
-        GraphClient.load(config_of(etype2files={"a2b": "nowhere.tsv"}))
+        open_local_graph(config_of(etype2files={"a2b": "nowhere.tsv"}))
     whole = gzip.compress("".join(f"{n}\t{n}\n" for n in range(9999)).encode())
     Path("cut.gz").write_bytes(whole[:-100])
     with pytest.raises(UserError, match=r"cut\.gz: cannot be read"):
-        GraphClient.load(config_of(etype2files={"a2b": "cut.gz"}))
+        open_local_graph(config_of(etype2files={"a2b": "cut.gz"}))

@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 from harness import config_of, write_edges
 
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.walks import WalkConfig
 
 
 def load_edges(edges, relation="a2b", **settings):
-    return GraphClient.load(
+    return open_local_graph(
         config_of(etype2files={relation: write_edges("edges.tsv", edges)}, **settings)
     )
 
@@ -44,7 +44,7 @@ def edges_of(graph, direction=None):
 
 def walks_of(**settings):
     config = config_of(**settings)
-    graph = GraphClient.load(config)
+    graph = open_local_graph(config)
     walking = WalkConfig.of(config, graph.summary)
     nodes, lengths = graph.walks(walking.plan, range(walking.walks_per_epoch))
     names = np.array(names_of(graph))[nodes]
