@@ -62,13 +62,13 @@ class Ids:
         places = _native.IdTable().add_ids(self.text, self.offsets)
         return self.take(np.unique(places, return_index=True)[1]), places
 
-    def beside(self, others: "Ids") -> "Ids":
-        """Joins each id to the other list's id at the same position, with a tab between."""
+    def beside(self, others: "Ids", mark: str = "\t") -> "Ids":
+        """Joins each id to the other list's id at the same position, with `mark` between."""
         count = len(self)
         order = np.stack(
             [np.arange(count), np.full(count, count), count + 1 + np.arange(count)], axis=1
         )
-        mixed = Ids.join([self, Ids.of("\t"), others]).take(order.ravel())
+        mixed = Ids.join([self, Ids.of([mark]), others]).take(order.ravel())
         return Ids(mixed.text, mixed.offsets[::3].copy())
 
     def at(self, position: int) -> str:
