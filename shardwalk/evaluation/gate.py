@@ -31,7 +31,7 @@ def shortfalls(
         ),
     ]
     for key, what, now, before in figures:
-        if now < (floor := getattr(gate, key)) * before:
+        if now < (floor := getattr(gate, key) or 0) * before:
             now_text, before_text = (
                 f"{one:,}" if isinstance(one, int) else f"{one:.4f}" for one in (now, before)
             )
