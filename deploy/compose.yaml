@@ -1,11 +1,20 @@
 # DATA is a folder with job.yaml and its edge files, which user 10001 may write to.
 #   export DATA=$PWD SHARDWALK_TOKEN=$(openssl rand -hex 32)
-#   docker compose --file deploy/compose.yaml up --exit-code-from job
+#   docker compose --file deploy/compose.yaml run --rm job
+#   docker compose --file deploy/compose.yaml down
+# `run` starts the servers, lets them restart, and exits with the job's code.
 x-role: &role
   image: shardwalk
   init: true
   environment:
     SHARDWALK_TOKEN: ${SHARDWALK_TOKEN:?set it to a secret}
+    # These are passed on from your environment, if they are set there.
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_DEFAULT_REGION:
+    AWS_ENDPOINT_URL:
+    SHARDWALK_SET:
   volumes:
     - ${DATA:?set it to a folder}:/data
   configs:
@@ -16,15 +25,15 @@ x-role: &role
 services:
   graph-0:
     <<: *role
-    command: python -m graph_server --server_id 0 --conf job.yaml --ip_config /etc/ip_list.txt
+    command: python -P -m graph_server --server_id 0 --conf job.yaml --ip_config /etc/ip_list.txt
     restart: on-failure:3
   graph-1:
     <<: *role
-    command: python -m graph_server --server_id 1 --conf job.yaml --ip_config /etc/ip_list.txt
+    command: python -P -m graph_server --server_id 1 --conf job.yaml --ip_config /etc/ip_list.txt
     restart: on-failure:3
   ps-0:
     <<: *role
-    command: python -m param_server --server_id 0 --conf job.yaml --ip_config /etc/ip_list.txt
+    command: python -P -m param_server --server_id 0 --conf job.yaml --ip_config /etc/ip_list.txt
     restart: on-failure:3
   job:
     <<: *role

@@ -8,11 +8,11 @@ metadata:
     app.kubernetes.io/component: files
 data:
   job.yaml: |
-    model: metapath2vec
     etype2files:
       user2click2item: /data/clicks/
-    task_name: shop
     threads: 8
+    task_name: shop
+    model: metapath2vec
   ip_list.txt: |
     shardwalk-shop-graph-0.shardwalk-shop-graph:8813
     shardwalk-shop-graph-1.shardwalk-shop-graph:8813
@@ -82,8 +82,8 @@ spec:
         image: shardwalk
         command:
         - python
-        - -P
-        - -m
+        - -Pm
+        - shardwalk.launch
         - graph_server
         - --server_id
         - $(POD_INDEX)
@@ -111,7 +111,10 @@ spec:
         resources:
           requests:
             cpu: '8'
-            memory: 3099Mi
+            memory: 3694Mi
+            ephemeral-storage: 15069Mi
+          limits:
+            memory: 3694Mi
         volumeMounts:
         - name: files
           mountPath: /etc/shardwalk
@@ -201,8 +204,8 @@ spec:
         image: shardwalk
         command:
         - python
-        - -P
-        - -m
+        - -Pm
+        - shardwalk.launch
         - param_server
         - --server_id
         - $(POD_INDEX)
@@ -230,7 +233,9 @@ spec:
         resources:
           requests:
             cpu: '8'
-            memory: 3139Mi
+            memory: 3740Mi
+          limits:
+            memory: 3740Mi
         volumeMounts:
         - name: files
           mountPath: /etc/shardwalk
@@ -312,8 +317,8 @@ spec:
         image: shardwalk
         command:
         - python
-        - -P
-        - -m
+        - -Pm
+        - shardwalk.launch
         - trainer
         - --worker_id
         - $(POD_INDEX)
@@ -339,7 +344,9 @@ spec:
         resources:
           requests:
             cpu: '8'
-            memory: 13185Mi
+            memory: 16384Mi
+          limits:
+            memory: 16384Mi
         volumeMounts:
         - name: files
           mountPath: /etc/shardwalk
@@ -430,7 +437,10 @@ spec:
         resources:
           requests:
             cpu: '8'
-            memory: 156Mi
+            memory: 368Mi
+            ephemeral-storage: 192Mi
+          limits:
+            memory: 368Mi
         volumeMounts:
         - name: files
           mountPath: /etc/shardwalk

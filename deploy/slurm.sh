@@ -4,16 +4,17 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
-#SBATCH --mem=32764M
+#SBATCH --mem=40570M
+#SBATCH --signal=B:TERM@40
 set -euo pipefail
 files=$(mktemp -d)
 trap 'rm -rf "$files"' EXIT
 
-printf %s 'model: metapath2vec
-etype2files:
+printf %s 'etype2files:
   user2click2item: /data/clicks/
-task_name: shop
 threads: 8
+task_name: shop
+model: metapath2vec
 ' >"$files/job.yaml"
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -28,4 +29,7 @@ list() { # COUNT FIRST_PORT ROLE
   printf '%s worker\n' "${hosts[@]}"
 } >"$files/ip_list.txt"
 
-/opt/shardwalk/bin/python -P -m shardwalk launch srun --workers 4 --conf "$files/job.yaml" --ip_config "$files/ip_list.txt"
+/opt/shardwalk/bin/python -P -m shardwalk launch srun --workers 4 --memory 16384MiB --conf "$files/job.yaml" --ip_config "$files/ip_list.txt" &
+trap 'kill -TERM $!' TERM
+# A signal ends the first wait, and the second gives the job time to save.
+wait $! || wait $!

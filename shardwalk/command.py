@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from shardwalk.redaction import without_secrets
 from shardwalk.signals import Terminated as Terminated
 from shardwalk.signals import raise_on_sigterm
 
@@ -30,6 +31,10 @@ Decorator = Callable[[Function], Function]
 # A supervisor sets this for its children, and holds their standard input open.
 LIFELINE_VARIABLE = "SHARDWALK_LIFELINE"
 _SUPERVISED = bool(os.environ.pop(LIFELINE_VARIABLE, None))
+# A supervised child exits with this code, in place of 1, when it has only lost a peer.
+PEER_LOST = 75
+# This variable holds --set values, quoted as for a shell. It keeps secrets out of files and argv.
+OVERRIDES_VARIABLE = "SHARDWALK_SET"
 CONTEXT = {
     "token_normalize_func": lambda name: name.replace("-", "_"),
     "help_option_names": ["-h", "--help"],
@@ -118,7 +123,8 @@ class Flags:
         from shardwalk.config.loading import find_config, load_config
 
         assert self.conf is not None
-        config = load_config(find_config(self.conf), [*self.overrides, *overrides], check)
+        every = [*overrides_from_environment(), *self.overrides, *overrides]
+        config = load_config(find_config(self.conf), every, check)
         return replace(config, threads=config.threads or share_of_cores())
 
     @property
@@ -182,7 +188,18 @@ class Flags:
 
     def command_line(self, program: str) -> str:
         """Write another command with the same config and cluster, to paste into a shell."""
-        return f"{program} {shlex.join(self.config_argv() + self.cluster_argv())}"
+        argv = map(without_secrets, self.config_argv() + self.cluster_argv())
+        return f"{program} {shlex.join(argv)}"
+
+
+def overrides_from_environment() -> list[str]:
+    from shardwalk.errors import UserError
+
+    try:
+        return shlex.split(os.environ.get(OVERRIDES_VARIABLE, ""))
+    except ValueError as error:
+        remedy = "Write KEY=VALUE pairs, quoted as for a shell."
+        raise UserError(OVERRIDES_VARIABLE, str(error).lower(), remedy) from None
 
 
 def start_log(config: "Config", process: str) -> None:
@@ -236,6 +253,7 @@ def run_command(command: click.Command, name: str) -> NoReturn:
 
 def _exit_code(command: click.Command, name: str) -> int:
     from shardwalk import events
+    from shardwalk.cluster.ranks import PeerLost
     from shardwalk.errors import ShardwalkError, StaleError
 
     events.show_on_console(_SUPERVISED)
@@ -249,7 +267,7 @@ def _exit_code(command: click.Command, name: str) -> int:
         return error.exit_code
     except ShardwalkError as error:
         events.log.error("%s", error)
-        return error.exit_code
+        return PEER_LOST if _SUPERVISED and isinstance(error, PeerLost) else error.exit_code
     except StaleError as error:
         events.log.error("%s. Run the command again.", error)
         return 1

@@ -11,7 +11,7 @@ from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
-    from shardwalk.launch.resources import Counts, ResourceRequests
+    from shardwalk.launch.resources import GraphCounts
     from shardwalk.launch.spec import LaunchSpec
 
 _dry_run = click.option("--dry_run", is_flag=True, help="Print what would run, and start nothing.")
@@ -25,29 +25,24 @@ _workers = click.option("--workers", type=PROCESSES, help="By default, one for e
 _memory = click.option(
     "--memory",
     type=parse_size,
+    default="16GiB",
+    show_default=True,
     metavar="SIZE",
-    help="A worker's machine's. By default, this one's.",
+    help="The memory within which a worker plans its work. A small job asks for less.",
 )
 _sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
 
 
-def _described(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "Counts"]:
+def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "GraphCounts"]:
     from shardwalk.errors import UserError
-    from shardwalk.launch.resources import Counts
+    from shardwalk.launch.resources import GraphCounts
     from shardwalk.launch.spec import LaunchSpec
 
     if given["param_servers"] == 0:
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
     config = Flags(given["conf"], given["overrides"]).config()
-    return LaunchSpec.of(config, *roles), Counts(given["edges"], given["nodes"])
-
-
-def _needs(job: "LaunchSpec", counts: "Counts", memory: int | None) -> "ResourceRequests":
-    from shardwalk.launch.resources import needs_of
-    from shardwalk.machine import allowed_cores, allowed_memory
-
-    return needs_of(job, counts, allowed_cores(), memory or allowed_memory())
+    return LaunchSpec.of(config, *roles), GraphCounts(given["edges"], given["nodes"])
 
 
 @click.group()
@@ -61,7 +56,7 @@ def launch() -> None:
 @_workers
 @_python
 @click.option(
-    "--ssh", "program", default="ssh", metavar="WORDS", help="Such as 'ssh -p 2222 -l me'."
+    "--ssh", "program", default="ssh", metavar="COMMAND", help="Such as 'ssh -p 2222 -l me'."
 )
 @click.option(
     "--remote_dir", default="~/shardwalk", show_default=True, help="The hosts' working folder."
@@ -100,7 +95,7 @@ def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None
     from shardwalk.cli.run import launched
     from shardwalk.launch import on_ray
 
-    job, counts = _described(given)
+    job, counts = _job_from(given)
     if dry_run:
         click.echo(on_ray.describe(job, counts))
     else:
@@ -116,18 +111,20 @@ def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None
 @click.argument("sbatch_options", nargs=-1, metavar="[-- SBATCH_OPTIONS]")
 def slurm(
     machines: int | None,
-    memory: int | None,
+    memory: int,
     python: str,
     sbatch_options: tuple[str, ...],
     dry_run: bool,
     **given: Any,
 ) -> None:
     """On Slurm. It submits a batch script and waits, or with --dry_run prints the script."""
+    from shardwalk.launch.resources import requests_for
     from shardwalk.launch.slurm import SlurmScript
+    from shardwalk.machine import allowed_cores
 
     machines = machines or given["workers"] or 1
-    job, counts = _described(given, machines)
-    batch = SlurmScript(job, _needs(job, counts, memory), machines, python)
+    job, counts = _job_from(given, machines)
+    batch = SlurmScript(job, requests_for(job, counts, allowed_cores(), memory), machines, python)
     if dry_run:
         click.echo(batch.script, nl=False)
     else:
@@ -143,30 +140,47 @@ def slurm(
     "--volume", default="shardwalk", show_default=True, help="A claim that all pods share."
 )
 @click.option("--namespace", help="By default, kubectl's.")
+@click.option(
+    "--secret",
+    "secret_names",
+    multiple=True,
+    metavar="NAME",
+    help="A Secret whose keys become variables in every pod, such as S3's credentials.",
+)
 @_memory
 def k8s(
-    image: str, volume: str, namespace: str | None, memory: int | None, dry_run: bool, **given: Any
+    image: str,
+    volume: str,
+    namespace: str | None,
+    secret_names: tuple[str, ...],
+    memory: int,
+    dry_run: bool,
+    **given: Any,
 ) -> None:
     """On Kubernetes. It applies manifests and waits, or with --dry_run prints them."""
-    from shardwalk.launch.kubernetes import Kubectl
-    from shardwalk.launch.manifests import Manifests
+    from shardwalk.launch.kubernetes import Kubectl, manifests_for, show
 
-    job, counts = _described(given)
-    manifests = Manifests(job, _needs(job, counts, memory), image, volume)
-    click.echo(manifests) if dry_run else Kubectl(manifests, namespace).run()
+    manifests = manifests_for(*_job_from(given), memory, image, volume, secret_names)
+    if dry_run:
+        click.echo(show(manifests))
+    else:
+        Kubectl(manifests, namespace).run()
 
 
 @launch.command(hidden=True)
 @config_flags()
 @click.option("--ip_config", type=PATH, required=True)
 @_workers
-def srun(conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | None) -> None:
-    """What the batch script runs."""
+@_memory
+def srun(
+    conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | None, memory: int
+) -> None:
+    """Run the job inside a Slurm allocation. The batch script calls this."""
     from shardwalk.cli.run import launched
     from shardwalk.launch.slurm import plan_in_allocation
 
     flags = Flags(conf, overrides, ip_config)
-    planned = plan_in_allocation(flags, flags.config(), workers, sys.executable)
+    planned = plan_in_allocation(flags, flags.config(), workers, memory)
     launched(planned.job.config, planned.run)
 
 
@@ -175,7 +189,7 @@ def srun(conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | 
 @cluster_flags()
 @click.option("--run_id", required=True)
 def finish(run_id: str, **shared: Any) -> None:
-    """What the infer pod runs."""
+    """Wait for a run's workers, and publish their result. The infer pod calls this."""
     from shardwalk.cli.run import launched
     from shardwalk.launch.kubernetes import finish_after
 

@@ -11,7 +11,6 @@ from functools import cached_property
 
 from shardwalk.errors import JobError, UserError, excerpt
 from shardwalk.events import log
-from shardwalk.units import duration_text
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -59,9 +58,9 @@ class Address:
         """Wait for the name to resolve. A new pod's or machine's name may take a while to."""
         address, started = self, time.monotonic()
         while not address.ips:
-            if (waited := time.monotonic() - started) >= seconds:
-                cause = f"the name {self.host} did not resolve in {duration_text(waited)}"
-                raise JobError(place, cause, "Correct the name, or pass --bind HOST:PORT.")
+            if time.monotonic() - started >= seconds:
+                cause = f"the name {self.host} does not resolve"
+                raise JobError(place, cause, "Correct it, or use the machine's IP address.")
             if address is self:
                 log.info("Waiting for the name %s to resolve (%s)", self.host, place)
             time.sleep(0.5)

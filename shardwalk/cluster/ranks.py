@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.environment import whole_number
-from shardwalk.errors import UserError
+from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.graph4rec import paddle
 from shardwalk.machine import allowed_cores
@@ -20,6 +20,10 @@ _RANKS = [
     # A batch script has SLURM_PROCID too, but only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ]
+
+
+class PeerLost(JobError):
+    """A worker cannot go on because another has ended. The other's error is the one to show."""
 
 
 @dataclass(frozen=True)

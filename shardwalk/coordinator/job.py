@@ -170,6 +170,7 @@ class Job:
             ],
             heartbeats=self._workers.heartbeats,
             notices=self._notices,
+            run=self._run,
         )
 
     def drop_silent_workers(self) -> None:

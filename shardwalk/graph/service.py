@@ -155,7 +155,8 @@ class GraphService(GraphApi):
             request.count * request.plan.length <= MAX_WALK_NODES, "too many walks for one call"
         )
         for path in request.plan.metapaths:
-            require(max(path.steps, default=0) < len(store.summary.directions), "no such direction")
+            steps = set(path.steps) - {_native.ANY_DIRECTION}
+            require(max(steps, default=0) < len(store.summary.directions), "no such direction")
             require(path.first_start + path.starts <= len(store.ids), "no such start nodes")
         if not self._walk_calls.acquire(blocking=False):
             raise Busy("it has too many walks under way")

@@ -1,11 +1,11 @@
-"""Runs one task on a launcher's behalf, and ends it when the launcher falls silent.
+"""Runs one task on a host that ssh or srun has reached, and ends it if the launcher is lost.
 
-The order comes as the first line of standard input, which keeps the token off every command line.
-Empty lines then show that the launcher is alive, and any other asks the task to stop.
+The task's spec comes as the first line of standard input, which keeps secrets off every command
+line. After that, an empty line shows that the launcher is alive, and any other stops the task.
 """
 
 import contextlib
-import importlib.metadata
+import errno
 import json
 import logging
 import os
@@ -13,7 +13,6 @@ import select
 import signal
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,67 +20,50 @@ from pathlib import Path
 import msgspec
 
 from shardwalk import events
-from shardwalk.cluster.address import Address
-from shardwalk.errors import ShardwalkError, UserError
-from shardwalk.launch.supervisor import LocalProcess
-from shardwalk.rpc.calls import PROTOCOL_VERSION
+from shardwalk.cluster.ip_list import Cluster
+from shardwalk.errors import JobError, ShardwalkError, UserError
+from shardwalk.launch.task import TaskSpec, release, require_same_release, started
 
-WORDS = ["-P", "-m", "shardwalk.launch.agent"]
+ARGV = ["-P", "-m", "shardwalk.launch.agent"]
 READY = "The ports are free."
-# Below the time in which ssh gives a connection up, so a restarted task finds its port free.
+# This is less than the time in which ssh gives up, so a restarted task finds its port free.
 SILENCE_SECONDS = 25.0
+# A death by signal is reported as a shell does, because ssh would turn it into its own 255.
 SIGNALLED = 128
-
-
-def release() -> str:
-    return f"{importlib.metadata.version('shardwalk')} (protocol {PROTOCOL_VERSION})"
-
-
-class TaskSpec(msgspec.Struct, frozen=True, kw_only=True):
-    release: str = msgspec.field(default_factory=release)
-    folder: str = "."
-    words: list[str] = []
-    """With none, the agent only holds the ports open."""
-    ports: list[str] = []
-    config: str = ""
-    ip_list: str = ""
-    environment: dict[str, str] = {}
-
-    def changed(self, **fields: object) -> "TaskSpec":
-        return msgspec.structs.replace(self, **fields)
+_WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
 def main() -> int:
     events.show_on_console(supervised=True)
     try:
-        # Unbuffered, so that select() sees all that follows.
+        # The read is unbuffered, so that select() sees all that follows.
         line = b"".join(iter(lambda: os.read(0, 1).strip(b"\n"), b""))
-        if (theirs := json.loads(line)["release"]) != release():
-            cause = f"it has Shardwalk {release()}, and the launcher has {theirs}"
-            raise UserError(sys.executable, cause, "Install the same release on every machine.")
-        order = msgspec.json.decode(line, type=TaskSpec)
-        folder = Path(order.folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        return _run(order, folder) if order.words else _hold(order.ports)
+        require_same_release(sys.executable, release(), json.loads(line)["release"])
+        spec = msgspec.json.decode(line, type=TaskSpec)
+        Path(spec.folder).expanduser().mkdir(parents=True, exist_ok=True)
+        return _run(spec) if spec.argv else _hold_ports(spec)
     except ShardwalkError as error:
         events.log.error("%s", error)
         return error.exit_code
     except OSError as error:
-        events.log.error("%s: %s. Choose another folder or port.", error.filename, error.strerror)
-        return UserError.exit_code
+        events.log.error("%s: %s. Check the disk and the folder.", error.filename, error.strerror)
+        return (UserError if error.errno in _WRONG_FOLDER else JobError).exit_code
 
 
 def _follow_launcher(stop: Callable[[], None]) -> None:
-    """Returns when it has gone."""
+    """Pass on the launcher's requests to stop, and return when it has gone."""
     while select.select([0], [], [], SILENCE_SECONDS)[0] and (said := os.read(0, 1024)):
         if said.strip():
             stop()
 
 
-def _hold(ports: list[str]) -> int:
+def _hold_ports(spec: TaskSpec) -> int:
+    """Listen where this host's servers will, so that the launcher can try to connect."""
+    cluster = Cluster.parse(spec.ip_list, "ip_list.txt")
     with contextlib.ExitStack() as stack:
-        for address in (Address.parse(text, "ip_list.txt") for text in ports):
-            address.check_bindable("ip_list.txt")
+        for member in (one for one in cluster.servers if one.address.host == spec.host):
+            address = cluster.listen_address(member).resolved(member.place, 0)
+            address.check_bindable(member.place)
             family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
             stack.enter_context(socket.create_server((address.host, address.port), family=family))
         events.Event(logging.INFO, READY).emit()
@@ -89,13 +71,8 @@ def _hold(ports: list[str]) -> int:
     return 0
 
 
-def _run(order: TaskSpec, folder: Path) -> int:
-    with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
-        conf, ip_config = Path(scratch, "job.yaml"), Path(scratch, "ip_list.txt")
-        conf.write_text(order.config, "utf-8")
-        ip_config.write_text(order.ip_list, "utf-8")
-        files = ["--conf", str(conf), "--ip_config", str(ip_config), "--set", f"log_dir={scratch}"]
-        task = LocalProcess([sys.executable, *order.words, *files], order.environment, str(folder))
+def _run(spec: TaskSpec) -> int:
+    with started(spec) as task:
         signal.signal(signal.SIGTERM, lambda *_: task.terminate())
 
         def watch() -> None:
@@ -107,7 +84,6 @@ def _run(order: TaskSpec, folder: Path) -> int:
             with contextlib.suppress(OSError):
                 os.write(2, line)
         code = task.wait()
-    # ssh would turn a death by signal into its own 255.
     return SIGNALLED - code if code < 0 else code
 
 

@@ -1,53 +1,100 @@
 """`shardwalk launch k8s`: applies the manifests with kubectl, and waits for the job."""
 
+import contextlib
+import dataclasses
 import json
+import re
 import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
+from shardwalk.command import OVERRIDES_VARIABLE
 from shardwalk.config.settings import Config
+from shardwalk.coordinator.client import job_is_running
 from shardwalk.errors import GateFailed, JobError, ShardwalkError, UserError
 from shardwalk.events import log
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import connect_graph
 from shardwalk.launch.manifests import JOB_LABEL, Manifests, Object
+from shardwalk.launch.resources import GraphCounts, requests_for
+from shardwalk.launch.spec import LaunchSpec
 from shardwalk.launch.supervisor import MAX_RESTARTS
+from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
 from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
+from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.client import ClusterConnector
-from shardwalk.training.worker import job_is_running
+from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.units import duration_text
 
 _POLL_SECONDS = 2.0
+_RETRY_PAUSES = (1.0, 4.0)
+# Memory grows with the threads, so a pod must not take their number from its node.
+_DEFAULT_THREADS = 8
 _KINDS = "jobs,statefulsets,services,secrets,configmaps"
 _FINAL = {kind.exit_code: kind for kind in (UserError, GateFailed)}
 
 
+def manifests_for(
+    job: LaunchSpec,
+    counts: GraphCounts,
+    memory: int,
+    image: str,
+    claim: str,
+    secret_names: tuple[str, ...],
+) -> Manifests:
+    """Size the job's pods. Nothing here depends on the launcher's own machine."""
+    cores, threads = job.config.threads or 1, job.config.threads or _DEFAULT_THREADS
+    job = dataclasses.replace(job, config=replace(job.config, threads=threads))
+    if not secret_names and re.search(r"s3a?://", job.remote_config()[0]):
+        log.warning("pods do not get this machine's S3 credentials. Pass them with --secret NAME.")
+    requests = requests_for(job, counts, threads, memory)
+    return Manifests(job, requests, image, claim, secret_names, cores)
+
+
+def show(manifests: Manifests) -> str:
+    """Return the text of a dry run, and say which Secret the user must then create."""
+    if urls := manifests.url_secret:
+        log.info(
+            "URLs are printed without their secrets. Before applying this, create the Secret %s "
+            "with a key %s that holds KEY=URL for each URL with ***.",
+            urls["metadata"]["name"],
+            OVERRIDES_VARIABLE,
+        )
+    return str(manifests)
+
+
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs one job's manifests in a namespace."""
+
     manifests: Manifests
     namespace: str | None
 
     def run(self) -> None:
-        """Leaves nothing behind but what is on the volume."""
+        """Create the objects, wait for the job, and delete them. What is on the volume stays."""
         ours = f"--selector={JOB_LABEL}={self.manifests.name}"
-        if self._call("get", _KINDS, ours, "--output=name"):
+        if self._retrying("get", _KINDS, ours, "--output=name"):
             remedy = f"Wait for its end, or remove it: kubectl delete {_KINDS} {ours}"
             raise JobError(self.manifests.name, "another run of this task is there", remedy)
         try:
+            if urls := self.manifests.url_secret:
+                self._call("create", "--filename=-", text=json.dumps(urls))
             self._call("create", "--filename=-", text=str(self.manifests))
             log.info(
                 "Started. To follow it: kubectl logs --follow job/%s-workers", self.manifests.name
             )
             self._wait(ours)
         finally:
-            self._call("delete", _KINDS, ours, "--wait=false")
+            self._retrying("delete", _KINDS, ours, "--wait=false")
 
     def _wait(self, ours: str) -> None:
         retry_seconds = self.manifests.job.config.wait_seconds
-        last_well = time.monotonic()
+        last_healthy = time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
             try:
@@ -58,12 +105,23 @@ class Kubectl:
             except _CallFailed as error:
                 trouble = error
             if trouble is None:
-                last_well = time.monotonic()
-            elif time.monotonic() - last_well > retry_seconds:
+                last_healthy = time.monotonic()
+            elif time.monotonic() - last_healthy > retry_seconds:
                 raise trouble
 
-    def _call(self, *words: str, text: str = "") -> str:
-        argv = ["kubectl", *([f"--namespace={self.namespace}"] if self.namespace else []), *words]
+    def _retrying(self, *arguments: str) -> str:
+        for pause in _RETRY_PAUSES:
+            with contextlib.suppress(_CallFailed):
+                return self._call(*arguments)
+            time.sleep(pause)
+        return self._call(*arguments)
+
+    def _call(self, *arguments: str, text: str = "") -> str:
+        argv = [
+            "kubectl",
+            *([f"--namespace={self.namespace}"] if self.namespace else []),
+            *arguments,
+        ]
         try:
             done = subprocess.run(argv, input=text, capture_output=True, text=True, check=False)
         except FileNotFoundError:
@@ -72,17 +130,17 @@ class Kubectl:
         if done.returncode:
             remedy = "Check kubectl's context, and your rights in the namespace."
             raise _CallFailed(
-                f"kubectl {words[0]}", done.stderr.strip()[-1000:].rstrip("."), remedy
+                f"kubectl {arguments[0]}", done.stderr.strip()[-1000:].rstrip("."), remedy
             )
         return done.stdout
 
 
 class _CallFailed(JobError):
-    pass
+    """kubectl failed, which may pass."""
 
 
 def _has_succeeded(items: list[Object]) -> bool:
-    """Raises the first cause of a job that has failed."""
+    """Whether infer has finished. If the job has failed, raise the first cause."""
     states = {
         (job["metadata"]["name"].rpartition("-")[2], condition["type"])
         for job in items
@@ -96,9 +154,9 @@ def _has_succeeded(items: list[Object]) -> bool:
         ended = container["state"].get("terminated") or container.get("lastState", {}).get(
             "terminated"
         )
-        hopeless = has_failed or container["restartCount"] > MAX_RESTARTS
-        if ended and ended["exitCode"] and (hopeless or ended["exitCode"] in _FINAL):
-            said = (ended.get("message") or "").rpartition("error: ")[2].strip().rstrip(".")
+        is_final = has_failed or container["restartCount"] > MAX_RESTARTS
+        if ended and ended["exitCode"] and (is_final or ended["exitCode"] in _FINAL):
+            said = " ".join((ended.get("message") or "").strip().splitlines()[-1:]).rstrip(".")
             cause = f"it exited with {ended['exitCode']} ({ended.get('reason')}): {said}"
             raise _FINAL.get(ended["exitCode"], JobError)(pod, cause, "Its log is on the volume.")
     if has_failed:
@@ -107,7 +165,7 @@ def _has_succeeded(items: list[Object]) -> bool:
 
 
 def _containers(items: list[Object]) -> Iterator[tuple[str, Any]]:
-    """Servers come first: their trouble is a cause, and a worker's more likely its effect."""
+    """Yield the servers first, because a worker's error is likely to follow from theirs."""
     for pod in sorted(items, key=lambda item: item["spec"].get("restartPolicy") != "Always"):
         for container in pod["status"].get("containerStatuses", []):
             yield pod["metadata"]["name"], container
@@ -131,18 +189,24 @@ def _pending(items: list[Object]) -> Iterator[ShardwalkError]:
 
 
 def finish_after(run_id: str, config: Config, network: ClusterConnector) -> RunResult:
-    """The infer pod, which starts with the others and waits for their result."""
-    with ParameterClient.connect(network) as servers:
-        last_busy = time.monotonic()
+    """Wait for the workers' result, and publish it. The infer pod runs this."""
+    with ParameterClient.connect(network) as parameters, network.coordinator() as coordinator:
+        files, last_busy = CheckpointClient(parameters.servers), time.monotonic()
         while True:
-            with GraphClient.connect(config, network, refresh=False) as graph:
-                # The same manifests may have been applied before, to other edges.
-                newest = [found.manifest for found in servers.checkpoints(config.task_name)[:1]]
-                ours = (run_id, True, graph.fingerprint)
-                if any(
-                    (one.run, one.finished, one.job.graph.fingerprint) == ours for one in newest
-                ):
-                    return finish_on_cluster(config, network)
+            status = coordinator.status(Empty())
+            # The run may have adopted an earlier run's checkpoint that was never published.
+            is_done = (status.run, status.state) == (run_id, pb.JobStatus.FINISHED)
+            with connect_graph(config, network, refresh=False) as graph:
+                for found in files.checkpoints(config.task_name)[:1]:
+                    # The same manifests may have been applied before, to other edges.
+                    newest = found.manifest
+                    is_ours = (newest.run, newest.job.graph.fingerprint) == (
+                        run_id,
+                        graph.fingerprint,
+                    )
+                    is_done |= is_ours and newest.finished
+            if is_done:
+                return finish_on_cluster(config, network)
             if job_is_running(network):
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > config.wait_seconds:

@@ -1,8 +1,9 @@
-"""A job's roles as processes on this machine."""
+"""Runs a job's roles as processes on this machine."""
 
 import contextlib
 import dataclasses
 import secrets
+import shlex
 import socket
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.cluster.ranks import MEETING_VARIABLE
-from shardwalk.command import Flags, log_path
+from shardwalk.command import OVERRIDES_VARIABLE, Flags, log_path, overrides_from_environment
 from shardwalk.config.loading import find_config
 from shardwalk.config.settings import Config
 from shardwalk.launch.resources import require_room_here
@@ -39,7 +40,7 @@ def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
     require_room_here(job)
     servers = [task for task in job.tasks if task.role is not Role.WORKER]
     addresses = (f"127.0.0.1:{port}" for port in free_ports(len(servers)))
-    # Loopback is open to this machine's other users.
+    # A token is needed even here, because this machine's other users can reach loopback.
     security = Security(secrets.token_hex(16))
     with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
         ip_config = Path(scratch, "ip_list.txt")
@@ -55,7 +56,7 @@ def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
 
 
 def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
-    """Workers that split the columns cannot go on without one of them, so all restart together."""
+    """Run workers that split the columns. Each needs all the others, so all restart together."""
     job = LaunchSpec(config, {Role.WORKER: workers}, splits_columns=True)
     for restarts in range(MAX_RESTARTS + 1):
         with (
@@ -76,7 +77,7 @@ def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
                         start,
                         log_path(config, task.log_name),
                         is_worker=True,
-                        speaks=leads,
+                        is_shown=leads,
                         stops_first=leads,
                     )
                 )
@@ -96,7 +97,9 @@ def run_workers_here(flags: Flags, job: LaunchSpec, network: ClusterConnector) -
 def start_here(
     flags: Flags, job: LaunchSpec, environment: dict[str, str], task: Task
 ) -> LocalProcess:
-    flags = dataclasses.replace(flags, conf=str(find_config(flags.conf or "")))
+    # Any user of the machine can read a command line, so the overrides go in the environment.
+    overrides = shlex.join([*overrides_from_environment(), *flags.overrides])
     threads = job.config.threads or max(1, allowed_cores() // job.counts[task.role])
-    words = [*job.words(task.role, task.number), *flags.config_words(), *flags.cluster_words()]
-    return LocalProcess([sys.executable, *words, "--set", f"threads={threads}"], environment)
+    argv = [sys.executable, *job.argv(task.role, task.number), *flags.cluster_argv()]
+    argv += ["--conf", str(find_config(flags.conf or "")), "--set", f"threads={threads}"]
+    return LocalProcess(argv, environment | {OVERRIDES_VARIABLE: overrides})

@@ -1,4 +1,4 @@
-"""A job as Kubernetes objects."""
+"""Writes a job as Kubernetes objects."""
 
 import re
 import secrets
@@ -8,26 +8,31 @@ from typing import Any
 import yaml
 
 from shardwalk.cluster.ip_list import Role
+from shardwalk.command import OVERRIDES_VARIABLE
 from shardwalk.config.settings import PATH_KEYS
-from shardwalk.coordinator.service import LAST_SAVE_SECONDS
 from shardwalk.errors import GateFailed, UserError
 from shardwalk.formats.summary import digest
 from shardwalk.launch.resources import ResourceRequests
 from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.rpc.security import TOKEN_VARIABLE
+from shardwalk.signals import LAST_SAVE_SECONDS
 
 Object = dict[str, Any]
 JOB_LABEL = "app.kubernetes.io/instance"
 _PART_LABEL = "app.kubernetes.io/component"
-_SERVERS = {Role.GRAPH: ("graph", Role.GRAPH.port), Role.PARAMETERS: ("ps", Role.PARAMETERS.port)}
+_SERVERS = (Role.GRAPH, Role.PARAMETERS)
 _FILES, _VOLUME = "/etc/shardwalk", "/data"
-# As in deploy/Dockerfile.
+# deploy/Dockerfile makes this user.
 _USER = 10001
-_LONGEST_NAME = 30
+# A StatefulSet's name may have 52 characters. With more, it is accepted but gets no pods.
+_MAX_NAME = 52 - len("-graph")
+_MAX_UNHASHED = 30
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML for people to read, with no aliases, and with files as blocks."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -40,17 +45,32 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 @dataclass(frozen=True)
 class Manifests:
+    """The objects for one job. Its text holds no secret of the user's, only references to them."""
+
     job: LaunchSpec
-    needs: ResourceRequests
+    requests: ResourceRequests
     image: str
     claim: str
+    secret_names: tuple[str, ...] = ()
+    """The user's Secrets, whose keys become variables in every pod."""
+    cores: int = 1
+    """What each pod requests."""
 
     @property
     def name(self) -> str:
-        """A DNS label. Two tasks never get the same one."""
+        """The DNS label that starts every object's name. Two tasks never get the same one."""
         task = self.job.config.task_name
-        plain = re.sub(r"[^a-z0-9]+", "-", task.lower())[:_LONGEST_NAME].strip("-")
-        return "-".join(filter(None, ["shardwalk", plain, digest(task)[:6] * (plain != task)]))
+        plain = re.sub(r"[^a-z0-9]+", "-", task.lower()).strip("-")
+        if plain == task and len(task) <= _MAX_UNHASHED:
+            return f"shardwalk-{task}"
+        suffix = f"-{digest(task)[:6]}"
+        return f"shardwalk-{plain}"[: _MAX_NAME - len(suffix)].rstrip("-") + suffix
+
+    @property
+    def url_secret(self) -> Object | None:
+        """The Secret for URLs that hold a password or a signature. It is never printed."""
+        hidden = self.job.remote_config(PATH_KEYS)[1]
+        return self._object("v1", "Secret", "urls", stringData=hidden) if hidden else None
 
     def __str__(self) -> str:
         objects = [self._files(), self._secret()]
@@ -68,18 +88,23 @@ class Manifests:
 
     def _files(self) -> Object:
         addresses = {
-            Task(role, number): f"{self.name}-{part}-{number}.{self.name}-{part}:{port}"
-            for role, (part, port) in _SERVERS.items()
+            Task(
+                role, number
+            ): f"{self.name}-{role.word}-{number}.{self.name}-{role.word}:{role.port}"
+            for role in _SERVERS
             for number in range(self.job.counts[role])
         }
-        files = {"job.yaml": self.job.config_text(PATH_KEYS), "ip_list.txt": list_text(addresses)}
+        files = {
+            "job.yaml": self.job.remote_config(PATH_KEYS)[0],
+            "ip_list.txt": list_text(addresses),
+        }
         return self._object("v1", "ConfigMap", "files", data=files)
 
     def _secret(self) -> Object:
         return self._object("v1", "Secret", "token", stringData={"token": secrets.token_hex(32)})
 
     def _service(self, role: Role) -> Object:
-        part, port = _SERVERS[role]
+        part, port = role.word, role.port
         spec = {
             "clusterIP": "None",
             # Servers call each other, and workers wait on them, before they are ready.
@@ -90,13 +115,14 @@ class Manifests:
         return self._object("v1", "Service", part, spec=spec)
 
     def _servers(self, role: Role) -> Object:
-        part, port = _SERVERS[role]
-        words = [*self.job.words(role, "$(POD_INDEX)"), "--bind", f"[$(POD_IP)]:{port}"]
+        part, port = role.word, role.port
+        argv = [*self.job.argv(role, "$(POD_INDEX)"), "--bind", f"[$(POD_IP)]:{port}"]
         fields = {
             "POD_INDEX": "metadata.labels['apps.kubernetes.io/pod-index']",
             "POD_IP": "status.podIP",
         }
-        pod = self._pod(part, words, self.needs.by_role[role], "Always", fields)
+        disk = self.requests.spill_disk if role is Role.GRAPH else 0
+        pod = self._pod(part, argv, self.requests.memory[role], "Always", fields, disk)
         pod["spec"]["containers"][0] |= {
             "ports": [{"name": "grpc", "containerPort": port}],
             "readinessProbe": {"grpc": {"port": port}, "periodSeconds": 5},
@@ -114,14 +140,15 @@ class Manifests:
 
     def _workers(self) -> Object:
         count = self.job.counts[Role.WORKER]
-        words = self.job.words(Role.WORKER, "$(POD_INDEX)")
+        argv = self.job.argv(Role.WORKER, "$(POD_INDEX)")
         index = {"POD_INDEX": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-        pod = self._pod("workers", words, self.needs.by_role[Role.WORKER], "Never", index)
+        pod = self._pod("workers", argv, self.requests.memory[Role.WORKER], "Never", index)
         return self._batch("workers", pod, count, completionMode="Indexed")
 
     def _infer(self) -> Object:
-        words = ["-P", "-m", "shardwalk", "launch", "finish", "--run_id", self.job.run_id]
-        return self._batch("infer", self._pod("infer", words, self.needs.infer, "Never", {}), 1)
+        argv = ["-P", "-m", "shardwalk", "launch", "finish", "--run_id", self.job.run_id]
+        memory, disk = self.requests.infer_memory, self.requests.infer_disk
+        return self._batch("infer", self._pod("infer", argv, memory, "Never", {}, disk), 1)
 
     def _batch(self, part: str, pod: Object, count: int, **more: str) -> Object:
         final = {"operator": "In", "values": [UserError.exit_code, GateFailed.exit_code]}
@@ -143,23 +170,31 @@ class Manifests:
         return self._object("batch/v1", "Job", part, spec=spec)
 
     def _pod(
-        self, part: str, words: list[str], memory: int, restart: str, fields: dict[str, str]
+        self,
+        part: str,
+        argv: list[str],
+        memory: int,
+        restart: str,
+        fields: dict[str, str],
+        disk: int = 0,
     ) -> Object:
         token = {"secretKeyRef": {"name": f"{self.name}-token", "key": "token"}}
         sources = {name: {"fieldRef": {"fieldPath": path}} for name, path in fields.items()}
+        sources[TOKEN_VARIABLE] = token
+        if urls := self.url_secret:
+            reference = {"name": urls["metadata"]["name"], "key": OVERRIDES_VARIABLE}
+            sources[OVERRIDES_VARIABLE] = {"secretKeyRef": reference}
+        requests = {"cpu": str(self.cores), "memory": f"{memory}Mi"}
+        requests |= {"ephemeral-storage": f"{disk}Mi"} if disk else {}
         files = ["--conf", f"{_FILES}/job.yaml", "--ip_config", f"{_FILES}/ip_list.txt"]
-        container = {
+        container: Object = {
             "name": part,
             "image": self.image,
-            "command": ["python", *words, *files],
+            "command": ["python", *argv, *files],
             "workingDir": _VOLUME,
-            "env": [
-                {"name": name, "valueFrom": source}
-                for name, source in (sources | {TOKEN_VARIABLE: token}).items()
-            ],
-            "resources": {
-                "requests": {"cpu": str(self.job.config.threads or 1), "memory": f"{memory}Mi"}
-            },
+            "env": [{"name": name, "valueFrom": source} for name, source in sources.items()],
+            # A process sizes its work by its limit. With none, it would take the node's memory.
+            "resources": {"requests": requests, "limits": {"memory": f"{memory}Mi"}},
             "volumeMounts": [
                 {"name": "files", "mountPath": _FILES, "readOnly": True},
                 {"name": "data", "mountPath": _VOLUME},
@@ -172,6 +207,8 @@ class Manifests:
             },
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
+        if self.secret_names:
+            container["envFrom"] = [{"secretRef": {"name": name}} for name in self.secret_names]
         spec = {
             "restartPolicy": restart,
             "enableServiceLinks": False,

@@ -1,4 +1,4 @@
-"""`shardwalk launch ray`: every role in one placement group."""
+"""`shardwalk launch ray`: runs every role as an actor in one placement group."""
 
 import contextlib
 import math
@@ -9,14 +9,16 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.errors import JobError
 from shardwalk.events import log
-from shardwalk.launch.agent import TaskSpec
-from shardwalk.launch.resources import Counts, needs_of
+from shardwalk.launch.resources import GraphCounts, requests_for
 from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised
 from shardwalk.launch.supervisor import MAX_RESTARTS
+from shardwalk.launch.task import TaskSpec, release, require_same_release
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.paths import missing_extra
 from shardwalk.result import RunResult
@@ -26,22 +28,23 @@ from shardwalk.sizing.shard_footprint import MIB
 from shardwalk.units import duration_text, size_text
 
 Bundles = dict[Task, dict[str, float]]
-_SERVERS_SHARE = 0.25
+# On each node, servers get this share of the cores, and workers up to that share of the memory.
+_SERVERS_SHARE, _WORKERS_MEMORY = 0.25, 0.5
 
 
-def describe(job: LaunchSpec, counts: Counts) -> str:
-    """Asks Ray nothing, and so takes this machine for the cluster."""
+def describe(job: LaunchSpec, counts: GraphCounts) -> str:
+    """Show the plan without asking Ray, as if this machine were the whole cluster."""
     bundles = _bundles(job, counts, [{"CPU": allowed_cores(), "memory": allowed_memory()}])
     lines = ["One placement group. The CPUs are for a cluster of just this machine."]
     for task, bundle in bundles.items():
-        command = shlex.join(job.words(task.role, task.number))
+        command = shlex.join(job.argv(task.role, task.number))
         lines.append(f"  {task}: {_bundle_text(bundle)}: python {command}")
-    return "\n".join([*lines, "", "# The config that each is sent", job.config_text().rstrip()])
+    return "\n".join([*lines, "", "# The config that each is sent", job.remote_config()[0].strip()])
 
 
-def run(job: LaunchSpec, counts: Counts, address: str | None) -> RunResult:
+def run(job: LaunchSpec, counts: GraphCounts, address: str | None) -> RunResult:
     with _connected(address) as ray:
-        from shardwalk.launch.ray_actor import Moved, TaskActor
+        from shardwalk.launch.ray_actor import ServerMoved, TaskActor
 
         nodes = [
             one["Resources"] for one in ray.nodes() if one["Alive"] and "CPU" in one["Resources"]
@@ -57,7 +60,7 @@ def run(job: LaunchSpec, counts: Counts, address: str | None) -> RunResult:
             )
             raise JobError("Ray", cause, "Add a node, or use more servers so that each is smaller.")
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        seats = {
+        actors = {
             task: ray.remote(TaskActor)
             .options(
                 num_cpus=bundle["CPU"],
@@ -72,8 +75,8 @@ def run(job: LaunchSpec, counts: Counts, address: str | None) -> RunResult:
         }
         try:
             for _ in range(MAX_RESTARTS + 1):
-                with contextlib.suppress(Moved):
-                    return _run_in(ray, seats, job, bundles)
+                with contextlib.suppress(ServerMoved):
+                    return _run_in(ray, actors, job, bundles)
                 log.warning("a server has moved to another node. Starting every role again.")
         except ray.exceptions.RayError as error:
             raise JobError("Ray", str(error).strip().rstrip("."), "See Ray's logs.") from None
@@ -100,10 +103,12 @@ def _connected(address: str | None) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _run_in(ray: Any, seats: dict[Task, Any], job: LaunchSpec, bundles: Bundles) -> RunResult:
+def _run_in(ray: Any, actors: dict[Task, Any], job: LaunchSpec, bundles: Bundles) -> RunResult:
     from shardwalk.launch.ray_actor import RayProcess
 
-    places = {task: ray.get(seat.address.remote()) for task, seat in seats.items()}
+    places = {task: ray.get(actor.address.remote()) for task, actor in actors.items()}
+    for task, actor in actors.items():
+        require_same_release(places[task][0], ray.get(actor.release.remote()), release())
     servers = {
         task: f"{host}:{port}"
         for task, (host, port) in places.items()
@@ -113,24 +118,25 @@ def _run_in(ray: Any, seats: dict[Task, Any], job: LaunchSpec, bundles: Bundles)
     network = ClusterConnector(
         Cluster.parse(list_text(servers), "Ray"), security, job.config.wait_seconds
     )
-    order = TaskSpec(
-        config=job.config_text(),
-        ip_list=list_text(servers),
-        environment={TOKEN_VARIABLE: security.token},
-    )
+    text, hidden = job.remote_config()
+    environment = hidden | {TOKEN_VARIABLE: security.token}
+    shared = TaskSpec(config=text, ip_list=list_text(servers), environment=environment)
 
     def start(task: Task) -> RayProcess:
         threads = job.config.threads or math.ceil(bundles[task]["CPU"])
-        words = [*job.words(task.role, task.number), "--set", f"threads={threads}"]
+        argv = [*job.argv(task.role, task.number), "--set", f"threads={threads}"]
+        memory = int(bundles[task]["memory"]) if task.role is Role.WORKER else 0
         return RayProcess(
-            seats[task], order.changed(words=words), places[task][0] if task in servers else None
+            actors[task],
+            replace(shared, argv=argv, memory=memory),
+            places[task][0] if task in servers else None,
         )
 
     return run_supervised(job, network, start, {task: host for task, (host, _) in places.items()})
 
 
-def _bundles(job: LaunchSpec, counts: Counts, nodes: list[dict[str, float]]) -> Bundles:
-    """Divides the smallest node's cores among the tasks that each node will have."""
+def _bundles(job: LaunchSpec, counts: GraphCounts, nodes: list[dict[str, float]]) -> Bundles:
+    """Divide the smallest node's cores among the tasks that each node will have."""
     cores, memory = (min(node[key] for node in nodes) for key in ("CPU", "memory"))
     workers = math.ceil(job.counts[Role.WORKER] / len(nodes))
     servers = math.ceil((len(job.tasks) - job.counts[Role.WORKER]) / len(nodes))
@@ -138,18 +144,20 @@ def _bundles(job: LaunchSpec, counts: Counts, nodes: list[dict[str, float]]) -> 
     for_worker = _reservable(
         min((cores - servers * for_server) / workers, job.config.threads or cores)
     )
-    needs = needs_of(job, counts, math.ceil(for_worker), int(memory))
+    requests = requests_for(
+        job, counts, math.ceil(for_worker), int(_WORKERS_MEMORY * memory / workers)
+    )
     return {
         task: {
             "CPU": for_worker if task.role is Role.WORKER else for_server,
-            "memory": needs.by_role[task.role] * MIB,
+            "memory": requests.memory[task.role] * MIB,
         }
         for task in job.tasks
     }
 
 
 def _reservable(cores: float) -> float:
-    """Ray takes fractions only below 1."""
+    """Round down to what Ray accepts, which is a fraction only below 1."""
     return math.floor(cores) if cores >= 1 else max(0.001, math.floor(1000 * cores) / 1000)
 
 

@@ -1,52 +1,56 @@
-"""A task's place on Ray: the actor that holds it, and the launcher's handle on that."""
+"""A task on Ray: the actor that starts its process, and the launcher's handle on that actor."""
 
 import contextlib
 import queue
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 
-from shardwalk.launch import agent
 from shardwalk.launch.local import free_ports
-from shardwalk.launch.remote_process import RemoteProcess
+from shardwalk.launch.supervisor import LocalProcess
+from shardwalk.launch.task import TaskSpec, release, started
 
 _POLL_SECONDS = 1.0
 
 
-class Moved(Exception):
+class ServerMoved(Exception):
     """Ray has restarted a server on another machine, so every process needs a new list."""
 
 
 class TaskActor:
-    """The actor. If it dies, its task goes with it, and Ray starts an empty one."""
+    """Runs one task as its child. If the actor dies, the task ends and Ray starts an empty one."""
 
     def __init__(self) -> None:
-        self._task: RemoteProcess | None = None
+        self._task: LocalProcess | None = None
         self._lines: queue.Queue[bytes | None] = queue.Queue()
+
+    def release(self) -> str:
+        return release()
 
     def address(self) -> tuple[str, int]:
         host = ray.util.get_node_ip_address()
         return host, free_ports(1, host)[0]
 
-    def start(self, order: agent.TaskSpec) -> None:
-        self.signal("kill")
-        self._task = task = RemoteProcess([sys.executable, *agent.WORDS], order)
+    def start(self, spec: TaskSpec) -> None:
+        self.stop(at_once=True)
+        files = contextlib.ExitStack()
+        self._task = task = files.enter_context(started(spec))
         self._lines = lines = queue.Queue[bytes | None]()
 
         def relay() -> None:
-            for line in task.lines():
-                lines.put(line)
+            with files:
+                for line in task.lines():
+                    lines.put(line)
             lines.put(None)
 
         threading.Thread(target=relay, daemon=True).start()
 
     def listen(self) -> tuple[bytes, int | None]:
-        """The task's next line if one comes soon, or at the end its exit code."""
+        """Return the task's next line if one comes soon, or its exit code once it has ended."""
         if self._task is None:
             return b"", -signal.SIGKILL
         try:
@@ -55,25 +59,25 @@ class TaskActor:
             return b"", None
         return (b"", self._task.wait()) if line is None else (line, None)
 
-    def signal(self, name: str) -> None:
+    def stop(self, at_once: bool) -> None:
         if self._task:
-            getattr(self._task, name)()
+            self._task.send_signal(signal.SIGKILL if at_once else signal.SIGTERM)
 
 
 class RayProcess:
-    """A task that runs in a Seat."""
+    """A task that runs in a TaskActor. `listed_host` is where the list says that a server is."""
 
-    def __init__(self, seat: Any, order: agent.TaskSpec, listed_host: str | None) -> None:
-        self._seat, self._ended = seat, threading.Event()
+    def __init__(self, actor: Any, spec: TaskSpec, listed_host: str | None) -> None:
+        self._actor, self._ended = actor, threading.Event()
         self._code: int | None = None
-        if listed_host not in (None, ray.get(seat.address.remote())[0]):
-            raise Moved
-        ray.get(seat.start.remote(order))
+        if listed_host not in (None, ray.get(actor.address.remote())[0]):
+            raise ServerMoved
+        ray.get(actor.start.remote(spec))
 
     def lines(self) -> Iterator[bytes]:
         while self._code is None:
             try:
-                line, self._code = ray.get(self._seat.listen.options(max_task_retries=0).remote())
+                line, self._code = ray.get(self._actor.listen.options(max_task_retries=0).remote())
             except ray.exceptions.RayError:
                 line, self._code = b"", -signal.SIGKILL
             if line:
@@ -89,11 +93,11 @@ class RayProcess:
         return self._code or 0
 
     def terminate(self) -> None:
-        self._signal("terminate")
+        self._stop(at_once=False)
 
     def kill(self) -> None:
-        self._signal("kill")
+        self._stop(at_once=True)
 
-    def _signal(self, name: str) -> None:
+    def _stop(self, at_once: bool) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            self._seat.signal.options(max_task_retries=0).remote(name)
+            self._actor.stop.options(max_task_retries=0).remote(at_once)

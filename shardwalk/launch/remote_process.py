@@ -7,14 +7,17 @@ import threading
 import msgspec
 
 from shardwalk.errors import UserError
-from shardwalk.launch.agent import SIGNALLED, SILENCE_SECONDS, TaskSpec
+from shardwalk.launch.agent import SIGNALLED, SILENCE_SECONDS
 from shardwalk.launch.supervisor import CONNECTION_FAILED, LocalProcess
+from shardwalk.launch.task import TaskSpec
 
 _PARTING_SECONDS = 5.0
 
 
 class RemoteProcess:
-    def __init__(self, argv: list[str], order: TaskSpec) -> None:
+    """A task on another host. Closing the agent's standard input kills it."""
+
+    def __init__(self, argv: list[str], spec: TaskSpec) -> None:
         try:
             self._process = LocalProcess(argv, {})
         except FileNotFoundError:
@@ -22,8 +25,8 @@ class RemoteProcess:
                 argv[0], "there is no such program", "Install it, or check PATH."
             ) from None
         self.lines = self._process.lines
-        self._cut, self._lock = threading.Event(), threading.Lock()
-        threading.Thread(target=self._hold, args=[order], daemon=True).start()
+        self._killed, self._lock = threading.Event(), threading.Lock()
+        threading.Thread(target=self._keep_alive, args=[spec], daemon=True).start()
 
     def poll(self) -> int | None:
         code = self._process.poll()
@@ -31,31 +34,31 @@ class RemoteProcess:
 
     def wait(self, timeout: float | None = None) -> int:
         try:
-            self._process.wait(_PARTING_SECONDS if self._cut.is_set() else timeout)
+            self._process.wait(_PARTING_SECONDS if self._killed.is_set() else timeout)
         except subprocess.TimeoutExpired:
-            if not self._cut.is_set():
+            if not self._killed.is_set():
                 raise
-            # The machine does not answer. Its agent ends the task once it has heard nothing.
+            # The machine does not answer. Its agent ends the task when the heartbeats stop.
             self._process.kill()
             self._process.wait()
             return CONNECTION_FAILED
         return self.poll() or 0
 
     def terminate(self) -> None:
-        self._say(b"stop\n")
+        self._send(b"stop\n")
 
     def kill(self) -> None:
-        self._cut.set()
+        self._killed.set()
 
-    def _hold(self, order: TaskSpec) -> None:
-        self._say(msgspec.json.encode(order) + b"\n")
-        while not self._cut.wait(SILENCE_SECONDS / 8) and self._process.poll() is None:
-            self._say(b"\n")
+    def _keep_alive(self, spec: TaskSpec) -> None:
+        self._send(msgspec.json.encode(spec) + b"\n")
+        while not self._killed.wait(SILENCE_SECONDS / 8) and self._process.poll() is None:
+            self._send(b"\n")
         assert self._process.stdin is not None
         with self._lock, contextlib.suppress(OSError):
             self._process.stdin.close()
 
-    def _say(self, data: bytes) -> None:
+    def _send(self, data: bytes) -> None:
         assert self._process.stdin is not None
         with self._lock, contextlib.suppress(OSError, ValueError):
             self._process.stdin.write(data)

@@ -1,5 +1,6 @@
-"""What the calculator says of a launched job's processes."""
+"""Works out the memory and disk that a launcher reserves for each of a job's processes."""
 
+import math
 from dataclasses import dataclass
 
 from shardwalk.cluster.ip_list import Role
@@ -8,18 +9,21 @@ from shardwalk.estimate.calculator import footprint_of, graph_size
 from shardwalk.graph.memory_guard import SURE_SHARE
 from shardwalk.launch.spec import LaunchSpec
 from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.paths import is_url
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 from shardwalk.sizing.shard_footprint import MIB
 from shardwalk.units import size_text
 
-# The estimate is within this factor of the peak.
-_MARGIN = 1.15
+# A process is killed at its limit, so the margin is well above the estimate's known error.
+_MARGIN = 1.3
+# The estimate leaves out libraries that only some inputs need, such as pyarrow and s3fs.
+_SLACK_BYTES = 192 * MIB
 _GLANCE_EDGES = 500_000
 
 
 @dataclass(frozen=True)
-class Counts:
-    """Stand in for a look at edge files that this machine cannot see."""
+class GraphCounts:
+    """The graph's size as the user states it, for edge files that this machine cannot see."""
 
     edges: int | None = None
     nodes: int | None = None
@@ -27,14 +31,18 @@ class Counts:
 
 @dataclass(frozen=True)
 class ResourceRequests:
-    """MiB to ask for, for one process."""
+    """The MiB to reserve for one process."""
 
-    by_role: dict[Role, int]
-    infer: int
+    memory: dict[Role, int]
+    infer_memory: int
+    spill_disk: int
+    """What a graph server writes to its temporary folder while it loads."""
+    infer_disk: int
+    """What infer writes there, for output that goes to an object store."""
 
 
-def needs_of(job: LaunchSpec, counts: Counts, cores: int, memory: int) -> ResourceRequests:
-    """`cores` and `memory` are one machine's."""
+def requests_for(job: LaunchSpec, counts: GraphCounts, cores: int, memory: int) -> ResourceRequests:
+    """Size a job whose processes have `cores` each, and whose workers may use up to `memory`."""
     try:
         size, _ = graph_size(
             job.config, not (counts.edges and counts.nodes), counts.edges, counts.nodes
@@ -42,18 +50,31 @@ def needs_of(job: LaunchSpec, counts: Counts, cores: int, memory: int) -> Resour
     except UserError as error:
         remedy = f"{error.remedy} If only the cluster has the files, pass --edges and --nodes."
         raise UserError(error.place, error.cause, remedy) from None
-    footprint = footprint_of(job.config, size, _deployment(job, cores, memory, one_machine=False))
 
-    def asked(peak: int) -> int:
-        return round(peak * _MARGIN / MIB)
+    def with_memory(limit: int) -> JobFootprint:
+        return footprint_of(job.config, size, _deployment(job, cores, limit, one_machine=False))
 
+    def padded(peak: int) -> int:
+        return round(peak * _MARGIN + _SLACK_BYTES) // MIB
+
+    footprint = with_memory(memory)
+    peaks = {role: padded(peak) for role, peak in _peaks(footprint).items()}
+    # A worker cuts its work to a share of its limit. Too tight a limit would make that work finer,
+    # and so slower, than it was planned.
+    while peaks[Role.WORKER] * MIB < memory and (
+        with_memory(peaks[Role.WORKER] * MIB).worker < footprint.worker
+    ):
+        peaks[Role.WORKER] = min(round(1.1 * peaks[Role.WORKER]), math.ceil(memory / MIB))
     return ResourceRequests(
-        {role: asked(peak) for role, peak in _peaks(footprint).items()}, asked(footprint.infer)
+        memory=peaks,
+        infer_memory=padded(footprint.infer),
+        spill_disk=padded(0 if job.config.cache_dir else footprint.shard.spill),
+        infer_disk=padded(footprint.output if is_url(job.config.output_dir) else 0),
     )
 
 
 def require_room_here(job: LaunchSpec) -> None:
-    """Each process checks its own need, and only this knows that they share one machine."""
+    """Refuse servers that do not fit this machine together. Each checks only its own need."""
     config, limit = job.config, allowed_memory(shared=True)
     if config.min_count > 1:
         return

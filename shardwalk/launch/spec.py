@@ -1,36 +1,35 @@
-"""The one description of a job's processes, which every launcher starts from."""
+"""Describes a job's processes. Every launcher starts from this description."""
 
+import json
 import os
 import secrets
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
 from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Cluster, Role
+from shardwalk.command import OVERRIDES_VARIABLE
 from shardwalk.config.loading import config_text
 from shardwalk.config.settings import LATEST, Config
 from shardwalk.graph.admission import second_worker
 from shardwalk.paths import is_url
-
-_MODULES = {
-    Role.GRAPH: "graph_server",
-    Role.PARAMETERS: "param_server",
-    Role.AGGREGATOR: "param_server.aggregator",
-    Role.WORKER: "trainer",
-}
+from shardwalk.redaction import without_secrets
 
 
 @dataclass(frozen=True)
 class Task:
+    """One process of a job."""
+
     role: Role
     number: int
 
     @property
     def log_name(self) -> str:
-        name = "worker" if self.role is Role.WORKER else _MODULES[self.role].rpartition(".")[2]
-        return f"{name}-{self.number}"
+        return f"{self.role.process}-{self.number}"
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.number}"
@@ -38,6 +37,8 @@ class Task:
 
 @dataclass(frozen=True)
 class LaunchSpec:
+    """A config, and how many processes of each role are to run it."""
+
     config: Config
     counts: dict[Role, int]
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -66,19 +67,20 @@ class LaunchSpec:
             Task(role, number) for role, count in self.counts.items() for number in range(count)
         ]
 
-    def words(self, role: Role, number: object) -> list[str]:
-        """What follows the interpreter in a task's command, but for its config and its list."""
-        # -P keeps a trainer.py in the user's working folder from standing in for ours.
-        module = ["-P", "-m", _MODULES[role]]
+    def argv(self, role: Role, number: object) -> list[str]:
+        """Return what follows the interpreter in a task's command, except its config and list."""
+        # With -P, no file in the user's working folder can stand in for a module of ours.
+        module = ["-Pm", "shardwalk.launch", role.module]
         if role is not Role.WORKER:
             return [*module, "--server_id", str(number)]
         shared = ["--workers", str(self.counts[role]), "--run_id", self.run_id]
         return [*module, "--worker_id", str(number), *shared]
 
-    def config_text(self, moved: Sequence[str] = ()) -> str:
-        """The config for other machines, on which paths are as they are here.
+    def remote_config(self, moved: Sequence[str] = ()) -> tuple[str, dict[str, str]]:
+        """Return the config's text for other machines, and the environment that completes it.
 
-        Under the `moved` keys, a path within the working folder is made relative to theirs.
+        The text has no secrets: a URL with a password or a signature travels in the environment.
+        Paths stay as they are here, except that those under the `moved` keys become relative.
         """
         config = self.config
         changes: dict[str, object] = {}
@@ -91,7 +93,13 @@ class LaunchSpec:
                 changes[key] = replace(config.eval, test=test, labels=labels)
             else:
                 changes[key] = _relative(value)
-        return config_text(replace(config, **changes))
+        document, overrides = yaml.safe_load(config_text(replace(config, **changes))), []
+        for key, value in document.items():
+            if (redacted := _redacted(value)) != value:
+                document[key] = redacted
+                overrides.append(f"{key}={json.dumps(value, ensure_ascii=False)}")
+        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+        return text, {OVERRIDES_VARIABLE: shlex.join(overrides)} if overrides else {}
 
 
 def list_text(addresses: dict[Task, str]) -> str:
@@ -99,6 +107,14 @@ def list_text(addresses: dict[Task, str]) -> str:
         f"{address}{' ps' * (task.role is Role.PARAMETERS)}\n"
         for task, address in addresses.items()
     )
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def _relative(path: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""`shardwalk launch ssh`."""
+"""`shardwalk launch ssh`: reaches each host through the system's ssh."""
 
 import shlex
 
@@ -8,7 +8,7 @@ from shardwalk.errors import UserError
 from shardwalk.launch import agent
 from shardwalk.launch.hosts import OnHosts
 
-# ssh keeps an option's first value, so the user's words come before these.
+# ssh keeps an option's first value, so the user's options come before these.
 _OPTIONS = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10", "ServerAliveCountMax=3"]
 
 
@@ -19,12 +19,12 @@ def plan(
         program = shlex.split(ssh) or ["ssh"]
     except ValueError as error:
         raise UserError("--ssh", str(error).lower(), "Quote it as for a shell.") from None
-    # The remote shell parses this again. It alone knows where ~ is.
+    # The remote shell parses this again. Only it knows where ~ is, so that stays unquoted.
     home = "~/" * python.startswith("~/")
-    command = home + shlex.join([python.removeprefix(home), *agent.WORDS])
-    options = [word for option in _OPTIONS for word in ("-o", option)]
+    command = home + shlex.join([python.removeprefix(home), *agent.ARGV])
+    options = [part for option in _OPTIONS for part in ("-o", option)]
 
-    def reach(host: str) -> list[str]:
+    def agent_argv(host: str) -> list[str]:
         return [*program, "-T", *options, host, command]
 
-    return OnHosts.plan(flags, config, workers, reach, folder, moved=["save_dir", "cache_dir"])
+    return OnHosts(flags, config, workers, agent_argv, folder, moved=["save_dir", "cache_dir"])

@@ -1,4 +1,4 @@
-"""Sees a job through under the supervisor, wherever its processes run."""
+"""Runs a job's tasks under the supervisor, wherever they are placed, and then infers."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -43,7 +43,7 @@ def start_tasks(
                 partial(start, task),
                 log_path(job.config, task.log_name),
                 is_worker=is_worker,
-                speaks=task == Task(Role.WORKER, 0),
+                is_shown=task == Task(Role.WORKER, 0),
                 stops_first=is_worker or task == Task(Role.PARAMETERS, 0),
                 is_remote=bool(hosts),
             )

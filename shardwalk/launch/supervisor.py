@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shardwalk.command import LIFELINE_VARIABLE, Terminated
-from shardwalk.coordinator.service import LAST_SAVE_SECONDS
+from shardwalk.command import LIFELINE_VARIABLE, PEER_LOST
 from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.events import Event, keep_in_file, log
+from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
 
 Result = TypeVar("Result")
 
 MAX_RESTARTS = 3
-# ssh's own exit code.
+# ssh exits with this code when its own connection fails.
 CONNECTION_FAILED = 255
 _POLL_SECONDS = 0.02
 _TAIL_LINES = 5
@@ -33,7 +33,7 @@ class Running(Protocol):
     """A process, here or on another machine. Exit codes are as Popen gives them."""
 
     def lines(self) -> Iterable[bytes]:
-        """Its standard error, to the end."""
+        """Yield the lines of its standard error until it ends."""
 
     def poll(self) -> int | None: ...
 
@@ -45,8 +45,10 @@ class Running(Protocol):
 
 
 class LocalProcess(subprocess.Popen[bytes]):
+    """A child on this machine, which exits if this process dies."""
+
     def __init__(
-        self, argv: list[str], environment: dict[str, str], folder: str | None = None
+        self, argv: list[str], environment: dict[str, str], folder: Path | None = None
     ) -> None:
         super().__init__(
             argv,
@@ -67,24 +69,26 @@ class LocalProcess(subprocess.Popen[bytes]):
 
 @dataclass(frozen=True)
 class Process:
-    """What to start."""
+    """How to start one child, and how to treat it."""
 
     name: str
     start: Callable[[], Running]
     log: Path
     is_worker: bool = False
-    speaks: bool = False
-    """Its messages are shown as they come."""
+    is_shown: bool = False
+    """Whether its messages are shown as they come."""
     stops_first: bool = False
-    """It may need the others while it stops."""
+    """Whether it may need the others while it stops."""
     is_remote: bool = False
-    """Its log is written here, from what it says."""
+    """Whether its log must be written here, from its standard error."""
 
 
 class _Child:
+    """A running child, and a thread that reads its log lines."""
+
     def __init__(self, process: Process, restarts: int = 0) -> None:
         self.process, self.restarts = process, restarts
-        self.muted = not process.speaks
+        self.muted = not process.is_shown
         self._tail: deque[Event] = deque(maxlen=_TAIL_LINES)
         self.running = process.start()
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -132,15 +136,15 @@ class _Child:
         if self.errors:
             kind = UserError if self.running.poll() == UserError.exit_code else JobError
             return kind(name, self.errors[0].rstrip("."), see_log)
-        last_words = "".join(f"\n  {event.text}" for event in self._tail)
+        last_lines = "".join(f"\n  {event.text}" for event in self._tail)
         cause = (
-            f"{self.death}. It was restarted {self.restarts} times, and last said:{last_words}\n"
+            f"{self.death}. It was restarted {self.restarts} times, and last said:{last_lines}\n"
         )
         return JobError(name, cause, f"See `shardwalk estimate` for its memory. {see_log}")
 
 
 class Supervisor:
-    """A child that dies is restarted. One that ends with an error of its own ends the job."""
+    """Restarts a child that dies. A child that ends with an error of its own ends the job."""
 
     def __init__(self) -> None:
         self._children: list[_Child] = []
@@ -152,10 +156,10 @@ class Supervisor:
         self._children.append(_Child(process))
 
     def wait_for_workers(self) -> None:
-        """Returns once the job is done. Workers that are then still stuck are left for the end."""
+        """Return once the job is done. A worker that is still stuck then is stopped on exit."""
         workers_done: float | None = None
         while True:
-            self._mend()
+            self._restart_dead()
             codes = [child.running.poll() for child in self._children if child.process.is_worker]
             # A worker exits with 0 only once the job's last checkpoint is whole.
             if workers_done is None and 0 in codes:
@@ -170,7 +174,7 @@ class Supervisor:
                 child.drain()
 
     def wait_for_team(self, may_restart: bool) -> bool:
-        """For children that stand or fall together. False if one died, and all must restart."""
+        """Wait for children that need each other. Return False if all must be restarted."""
         while True:
             codes = [child.running.poll() for child in self._children]
             if any(codes) or None not in codes:
@@ -183,7 +187,7 @@ class Supervisor:
         failed = [child for child in self._children if child.running.poll()]
         first = min(
             failed,
-            key=lambda child: (bool(child.errors), "the team" in "".join(child.errors)),
+            key=lambda child: (bool(child.errors), child.running.poll() == PEER_LOST),
             default=None,
         )
         if first and (first.errors or not may_restart):
@@ -193,6 +197,7 @@ class Supervisor:
         return first is None
 
     def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on a thread, and restart any server that dies meanwhile."""
         outcome: Future[Result] = Future()
 
         def run() -> None:
@@ -203,19 +208,19 @@ class Supervisor:
 
         threading.Thread(target=run, daemon=True).start()
         while not wait([outcome], _POLL_SECONDS).done:
-            self._mend(servers_only=True)
+            self._restart_dead(servers_only=True)
         return outcome.result()
 
-    def _mend(self, servers_only: bool = False) -> None:
+    def _restart_dead(self, servers_only: bool = False) -> None:
         ended = [
             child
             for child in self._children
             if child.running.poll() is not None
             and not (child.process.is_worker and (servers_only or child.running.poll() == 0))
         ]
-        if hopeless := [child for child in ended if child.errors or child.restarts == MAX_RESTARTS]:
-            # A server's trouble is a cause, and a worker's is more likely its effect.
-            raise min(hopeless, key=lambda child: child.process.is_worker).failure()
+        if failed := [child for child in ended if child.errors or child.restarts == MAX_RESTARTS]:
+            # A server's error is shown first, because a worker's is likely to follow from it.
+            raise min(failed, key=lambda child: child.process.is_worker).failure()
         for child in ended:
             restarts = child.restarts + 1
             count = f"{restarts} of at most {MAX_RESTARTS}"

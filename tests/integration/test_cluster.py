@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from harness import (
     TOY_EDGES,
     command,
     community_hit_rate,
+    manifests,
+    network,
     read_tsv,
     shardwalk,
     shardwalk_json,
@@ -22,7 +25,9 @@ from harness import (
     write_ip_list,
 )
 
-from shardwalk.cluster.ip_list import Cluster
+from shardwalk.cluster.address import Address
+from shardwalk.cluster.ip_list import Cluster, resolve_cluster
+from shardwalk.coordinator.client import job_is_running, job_status
 from shardwalk.errors import UserError
 
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
@@ -160,7 +165,13 @@ def test_workers_that_clash_with_a_running_one_are_refused(processes):
     assert "win_size is 2 here but null in the job" in processes.worker(
         "--set", "win_size=2"
     ).ends_with(2)
-    assert first.poll() is None
+    # A whole run has only come too early, and a scheduler should try it again.
+    assert "wait for its end" in shardwalk("run", *ON_CLUSTER, "--set", "win_size=2", code=1).stderr
+    assert job_is_running(network())
+    first.kill()
+    first.wait()
+    time.sleep(0.2)
+    assert not job_is_running(network())
 
 
 def test_without_a_parameter_server_a_second_worker_is_refused(processes):
@@ -230,11 +241,13 @@ def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
     write_config(walk_times=1)
     write_ip_list(graph_servers=1, param_servers=1, name="ip_list.txt")
     processes.server("graph_server", 0, ip_config="ip_list.txt")
-    holder = processes.server("param_server", 0, "--set", "save_dir=far", ip_config="ip_list.txt")
+    param_server = processes.server(
+        "param_server", 0, "--set", "save_dir=far", ip_config="ip_list.txt"
+    )
     last_line = command("trainer", "--conf", "job.yaml").stdout.splitlines()[-1]
     assert "/far/job/" in command(*shlex.split(last_line)).stderr
 
-    holder.send_signal(signal.SIGSTOP)
+    param_server.send_signal(signal.SIGSTOP)
     assert "may still be running" in shardwalk("stop", code=1).stderr
 
 
@@ -267,3 +280,103 @@ def test_workers_that_wait_for_whole_partitions_find_the_communities_too():
     manifest = json.loads(max(Path("checkpoints/job").glob("*/manifest.json")).read_text())
     assert manifest["job"]["plan"]["output_shift"] == 0
     assert community_hit_rate() > 0.9
+
+
+def start_long_job(processes):
+    """Two parameter servers, with work done that no checkpoint holds yet."""
+    write_config(epochs=5000, threads=1)
+    servers = processes.cluster(graph_servers=1, param_servers=2)
+    worker = processes.worker().wait_for("Joined job")
+    with network().coordinator() as coordinator:
+        wait_until(lambda: job_status(coordinator).share_done > 0.002, "an episode")
+    assert not manifests()
+    return servers, worker
+
+
+@pytest.mark.parametrize("pause", [0, 0.3])
+def test_a_signal_to_every_process_at_once_leaves_a_checkpoint(processes, pause):
+    servers, worker = start_long_job(processes)
+    # The coordinator hears last. A launcher then signals its children a second time.
+    for process in [servers[2], servers[0], worker, servers[1]] * 2:
+        process.terminate()
+        time.sleep(pause * (process is servers[2]))
+    for server in servers:
+        server.ends_with(0, seconds=20)
+    newest = manifests()[0]
+    assert newest.position.first > 0
+    assert {part.file[:10] for part in newest.parts} == {"part-00000", "part-00001"}
+    shardwalk("infer", "--conf", "job.yaml", "--infer_from", Path("checkpoints/job", newest.name))
+
+
+def test_a_server_that_is_evicted_has_the_job_saved_and_the_job_resumes_on_its_return(processes):
+    servers, worker = start_long_job(processes)
+    servers[2].terminate()
+    servers[2].ends_with(0, seconds=20)
+    (saved,) = manifests()
+    processes.server("param_server", 1)
+    worker.wait_for(f"Resuming from {Path('checkpoints/job', saved.name).absolute()}")
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """The only names that resolve. No query is sent."""
+    known, real = {}, socket.getaddrinfo
+
+    def look_up(host, *more, **options):
+        return real(known.get(host, host), *more, **options, flags=socket.AI_NUMERICHOST)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    return known
+
+
+def test_a_name_that_debian_maps_to_loopback_is_served_to_the_other_machines(names):
+    names |= {"node1": "127.0.1.1", "node2": "10.0.0.2", "localhost": "127.0.0.1"}
+
+    def listens_on(text):
+        cluster = Cluster.parse(text, "a list")
+        return [cluster.listen_address(member).host for member in cluster.servers]
+
+    assert listens_on("node1:1\nnode2:1") == ["0.0.0.0", "node2"]
+    assert listens_on("node1:1\nnode1:2") == ["node1", "node1"]
+    with pytest.raises(UserError, match="is a loopback address"):
+        listens_on("localhost:1\nnode2:1")
+
+
+def test_a_server_waits_for_its_own_name_to_resolve(names, monkeypatch):
+    address = Address("pod-0", 1)
+    assert not address.ips
+    monkeypatch.setattr(time, "sleep", lambda _: names.update({"pod-0": "10.0.0.2"}))
+    assert [str(ip) for ip in address.resolved("a list", 60).ips] == ["10.0.0.2"]
+
+
+def test_an_own_name_that_never_resolves_is_a_failure_that_may_pass():
+    write_config(wait_seconds=1)
+    # An empty label makes the name fail on this machine, with no query sent.
+    Path("cluster.txt").write_text("no..name:1\n")
+    said = command(
+        "graph_server", *ON_CLUSTER, "--insecure", "--set", "etype2files={a2b: job.yaml}", code=1
+    ).stderr
+    assert all(part in said for part in ("Waiting for the name", "line 1", "does not resolve"))
+
+
+def test_grpc_finds_every_name_that_the_system_s_resolver_does(processes):
+    write_config()
+    # getaddrinfo reads this short form as 127.0.0.1. gRPC's default resolver does not.
+    listed = Path(write_ip_list())
+    listed.write_text(listed.read_text().replace("127.0.0.1", "127.1"))
+    processes.server("graph_server", 0).wait_for("is ready")
+    assert shardwalk_json("status", *ON_CLUSTER[2:])["graph_servers"][0]["ready"]
+
+
+def test_which_list_a_command_finds(monkeypatch):
+    def first_port(*arguments):
+        return (cluster := resolve_cluster(*arguments)) and cluster.servers[0].address.port
+
+    assert first_port(None, True) is None
+    Path("ip_list.txt").write_text("127.0.0.1:1")
+    Path("named.txt").write_text("127.0.0.1:2")
+    assert [first_port(None), first_port(None, True), first_port(Path("named.txt"))] == [None, 1, 2]
+    monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", "127.0.0.1:3")
+    assert first_port(None) == 1
+    Path("ip_list.txt").unlink()
+    assert first_port(None) == 3
