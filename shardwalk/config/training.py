@@ -23,7 +23,7 @@ Model = Literal[
 
 
 class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
-    model: Annotated[Model, Meta(description="What to train.")]
+    model: Annotated[str, Meta(description="What to train.")]
     model_type: Annotated[
         str | None,
         Meta(

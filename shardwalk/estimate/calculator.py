@@ -4,27 +4,23 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 from shardwalk._native import NO_ROW
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.config.loading import find_config, load_config
 from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Config
-from shardwalk.config.training import Model
 from shardwalk.data.sources import inputs_of
-from shardwalk.errors import UserError, excerpt, nearest_hint
+from shardwalk.errors import UserError
 from shardwalk.estimate.machines import Placement, listed_machines, smallest_layout
 from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
 from shardwalk.graph.admission import second_worker
 from shardwalk.graph.size_sample import survey, survey_features
 from shardwalk.machine import allowed_cores, allowed_memory
-from shardwalk.models.gnn.footprint import GradientFootprint
-from shardwalk.models.skipgram.footprint import WalkFootprint
+from shardwalk.models.registry import model_named, model_of, validate
 from shardwalk.parallel import Pool
 from shardwalk.sizing.graph_size import GraphSize, RelationSize
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
-from shardwalk.sizing.limits import is_skip_gram
 from shardwalk.units import count_text
 
 _MAX_EDGES = 10**15
@@ -84,26 +80,25 @@ def graph_size(
 def footprint_of(
     config: Config, graph: GraphSize, on: Deployment, mapped: bool = False
 ) -> JobFootprint:
-    kind = WalkFootprint if is_skip_gram(config) else GradientFootprint
-    return kind(config, graph, on, mapped)
+    """Estimate what the config's model costs on a graph of this size."""
+    return model_of(config).footprint(config, graph, on, mapped)
 
 
 def _config(
     conf: str | None, overrides: tuple[str, ...], dim: int | None, model: str | None
 ) -> Config:
-    if model is not None and (model := model.lower()) not in get_args(Model):
-        remedy = nearest_hint(model, get_args(Model))
-        raise UserError("--model", f"{excerpt(model)} is not a model", remedy)
+    """Load the config, or with only counts make one up that has a single relation."""
+    spec = model_named((model or "metapath2vec").lower(), "--model")
     chosen = {"embed_size": dim, "model": model}
     overrides = (*overrides, *(f"{key}={value}" for key, value in chosen.items() if value))
     if conf:
-        return load_config(find_config(conf), overrides)
-    relation = "node2node" if model in ("deepwalk", "node2vec") else "user2item"
+        return load_config(find_config(conf), overrides, validate)
+    relation = "user2item" if spec.walks.follows_metapaths else "node2node"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "counts.yaml")
-        encoder = "encoder: unread.py:Encoder\n" * (model == "custom")
+        encoder = "encoder: unread.py:Encoder\n" * ("encoder" in spec.keys)
         path.write_text(f"model: metapath2vec\netype2files: {{{relation}: edges}}\n{encoder}")
-        return load_config(path, overrides)
+        return load_config(path, overrides, validate)
 
 
 def _check_counts(conf: str | None, edges: int | None, nodes: int | None) -> None:
@@ -154,7 +149,7 @@ def _deployment(
 
 def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
     inputs = inputs_of(config, whole=True)
-    with Pool(config.threads or allowed_cores()) as pool:
+    with Pool(config.thread_count) as pool:
         found = survey(inputs, config.symmetry, pool, most_edges)
     size = replace(found.size, features=survey_features(inputs.features.values(), config))
     if found.edges_read == size.edges:

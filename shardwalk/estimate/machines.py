@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardwalk.cluster.ip_list import GRAPH_PORT, PARAMETER_PORT, Cluster, Role
+from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.sizing.job_footprint import HEADROOM, JobFootprint, fewest
 
 Roles = Counter[str]
@@ -12,8 +12,8 @@ Roles = Counter[str]
 
 _NAMES = {Role.GRAPH: "graph_server", Role.PARAMETERS: "param_server", Role.WORKER: "worker"}
 _LINES = {
-    "graph_server": f"{{}}:{GRAPH_PORT}",
-    "param_server": f"{{}}:{PARAMETER_PORT} ps",
+    "graph_server": f"{{}}:{Role.GRAPH.port}",
+    "param_server": f"{{}}:{Role.PARAMETERS.port} ps",
     "worker": "{} worker",
 }
 _HERE = "this machine"

@@ -1,89 +1,78 @@
-"""What the one training loop needs from a model."""
+"""The base class of every model's trainer, and what a trainer is built from."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
 
 from shardwalk.config.settings import Config
 from shardwalk.errors import JobError
-from shardwalk.formats.embeddings import Vectors
-from shardwalk.formats.job import Plan, TableSpec, WarmStart
+from shardwalk.formats.job import Plan, TableSpec
 from shardwalk.graph.client import GraphClient
+from shardwalk.models.export import GraphOpener as GraphOpener
+from shardwalk.models.meter import Meter
 from shardwalk.models.numbering import Numbering
+from shardwalk.models.warm_start import WarmStartPolicy
+from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import Pool
-from shardwalk.params.client import ParameterClient
-from shardwalk.rpc import params_pb2 as pb
-from shardwalk.training.session import Session
-
-if TYPE_CHECKING:
-    from shardwalk.models.export import Export
-    from shardwalk.models.gnn.column_group import ColumnGroup
-    from shardwalk.models.warm_start import WarmStartPolicy
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker has to work with."""
+    """What a trainer is built from. It stays the same for the whole job."""
 
     config: Config
     graph: GraphClient
-    parameters: ParameterClient
     pool: Pool
-    expected_workers: int
-    team: "ColumnGroup | None" = None
-    """The processes that split the columns with this one."""
+    table_specs: list[TableSpec]
+    """The tables that the model's spec declares."""
+    expected_workers: int = 1
+    is_shared: bool = False
+    """Whether other workers may train the same tables at the same time."""
 
 
-@dataclass(frozen=True)
-class PhaseResult:
-    notes: str
-    total: int = 0
-    """The job's new length, or 0 to keep it."""
-    notice: str = ""
-    """For every worker's log."""
-    warm_start: WarmStart | None = None
+class Trainer(ABC):
+    """Trains one model. Every worker builds one, and the training loop calls its methods.
+
+    A worker can die at any time, and another then repeats its work. So anything that must last
+    belongs in the tables or in `PhaseResult.state`, and not in the trainer.
+    """
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.context = context
+        self.numbering = Numbering(context.graph)
+        """What each row of the tables stands for."""
+        self.facts: dict[str, str] = {}
+        """Whatever decides the result beside the config and the graph, as JSON values.
+
+        A checkpoint is resumed only if these are unchanged.
+        """
+        self.warm_start = WarmStartPolicy(context.table_specs[0].name, bool(context.config.epochs))
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Return the job's length, and the size of its episodes."""
+
+    def initialise(self, work: Work, tables: Tables) -> PhaseResult:
+        """Fill new tables, where random values are not enough.
+
+        One worker does this, before any warm start. A resumed job skips it.
+        """
+        return PhaseResult()
+
+    @abstractmethod
+    def train(self, work: Work, tables: Tables, meter: Meter) -> None:
+        """Train one part of an episode, and return once all its updates are in the tables."""
+
+    def validate(self, work: Work, tables: Tables, meter: Meter) -> PhaseResult:
+        """Score the model after an episode. One worker does this, if `Plan.reviewed` is set."""
+        return PhaseResult(work.state)
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any threads that the trainer has started."""
 
 
 class Diverged(JobError):
+    """The loss has become infinite or NaN. It ends the job for every worker."""
+
     def __init__(self) -> None:
         remedy = "Lower lr. The last good checkpoint, if there is one, is kept."
         super().__init__("training", "the loss is no longer finite", remedy)
-
-
-class Trainer(Protocol):
-    @property
-    def numbering(self) -> Numbering: ...
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """What decides the result beside the settings and the graph."""
-
-    @property
-    def tables(self) -> list[TableSpec]: ...
-
-    @property
-    def plan(self) -> Plan: ...
-
-    @property
-    def heir(self) -> "WarmStartPolicy": ...
-
-    def set_up(self, lease: pb.Lease) -> PhaseResult:
-        """Writes what new tables need beyond their random values."""
-
-    def train(self, lease: pb.Lease, session: Session) -> None:
-        """Trains the leased unit, and returns once its rows are all back on the servers."""
-
-    def review(self, lease: pb.Lease, session: Session) -> PhaseResult: ...
-
-    def close(self) -> None: ...
-
-
-GraphOpener = Callable[[], AbstractContextManager[GraphClient]]
-
-
-@dataclass(frozen=True)
-class Model:
-    make_step: Callable[[WorkerContext], Trainer]
-    export: Callable[["Export"], Iterator[Vectors]]
-    """Turns a checkpoint into vectors whose dot product ranks them."""

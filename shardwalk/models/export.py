@@ -1,9 +1,9 @@
-"""What infer gives a model: a checkpoint's rows, in the order of a graph that may have grown."""
+"""What an exporter works from: a checkpoint's rows, matched to a graph that may have grown."""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,15 +18,15 @@ from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint, PartRows
 from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.models.base import GraphOpener
 from shardwalk.parallel import Pool, chunks
 
-_PIECE_VALUES = 1 << 20
+GraphOpener = Callable[[], contextlib.AbstractContextManager[GraphClient]]
+_CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
 class ExportChunk:
-    """A run of one type's nodes. One that training never saw has rows of zeros."""
+    """Consecutive nodes of one type, with their rows. A node that is new has rows of zeros."""
 
     node_type: NodeType
     rows: range
@@ -37,17 +37,21 @@ class ExportChunk:
 
 @dataclass
 class Export:
+    """One checkpoint that is to become embeddings, and the way to the graph if that is needed."""
+
     config: Config
-    """With the settings that it was trained with."""
+    """The user's config, with the settings that the checkpoint was trained with."""
     checkpoint: Checkpoint
     open_graph: GraphOpener
     pool: Pool
     has_new_data: bool = False
-    """The files have changed, so even a model that needs no graph should look at it."""
+    """Whether there are new files, so that even a model that needs no graph should open it."""
     has_changed: bool = False
+    """Whether the graph differs from the trained one. It is known once `graph` has been opened."""
 
     @contextlib.contextmanager
     def graph(self) -> Iterator[GraphClient]:
+        """Open the graph as it is now, and tell the user if it has changed since training."""
         trained = self.checkpoint.manifest.job.graph
         with self.open_graph() as graph:
             self.has_changed = graph.fingerprint != trained.fingerprint
@@ -60,14 +64,15 @@ class Export:
             yield graph
 
     def parts_of(self, types: Sequence[str]) -> Iterator[PartRows]:
+        """Read the checkpoint's parts that hold these types."""
         return (
             self.checkpoint.read(part)
             for part in self.checkpoint.manifest.parts
             if part.node_type in types
         )
 
-    def pieces(self, graph: GraphClient, tables: Sequence[str]) -> Iterator[ExportChunk]:
-        """Every node of the graph, in its order."""
+    def chunks(self, graph: GraphClient, tables: Sequence[str]) -> Iterator[ExportChunk]:
+        """Yield every node of the graph, in the graph's order."""
         if not self.has_changed:
             for rows in self.parts_of([one.name for one in graph.summary.types]):
                 run = range(rows.part.first_row, rows.part.first_row + len(rows.ids))
@@ -89,7 +94,7 @@ class Export:
     def placed(
         self, graph: GraphClient, tables: Sequence[str]
     ) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
-        """The tables with a row for each node of the graph, on disk, and which nodes are new."""
+        """Return the tables in the graph's order, on disk, and a flag for each new node."""
         widths = {spec.name: spec.columns for spec in self.checkpoint.manifest.job.layout.tables}
         placed = {name: on_disk(graph.summary.nodes, widths[name]) for name in tables}
         is_new = np.ones(graph.summary.nodes, bool)
@@ -105,14 +110,15 @@ class Export:
 
 
 def runs_of(graph: GraphClient, columns: int) -> Iterator[tuple[NodeType, range, Ids]]:
+    """Cut the graph's nodes into ranges of one type whose vectors take a few megabytes."""
     for of_type in graph.summary.types:
-        for run in chunks(of_type.first, of_type.rows.stop, max(1, _PIECE_VALUES // columns)):
+        for run in chunks(of_type.first, of_type.rows.stop, max(1, _CHUNK_VALUES // columns)):
             yield of_type.name, run, graph.all_ids(run)
 
 
 def on_disk(rows: int, columns: int) -> Floats:
-    """Zeros in a temporary file, which gives way when memory is short."""
+    """Return zeros that are mapped from a temporary file, so that they can be paged out."""
     with writing_to(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
-        # A full disk is then an error now, and not a bus error later.
+        # Reserving the space makes a full disk an error now, and not a bus error later.
         os.posix_fallocate(file.fileno(), 0, 4 * rows * columns)
         return np.memmap(file, np.float32, "r+", shape=(rows, columns)).view(np.ndarray)

@@ -1,4 +1,4 @@
-"""The rows of a job's tables: the graph's nodes, and after them what else a model learns."""
+"""Numbers the rows of a job's tables: first the graph's nodes, then whatever else is learnt."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,14 +10,16 @@ from shardwalk.graph.client import GraphClient
 from shardwalk.ids import Ids
 from shardwalk.parallel import chunks
 
-# No node type can have these names. As rows with ids, they are saved, resumed and warm started as
-# nodes are.
+# Feature values and dense weights are rows with ids too, so they are saved, resumed and warm
+# started as nodes are. No node type can have these names.
 SLOTS, WEIGHTS = NodeType("@slots"), NodeType("@weights")
 _IDS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
 class Numbering:
+    """The rows of every type. `others` gives the ids of the rows that are not nodes."""
+
     graph: GraphClient
     others: dict[NodeType, Ids] = field(default_factory=dict)
 

@@ -1,69 +1,90 @@
-"""The models. A module here is imported only when it is used, for torch takes seconds to load."""
+"""The list of models, and the only place where a model is looked up by its name.
 
-import importlib
-import importlib.util
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+To add a model, write a folder with a `ModelSpec`, and add that spec to `MODELS`.
+"""
+
+from collections.abc import Callable, Collection
 
 from shardwalk.config.settings import Config
-from shardwalk.errors import UserError
-from shardwalk.formats.embeddings import Vectors
-from shardwalk.models.base import Model, Trainer, WorkerContext
-from shardwalk.models.export import Export
-from shardwalk.models.gnn.plain_lightgcn import export_plain_lightgcn
-from shardwalk.models.skipgram.export import MODEL
-from shardwalk.sizing.limits import is_skip_gram
+from shardwalk.errors import UserError, excerpt, nearest_hint
+from shardwalk.formats.checkpoint import Manifest
+from shardwalk.models.gnn import spec as gnn
+from shardwalk.models.skipgram import spec as skipgram
+from shardwalk.models.spec import History, ModelSpec, PlaceOf
+from shardwalk.sizing.graph_size import GraphSize
+from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 
-if TYPE_CHECKING:
-    from shardwalk.models.gnn.model import MakeEncoder
-
-# Each gradient model's module, and the encoder in it.
-_ENCODERS = {
-    **dict.fromkeys(("deepwalk", "node2vec", "metapath2vec", "lightgcn"), "decoupled:LightGcn"),
-    "decoupled_gcn": "decoupled:DecoupledGcn",
-    "decoupled_gat": "decoupled:DecoupledGat",
-    "graphsage": "layered:GraphSage",
-    "gat": "layered:Gat",
-    "gin": "layered:Gin",
-    "gatne": "layered:Gatne",
-    "custom": "custom:Custom",
+MODELS: dict[str, ModelSpec] = {
+    spec.name: spec
+    for spec in (
+        skipgram.DEEPWALK,
+        skipgram.NODE2VEC,
+        skipgram.METAPATH2VEC,
+        gnn.LIGHTGCN,
+        gnn.GRAPHSAGE,
+        gnn.GAT,
+        gnn.GIN,
+        gnn.GATNE,
+        gnn.DECOUPLED_GCN,
+        gnn.DECOUPLED_GAT,
+        gnn.CUSTOM,
+    )
 }
+# A model that ignored one of these keys would learn something other than what was asked for. So
+# it refuses the key, with this further advice.
+_ESSENTIAL_KEYS = {"encoder": "", "labels": " To score on labels, set eval.labels."}
 
 
-def model_of(config: Config) -> Model:
-    if is_skip_gram(config):
-        return MODEL
-    is_plain = config.model == "lightgcn" and not config.has_features
-    return Model(_gradient_step, export_plain_lightgcn if is_plain else _gradient_export)
+def model_named(name: str, place: str = "model") -> ModelSpec:
+    """Look a model up. `place` says where the user wrote its name."""
+    if name not in MODELS:
+        raise UserError(place, f"{excerpt(name)} is not a model", nearest_hint(name, MODELS))
+    return MODELS[name]
 
 
-def encoder_of(config: Config) -> "MakeEncoder":
-    module, _, name = _ENCODERS[config.model].partition(":")
-    return getattr(importlib.import_module(f"shardwalk.models.gnn.encoders.{module}"), name)
+def model_of(config: Config, place_of: PlaceOf = str) -> ModelSpec:
+    """Return the spec that serves a config: the model that it names, or a variant of that."""
+    spec = model_named(config.model, place_of("model"))
+    while variant := spec.variant(config):
+        spec = variant
+    return spec
+
+
+def validate(config: Config, place_of: PlaceOf = str, given: Collection[str] = ()) -> list[str]:
+    """Refuse model settings that cannot work, and return warnings about `given` keys it ignores."""
+    spec = model_of(config, place_of)
+    for key, advice in _ESSENTIAL_KEYS.items():
+        if getattr(config, key) and key not in spec.keys:
+            remedy = f"Use `model: {'` or `'.join(_models_with(key))}`, or leave {key} out.{advice}"
+            raise UserError(place_of(key), f"{config.model} takes no {key}", remedy)
+    spec.validate(config, place_of)
+    ignored = [key for key in given if key not in spec.keys and _models_with(key)]
+    if not ignored:
+        return []
+    return [f"{config.model} ignores these keys with this config: {', '.join(sorted(ignored))}."]
 
 
 def require_trainable(config: Config) -> None:
-    if not is_skip_gram(config) and importlib.util.find_spec("torch") is None:
-        what = f"{config.model}{' with features' * config.has_features}"
-        raise UserError(
-            "model",
-            f"{what} needs torch, which is not installed",
-            "Install it with: pip install torch==2.13.0",
-        )
-    if config.encoder:
-        from shardwalk.models.gnn.encoders.custom import users_class
-
-        users_class(config)
+    """Check that this installation can train the config's model, before any edge is read."""
+    validate(config)
+    model_of(config).require_installed(config)
 
 
-def _gradient_step(bench: WorkerContext) -> Trainer:
-    from shardwalk.models.gnn.trainer import GradientTrainer
+def splits_columns(config: Config) -> bool:
+    """Tell whether several workers with no servers would each take some of the columns."""
+    return config.propagation == "full" and model_of(config).column_trainer is not None
 
-    return GradientTrainer(bench, encoder_of(bench.config))
+
+def footprint_of(config: Config) -> Callable[[GraphSize, Deployment, bool], JobFootprint]:
+    """Return the estimate that the memory guard uses: what a job cannot do without."""
+    spec = model_of(config)
+    return lambda graph, on, mapped: spec.footprint(config, graph, on, mapped).unavoidable
 
 
-def _gradient_export(export: Export) -> Iterator[Vectors]:
-    require_trainable(export.config)
-    from shardwalk.models.gnn.inference import infer_with
+def history_of(config: Config, manifest: Manifest) -> History:
+    """Return a job's validation curve and notes. `config` has the settings that trained it."""
+    return model_of(config).history(manifest.position)
 
-    return infer_with(encoder_of(export.config), export)
+
+def _models_with(key: str) -> list[str]:
+    return [name for name, spec in MODELS.items() if key in spec.keys]

@@ -6,67 +6,101 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats
-from shardwalk.config.schema import Schema
+from shardwalk.config.schema import Metapath, Schema
 from shardwalk.config.settings import Config
-from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.graph.client import GraphClient
-from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.sizing import limits
+from shardwalk.rpc.graph_pb2 import Metapath as PlannedPath
+from shardwalk.rpc.graph_pb2 import WalkPlan
+
+# With walk_times unset, walks cross each stored edge about this often, within the bounds below.
+_CROSSINGS = 40
+_MIN_WALKS, _MAX_WALKS = 10, 200
+_SMALL_JOB_NODES = 500_000
+
+
+@dataclass(frozen=True)
+class WalkStyle:
+    """How a model walks where the config does not say."""
+
+    default_window: int = 3
+    follows_metapaths: bool = True
+    """Otherwise a step takes any edge of the node."""
+    is_biased: bool = False
+    """Whether `p` and `q` bias each step, as in node2vec."""
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """The config keys that shape these walks and their pairs."""
+        return frozenset({"meta_path", "walk_len", "win_size", *("p", "q") * self.is_biased})
+
+    def window(self, config: Config) -> int:
+        return config.win_size or self.default_window
+
+    def metapaths(self, config: Config) -> tuple[Metapath, ...]:
+        """Return the metapaths to follow, or none if walks take any edge."""
+        schema = Schema.of(config)
+        return schema.metapaths or (schema.default_metapaths if self.follows_metapaths else ())
 
 
 @dataclass(frozen=True)
 class WalkConfig:
-    plan: pb.WalkPlan
+    """The walk settings of one job on one graph."""
+
+    plan: WalkPlan
     walk_times: int
     window: int
 
     @staticmethod
-    def of(config: Config, summary: GraphSummary) -> "WalkConfig":
+    def of(config: Config, summary: GraphSummary, style: WalkStyle | None = None) -> "WalkConfig":
+        if style is None:
+            from shardwalk.models.registry import model_of
+
+            style = model_of(config).walks
         paths = [
-            pb.Metapath(
+            PlannedPath(
                 first_start=summary.type(steps[0].source).first,
                 starts=summary.type(steps[0].source).count,
                 steps=[summary.direction_number(step) for step in steps],
                 repeats=steps[-1].destination == steps[0].source,
             )
-            for steps in Schema.of(config).metapaths
+            for steps in style.metapaths(config)
         ]
         if not paths:
-            step = (
-                0
-                if len(summary.directions) == 1 and len(summary.types) == 1
-                else _native.ANY_DIRECTION
-            )
-            paths = [pb.Metapath(starts=summary.nodes, steps=[step], repeats=True)]
-        p, q = (config.p, config.q) if config.model == "node2vec" else (1, 1)
-        if (p, q) != (config.p, config.q):
-            log.warning("p and q have no effect on %s. They are for node2vec.", config.model)
-        plan = pb.WalkPlan(metapaths=paths, length=config.walk_len, seed=config.seed, p=p, q=q)
+            has_one_way = len(summary.directions) == 1 and len(summary.types) == 1
+            step = 0 if has_one_way else _native.ANY_DIRECTION
+            paths = [PlannedPath(starts=summary.nodes, steps=[step], repeats=True)]
+        p, q = (config.p, config.q) if style.is_biased else (1, 1)
+        plan = WalkPlan(metapaths=paths, length=config.walk_len, seed=config.seed, p=p, q=q)
         stored = sum(direction.edges for direction in summary.directions)
-        starts = sum(path.starts for path in paths)
-        times = config.walk_times or limits.default_walk_times(stored, starts, config.walk_len)
-        return WalkConfig(plan, times, config.win_size or limits.default_window(config.model))
+        times = walk_times(config, stored, sum(path.starts for path in paths))
+        return WalkConfig(plan, times, style.window(config))
 
     @property
     def walks_per_epoch(self) -> int:
         return self.walk_times * sum(path.starts for path in self.plan.metapaths)
 
 
-def visit_rates(config: Config, graph: GraphClient) -> Floats:
-    """About how often walks meet each node, up to a factor. It is 0 for a node that none can."""
-    summary, schema = graph.summary, Schema.of(config)
+def walk_times(config: Config, stored_edges: int, starts: int) -> int:
+    """Return how many walks start at each of the `starts` nodes in an epoch."""
+    wanted = max(_CROSSINGS * stored_edges, _SMALL_JOB_NODES) / (starts * config.walk_len)
+    return config.walk_times or round(min(max(wanted, _MIN_WALKS), _MAX_WALKS))
+
+
+def visit_rates(graph: GraphClient, metapaths: tuple[Metapath, ...]) -> Floats:
+    """Estimate how often walks visit each node, relative to the mean. Unreachable nodes get 0."""
+    summary = graph.summary
     rates = np.zeros(summary.nodes, np.float64)
-    shares = dict.fromkeys(() if schema.metapaths else schema.directions, 0.0)
-    for steps in schema.metapaths:
-        walks = np.count_nonzero(graph.strengths(steps[0]))
+    shares = {} if metapaths else dict.fromkeys(sorted(d.relation for d in summary.directions), 0.0)
+    for steps in metapaths:
+        walks = np.count_nonzero(graph.weighted_degrees(steps[0]))
         for step in steps:
             shares[step] = shares.get(step, 0.0) + walks / len(steps)
     for direction, walked in shares.items():
         for node_type, incoming in ((direction.source, False), (direction.destination, True)):
             rows = summary.type(node_type).rows
-            strengths = graph.strengths(direction, incoming).astype(np.float64)
+            degrees = graph.weighted_degrees(direction, incoming).astype(np.float64)
             # Walks that take any edge follow weight. A metapath gives each step its fixed share.
-            rates[rows.start : rows.stop] += strengths * (walked / strengths.sum() if walked else 1)
+            rates[rows.start : rows.stop] += degrees * (walked / degrees.sum() if walked else 1)
     scaled = (rates / rates.mean()).astype(np.float32)
     return np.where(rates > 0, np.maximum(scaled, np.finfo(np.float32).tiny), scaled)

@@ -1,34 +1,35 @@
-"""What a job costs each of its processes: memory, and roughly disk, time and traffic.
+"""Estimates what a job costs each of its processes: memory, and roughly disk, time and traffic.
 
-Sizes of arrays come from the code that allocates them. Allowances for buffers, and speeds, are
-measured: benchmarks/estimate_accuracy.py shows when they need measuring again.
+Sizes of arrays come from the code that allocates them. Speeds and allowances for buffers are
+measured, and benchmarks/estimate_accuracy.py shows when they need measuring again.
 """
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from shardwalk.arrays import padded_width
 from shardwalk.config.settings import Config
 from shardwalk.formats.checkpoint import PART_BYTES
-from shardwalk.sizing import limits
+from shardwalk.formats.job import TableSpec
 from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.shard_footprint import MIB, NETWORK_BYTES, PROCESS_BYTES, ShardFootprint
 
 # Advice leaves this share of the memory free where it can, for what the estimate misses.
 HEADROOM = 0.08
 SERVER_BYTES = PROCESS_BYTES + NETWORK_BYTES
-# The last job's result, two of this job's, and the one being written.
+# The disk holds the last job's result, two checkpoints of this job, and the one being written.
 _CHECKPOINTS_AT_ONCE = 4
 _TEXT_BYTES_PER_VALUE = 11
-# Of one core. Every server reads every edge, but packs only its own.
+# One core's nanoseconds. Every server reads every edge, but packs only its own.
 _READ_NS_PER_EDGE, _PACK_NS_PER_STORED_EDGE = 220, 70
 
 
 def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
-    """The smallest count from 1 to `most` whose peak, which falls with the count, fits."""
+    """Return the smallest count from 1 to `most` whose peak, which falls with the count, fits."""
     counts, floor = range(1, most + 1), peak(most)
     if floor > limit:
         return None
@@ -38,31 +39,44 @@ def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
 
 @dataclass(frozen=True)
 class Deployment:
+    """How many processes of each role a job has, and the machines that they run on."""
+
     graph_servers: int
     param_servers: int
     workers: int
     cores: int
-    """Of a machine."""
+    """The cores of each machine."""
     memory: int
-    """Of a worker's machine. A worker cuts up its work to fit."""
+    """The memory of a worker's machine. A worker cuts up its work to fit."""
     one_machine: bool = True
 
 
 @dataclass(frozen=True)
 class JobFootprint:
-    """The graph and the tables, which any model needs. A model's own class adds its work."""
+    """The cost of the graph and the tables, which every model has. Sizes are in bytes.
+
+    A model's subclass adds its own work by overriding `serving`, `row_traffic`, `training`,
+    `exporting`, `train_nanoseconds` and `wire_bytes`.
+    """
 
     config: Config
     graph: GraphSize
     on: Deployment
     mapped: bool = False
-    """Leave out what a cache file holds, which gives way when memory is short."""
+    """Whether to leave out what is mapped from a cache file, which can be paged out."""
+    tables: Sequence[TableSpec] = ()
+
+    @property
+    def unavoidable(self) -> "JobFootprint":
+        """The part of the cost that the job cannot lower by cutting its work finer."""
+        return self
 
     def on_servers(self, graph_servers: int, param_servers: int) -> Self:
         on = replace(self.on, graph_servers=graph_servers, param_servers=param_servers)
         return replace(self, on=on)
 
     def threads(self, peers: int) -> int:
+        """Count the threads of one of `peers` processes that are busy at the same time."""
         return self.config.threads or max(1, self.on.cores // (peers if self.on.one_machine else 1))
 
     @cached_property
@@ -76,14 +90,14 @@ class JobFootprint:
 
     @cached_property
     def param_server(self) -> int:
-        tables = self.tables(max(1, self.on.param_servers))
+        tables = self.table_bytes(max(1, self.on.param_servers))
         return round(SERVER_BYTES + tables + max(self.parts, self.row_traffic))
 
     @cached_property
     def worker(self) -> int:
         training = self.training(local_graph=False)
         if not self.on.param_servers:
-            training = self.tables(1) + _in_turn(training, self.parts)
+            training = self.table_bytes(1) + _in_turn(training, self.parts)
         return round(SERVER_BYTES + training)
 
     @cached_property
@@ -93,7 +107,7 @@ class JobFootprint:
     @cached_property
     def one_process(self) -> int:
         alone = replace(self, on=replace(self.on, graph_servers=1, param_servers=0, workers=1))
-        training = alone.tables(1) + _in_turn(alone.training(local_graph=True), alone.parts)
+        training = alone.table_bytes(1) + _in_turn(alone.training(local_graph=True), alone.parts)
         working = alone.shard.resident + max(training, alone.exporting)
         return round(PROCESS_BYTES + max(alone.shard.loading, working))
 
@@ -101,14 +115,14 @@ class JobFootprint:
     def rows(self) -> int:
         return self.graph.nodes + self.graph.features.slot_values
 
-    def tables(self, servers: int) -> float:
-        """One server's rows, and their ids."""
-        row = 4 * limits.row_floats(self.config, padded=True)
+    def table_bytes(self, servers: int) -> float:
+        """Size one server's rows and their ids."""
+        row = 4 * sum(padded_width(t.columns) if t.padded else t.columns for t in self.tables)
         return math.ceil(self.rows / servers) * (row + self.graph.id_length + 8)
 
     @property
     def parts(self) -> float:
-        """To write or read a checkpoint: three copies of a part, and what lingers of the last."""
+        """What writing or reading a checkpoint needs: three copies of a part, and leftovers."""
         own = self.checkpoint / max(1, self.on.param_servers)
         of_a_type = self.checkpoint * max(self.graph.types.values()) / self.rows
         part = min(PART_BYTES, own, of_a_type)
@@ -125,16 +139,17 @@ class JobFootprint:
         return 0
 
     def training(self, local_graph: bool) -> float:
-        """What a worker needs beyond any graph and tables of its own."""
+        """Size what a worker needs beyond any graph and tables of its own."""
         return 0
 
     @property
     def exporting(self) -> float:
+        """What infer needs beyond any graph of its own."""
         return self.parts
 
     @property
     def checkpoint(self) -> int:
-        row = 4 * limits.row_floats(self.config, padded=False)
+        row = 4 * sum(table.columns for table in self.tables)
         return round(self.rows * (row + self.graph.id_length + 8))
 
     @property
@@ -159,14 +174,15 @@ class JobFootprint:
 
     @property
     def train_nanoseconds(self) -> float:
-        """Of one core."""
+        """The time that training would take one core."""
         return 0
 
     @property
     def wire_bytes(self) -> int:
+        """The job's traffic between processes."""
         return 0
 
 
 def _in_turn(first: float, second: float) -> float:
-    """The peak of two stages, of which the second reuses only part of what the first freed."""
+    """Return the peak of two stages, where the second reuses only part of what the first freed."""
     return max(first, second) + min(first, second) / 2

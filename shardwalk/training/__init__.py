@@ -1,1 +1,1 @@
-"""Turns leases into a model's work, and checkpoints into vectors."""
+"""Runs a model's trainer as a worker of a job: leases, tables, warm starts and export."""

@@ -1,10 +1,13 @@
-"""Joins the workers of a feature-split job into a team, over torch.distributed with gloo."""
+"""Runs a job whose workers split the columns (feature split), over torch.distributed with gloo.
+
+Each worker loads the whole graph, and holds one range of the rows. Worker 0 leads: it has the
+coordinator, and broadcasts each lease to the others.
+"""
 
 import contextlib
 import datetime
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -21,103 +24,120 @@ from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.summary import digest
 from shardwalk.graph.client import GraphClient
-from shardwalk.machine import allowed_cores
-from shardwalk.models.base import WorkerContext
-from shardwalk.models.gnn.column_group import ColumnGroup
-from shardwalk.models.gnn.trainer import GradientTrainer
-from shardwalk.models.registry import encoder_of
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.base import Trainer, WorkerContext
+from shardwalk.models.column_group import ColumnGroup, PeerLost, reaching_peers
+from shardwalk.models.meter import Meter
+from shardwalk.models.registry import model_of
 from shardwalk.parallel import Pool
-from shardwalk.params.client import SERVICE, ParameterClient
+from shardwalk.params.checkpoint_client import CheckpointClient
+from shardwalk.params.client import ParameterClient
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import Direct
-from shardwalk.rpc.host import Host
+from shardwalk.rpc.services import ParametersApi
+from shardwalk.training.loop import work_of
+from shardwalk.training.tables import TableAccess
 from shardwalk.training.warm.source import check_source
-from shardwalk.training.worker import train_with_own_rows
+from shardwalk.training.worker import ColumnLeader, layout_of, train_with_own_rows
 
-_METHODS = list(SERVICE.methods)
-_DONE, _FAILED, _SUPERSEDED, _END = 0, 1, 2, -1
-# Members wait on the leader for as long as a set-up or a save takes. A death shows at once.
+_DONE, _FAILED, _STALE, _END = 0, 1, 2, -1
+# Workers wait for the leader for as long as a set-up or a save takes. A death shows at once.
 _NO_LIMIT = datetime.timedelta(days=30)
 
 
 def train_in_team(config: Config, rank: Rank) -> Checkpoint | None:
-    """The leader gets the checkpoint."""
+    """Train as one of the workers that split the columns. Only the leader gets the checkpoint."""
     if config.freeze:
-        raise UserError(
-            "freeze", "it does not work when workers split the columns", "Use one worker."
-        )
+        cause = "it does not work when workers split the columns"
+        raise UserError("freeze", cause, "Use one worker.")
     check_source(config)
-    with _explaining():
-        meeting = os.environ.get(MEETING_VARIABLE)
-        where = f"file://{meeting}" if meeting else "env://"
-        retry_seconds = datetime.timedelta(seconds=config.wait_seconds)
+    meeting = os.environ.get(MEETING_VARIABLE)
+    with reaching_peers():
         distributed.init_process_group(
-            "gloo", where, rank=rank.number, world_size=rank.of, timeout=retry_seconds
+            "gloo",
+            f"file://{meeting}" if meeting else "env://",
+            rank=rank.number,
+            world_size=rank.of,
+            timeout=datetime.timedelta(seconds=config.wait_seconds),
         )
-        calls = distributed.new_group(timeout=_NO_LIMIT)
-        graph = GraphClient.load(config)
-        _require_alike(calls, digest([graph.fingerprint, training_settings(config)]))
-        service = ParameterService(config, Host(), rank.number, rank.of)
-        team = ColumnGroup(
-            service,
-            distributed.new_group(timeout=_NO_LIMIT),
-            halves=config.compression not in ("auto", "none"),
-        )
-        if rank.number == 0:
-            return _lead(config, graph, team, calls)
-        _follow(config, graph, team, calls)
+        # Calls to the workers' rows come from another thread, so they have a group of their own.
+        calls, collectives = (distributed.new_group(timeout=_NO_LIMIT) for _ in range(2))
+    group = ColumnGroup(collectives, in_bfloat16=config.compression not in ("auto", "none"))
+    graph = open_local_graph(config)
+    _require_alike(calls, digest([graph.fingerprint, training_settings(config)]))
+    service = ParameterService(config, server_id=rank.number, servers=rank.of)
+    if rank.number == 0:
+        return _lead(config, graph, group, service, calls)
+    threading.Thread(target=_serve, args=[calls, service], daemon=True).start()
+    _follow(config, graph, group, service)
     return None
 
 
-def _lead(config: Config, graph: GraphClient, team: ColumnGroup, calls: Any) -> Checkpoint:
+def _trainer(context: WorkerContext, group: ColumnGroup) -> Trainer:
+    make = model_of(context.config).column_trainer
+    assert make is not None
+    return make(context, group)
+
+
+def _lead(
+    config: Config, graph: GraphClient, group: ColumnGroup, own: ParameterService, calls: Any
+) -> Checkpoint:
     log.info("Graph: %s", graph.summary)
-    log.info("%d workers split the %d columns.", team.size, config.embed_size)
-    others = [_Member(calls, rank) for rank in range(1, team.size)]
-    team.param_servers = [Direct(team.service), *others]
-    checkpoint = train_with_own_rows(config, graph, team)
-    served = ParameterClient(team.param_servers).checkpoint(config.save_dir, checkpoint.manifest)
-    # Infer needs every part, and the other members' disks may be their own.
+    log.info("%d workers split the %d columns.", group.size, config.embed_size)
+    links = [_Link(calls, rank) for rank in range(1, group.size)]
+    others = [ParametersApi.over(link) for link in links]
+
+    def announce(lease: pb.Lease) -> None:
+        if lease.kind != lease.SET_UP:
+            group.broadcast(lease.SerializeToString())
+
+    leader = ColumnLeader(lambda context: _trainer(context, group), own, others, announce)
+    checkpoint = train_with_own_rows(config, graph, leader=leader)
+    # Infer needs every part, and the other workers' disks may be their own.
+    fetch = CheckpointClient(others).checkpoint(config.save_dir, checkpoint.manifest).fetch
     for part in checkpoint.manifest.parts:
-        if (
-            not (path := checkpoint.folder / part.file).exists()
-            and served.fetch
-            and (data := served.fetch(part))
-        ):
+        path = checkpoint.folder / part.file
+        if not path.exists() and fetch and (data := fetch(part)):
             with writing_to(path, "save_dir"):
                 write_synced(path, data)
-    for member in others:
-        member.end()
-    team.lead(pb.Lease(kind=pb.Lease.FINISHED))
-    team.meet()
+    for link in links:
+        link.end()
+    announce(pb.Lease(kind=pb.Lease.FINISHED))
+    group.barrier()
     return checkpoint
 
 
-def _follow(config: Config, graph: GraphClient, team: ColumnGroup, calls: Any) -> None:
-    own = Direct(team.service)
-    threading.Thread(target=_serve, args=[calls, own], daemon=True).start()
-    with Pool(config.threads or allowed_cores()) as pool:
-        GradientTrainer(
-            WorkerContext(config, graph, ParameterClient([own]), pool, 1, team), encoder_of(config)
-        ).follow()
-    team.meet()
+def _follow(config: Config, graph: GraphClient, group: ColumnGroup, own: ParameterService) -> None:
+    """Carry out each lease that the leader announces, until the job ends."""
+    with Pool(config.thread_count) as pool:
+        trainer = _trainer(
+            WorkerContext(config, graph, pool, model_of(config).tables(config)), group
+        )
+        access = TableAccess(ParameterClient([own]), own, layout_of(trainer), pool)
+        while (lease := pb.Lease.FromString(group.broadcast())).kind != lease.FINISHED:
+            phase = trainer.train if lease.kind == lease.TRAIN else trainer.validate
+            phase(work_of(lease), access.under(lease), Meter())
+    group.barrier()
 
 
-class _Member:
-    """Another member's rows, as an endpoint."""
+class _Link:
+    """Carries the leader's calls to another worker's rows, such as those that save a checkpoint.
+
+    The workers know no address of each other's, so the calls go over gloo and not over gRPC.
+    """
 
     def __init__(self, calls: Any, rank: int) -> None:
         self._calls, self._rank, self._lock = calls, rank, threading.Lock()
 
     def call(self, method: str, request: Message) -> Any:
-        described = SERVICE.methods_by_name[method]
-        with self._lock, _explaining():
+        described = ParametersApi.descriptor.methods_by_name[method]
+        with self._lock:
             _send(self._calls, self._rank, described.index, request.SerializeToString())
             outcome, data = _receive(self._calls, self._rank)
         if outcome == _FAILED:
             failure = msgspec.json.decode(data, type=Failure)
             raise msgspec.structs.replace(failure, place=f"{self}: {failure.place}").error()
-        if outcome == _SUPERSEDED:
+        if outcome == _STALE:
             raise StaleError(f"{self}: {data.decode()}")
         return GetMessageClass(described.output_type).FromString(data)
 
@@ -132,36 +152,34 @@ class _Member:
         return f"worker {self._rank}"
 
 
-def _serve(calls: Any, own: Direct) -> None:
-    # The main thread meets a broken connection too, and reports it.
-    with contextlib.suppress(RuntimeError):
+def _serve(calls: Any, service: ParameterService) -> None:
+    """Answer the leader's `_Link`."""
+    # The main thread finds a broken connection too, and reports it.
+    with contextlib.suppress(PeerLost):
         while (asked := _receive(calls, 0))[0] != _END:
-            method = _METHODS[asked[0]]
+            method = ParametersApi.descriptor.methods[asked[0]]
             try:
-                reply = (
-                    _DONE,
-                    own.call(
-                        method.name, GetMessageClass(method.input_type).FromString(asked[1])
-                    ).SerializeToString(),
-                )
+                request = GetMessageClass(method.input_type).FromString(asked[1])
+                reply = _DONE, service.handler(method.name)(request).SerializeToString()
             except StaleError as error:
-                reply = _SUPERSEDED, str(error).encode()
+                reply = _STALE, str(error).encode()
+            except ShardwalkError as error:
+                reply = _FAILED, msgspec.json.encode(error.failure())
             except Exception as error:
-                known = (
-                    error
-                    if isinstance(error, ShardwalkError)
-                    else JobError(method.name, repr(error), "See its log.")
-                )
-                reply = _FAILED, msgspec.json.encode(known.failure())
+                log.exception("%s failed", method.name)
+                failure = JobError(method.name, repr(error), "See its log.").failure()
+                reply = _FAILED, msgspec.json.encode(failure)
             _send(calls, 0, *reply)
 
 
+@reaching_peers()
 def _send(calls: Any, rank: int, kind: int, data: bytes) -> None:
     distributed.send(torch.tensor([kind, len(data)]), rank, calls)
     if data:
         distributed.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, calls)
 
 
+@reaching_peers()
 def _receive(calls: Any, rank: int) -> tuple[int, bytes]:
     distributed.recv(head := torch.tensor([0, 0]), rank, calls)
     data = torch.empty(int(head[1]), dtype=torch.uint8)
@@ -170,30 +188,12 @@ def _receive(calls: Any, rank: int) -> tuple[int, bytes]:
     return int(head[0]), data.numpy().tobytes()
 
 
-def _require_alike(calls: Any, ours: str) -> None:
-    marks = [torch.tensor([0]) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(marks, torch.tensor([int(ours, 16) >> 1]), calls)
-    for rank, mark in enumerate(marks):
-        if mark != marks[0]:
-            raise UserError(
-                f"worker {rank}",
-                "its edges or settings differ from worker 0's",
-                "Give every worker the same config and files.",
-            )
-
-
-@contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
-            raise
-        cause = (
-            f"another worker has ended, or cannot be reached ({str(error).splitlines()[0][-200:]})"
-        )
-        remedy = (
-            "The same command resumes. If they never met, set GLOO_SOCKET_IFNAME to the "
-            "network's interface."
-        )
-        raise JobError("the team", cause, remedy) from None
+def _require_alike(calls: Any, own_digest: str) -> None:
+    """Refuse to go on unless every worker has the same graph and settings."""
+    digests = [torch.tensor([0]) for _ in range(distributed.get_world_size())]
+    with reaching_peers():
+        distributed.all_gather(digests, torch.tensor([int(own_digest, 16) >> 1]), calls)
+    for rank, theirs in enumerate(digests):
+        if theirs != digests[0]:
+            cause = "its edges or settings differ from worker 0's"
+            raise UserError(f"worker {rank}", cause, "Give every worker the same config and files.")

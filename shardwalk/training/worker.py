@@ -1,65 +1,81 @@
 """Sets a worker up, in one process or on a cluster, and sees it through a job."""
 
 import contextlib
-import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
-from shardwalk.command import Terminated
 from shardwalk.config.settings import Config, training_settings
-from shardwalk.coordinator.service import LAST_SAVE_SECONDS, CoordinatorService
-from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
+from shardwalk.coordinator.client import job_is_running as job_is_running
+from shardwalk.coordinator.service import CoordinatorService
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.job import JobSpec, TableLayout
 from shardwalk.graph.admission import only_worker, second_worker
-from shardwalk.graph.client import SERVICE as GRAPH
 from shardwalk.graph.client import GraphClient
-from shardwalk.machine import allowed_cores
-from shardwalk.models.base import WorkerContext
-from shardwalk.models.registry import model_of, require_trainable
-from shardwalk.models.warm_start import warm_tables
+from shardwalk.graph.connect import connect_graph, open_local_graph
+from shardwalk.models.base import Trainer, WorkerContext
+from shardwalk.models.registry import footprint_of, model_of, require_trainable
 from shardwalk.monitoring import serving_metrics
 from shardwalk.parallel import Pool
-from shardwalk.params.client import COORDINATOR, ParameterClient
+from shardwalk.params.checkpoint_client import CheckpointClient
+from shardwalk.params.client import ParameterClient
 from shardwalk.params.service import ParameterService
-from shardwalk.rpc import graph_pb2
-from shardwalk.rpc.calls import Direct, Endpoint
-from shardwalk.rpc.host import Host
-from shardwalk.sizing.limits import is_skip_gram
-from shardwalk.training import loop, stats
-from shardwalk.training.compression import choose_wire
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.rpc.services import CoordinatorApi, ParametersApi
+from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
+from shardwalk.training import stats
+from shardwalk.training.compression import choose_compression
 from shardwalk.training.infer import check_output
-from shardwalk.training.session import Session, WorkerOptions, job_status
+from shardwalk.training.loop import run_leases
+from shardwalk.training.partition_buffer import PartitionBuffer
+from shardwalk.training.session import Session, WorkerOptions
+from shardwalk.training.tables import TableAccess
 from shardwalk.training.warm.drift import warm_report
 from shardwalk.training.warm.source import check_source
 from shardwalk.units import plural
 
 if TYPE_CHECKING:
-    from shardwalk.models.gnn.column_group import ColumnGroup
     from shardwalk.rpc.client import ClusterConnector
 
-_HEARTBEATS_MISSED = 6
+
+@dataclass(frozen=True)
+class ColumnLeader:
+    """What the first of several workers that split the columns adds to an ordinary worker."""
+
+    make_trainer: Callable[[WorkerContext], Trainer]
+    own: ParameterService
+    """It holds this worker's range of the rows."""
+    others: Sequence[ParametersApi]
+    announce: Callable[[pb.Lease], None]
+    """Has the other workers carry out a lease too."""
 
 
 def train_alone(config: Config) -> tuple[Checkpoint, GraphClient]:
-    """Also returns the graph, so that what follows need not load it again."""
+    """Check, load and train in this process. The graph is returned so that export can reuse it."""
     require_trainable(config)
     check_source(config)
-    graph = GraphClient.load(config, trains=True)
-    log.info("Graph: %s", graph.summary)
+    graph = load_for_training(config)
     return train_with_own_rows(config, graph), graph
 
 
+def load_for_training(config: Config) -> GraphClient:
+    """Load the graph into this process, if there is room for the model's tables as well."""
+    graph = open_local_graph(config, footprint=footprint_of(config))
+    log.info("Graph: %s", graph.summary)
+    return graph
+
+
 def train_with_own_rows(
-    config: Config, graph: GraphClient, team: "ColumnGroup | None" = None
+    config: Config, graph: GraphClient, run: str = "", leader: ColumnLeader | None = None
 ) -> Checkpoint:
-    with ParameterClient(
-        team.param_servers if team else [Direct(ParameterService(config, Host()))]
-    ) as parameters:
+    """Train with the tables and the coordinator in this process."""
+    servers = [leader.own, *leader.others] if leader else [ParameterService(config)]
+    with ParameterClient(servers) as parameters:
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
-            result = _train(config, graph, parameters, Direct(coordinator), WorkerOptions(), team)
+            result = _train(config, graph, parameters, coordinator, WorkerOptions(run=run), leader)
         except Terminated:
             coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
             raise
@@ -70,53 +86,44 @@ def train_with_own_rows(
 
 
 def train_on_cluster(
-    config: Config, network: "ClusterConnector", seat: WorkerOptions
+    config: Config, network: "ClusterConnector", options: WorkerOptions
 ) -> Checkpoint | None:
-    """Returns None to a latecomer."""
+    """Work on a cluster's job. Return None if other workers had already finished it."""
     require_trainable(config)
     check_source(config)
     if not network.cluster.of(Role.PARAMETERS):
-        return _train_on_graph_servers(config, network, seat)
-    coordinator = network.connect(network.cluster.of(Role.PARAMETERS)[0], COORDINATOR)
+        return _train_on_graph_servers(config, network, options)
     with (
-        contextlib.closing(coordinator),
+        network.coordinator() as coordinator,
         ParameterClient.connect(network) as parameters,
-        # A restarted worker of a run must get back in even if the files have changed since.
-        GraphClient.connect(
-            config, network, not job_is_running(network), compare_files=not seat.run
+        # A restarted worker of a run must get back in, even if the files have changed since.
+        connect_graph(
+            config, network, not job_is_running(network), compare_files=not options.run
         ) as graph,
     ):
         log.info("Graph: %s", graph.summary)
-        if not is_skip_gram(config):
+        if model_of(config).pushes_gradients:
             parameters.use_aggregator(network)
-        return _train(config, graph, parameters, coordinator, seat)
+        return _train(config, graph, parameters, coordinator, options)
 
 
-def job_is_running(network: "ClusterConnector") -> bool:
-    """While one is, graph servers must not look at their files again."""
-    param_servers = network.cluster.of(Role.PARAMETERS)
-    if not param_servers:
-        with contextlib.closing(network.connect(network.cluster.servers[0], GRAPH)) as server:
-            return server.call("Describe", graph_pb2.DescribeRequest()).has_lone_worker
-    with contextlib.closing(network.connect(param_servers[0], COORDINATOR)) as coordinator:
-        first = status = job_status(coordinator)
-        # Workers that were killed are listed for a while yet, so wait for a heartbeat.
-        deadline = time.monotonic() + _HEARTBEATS_MISSED * HEARTBEAT_SECONDS
-        while first and status and status.state == "running" and status.workers:
-            if status.heartbeats != first.heartbeats or time.monotonic() > deadline:
-                return status.heartbeats != first.heartbeats
-            time.sleep(0.05)
-            status = job_status(coordinator)
-    return False
+def layout_of(trainer: Trainer) -> TableLayout:
+    """Describe a trainer's tables to the parameter service."""
+    config = trainer.context.config
+    return TableLayout(trainer.numbering.types, model_of(config).all_tables(config), config.seed)
 
 
 def _train_on_graph_servers(
-    config: Config, network: "ClusterConnector", seat: WorkerOptions
+    config: Config, network: "ClusterConnector", options: WorkerOptions
 ) -> Checkpoint:
+    """Train on a cluster that has no parameter server, and so can have only one worker."""
     place = network.cluster.path or "the bundled ip_list.txt"
-    if seat.worker_id:
-        raise second_worker(place, f"this is worker {seat.worker_id}")
-    with only_worker(network), GraphClient.connect(config, network, refresh=True) as graph:
+    if options.worker_id:
+        raise second_worker(place, f"this is worker {options.worker_id}")
+    with (
+        only_worker(network, is_run=bool(options.run)),
+        connect_graph(config, network, refresh=True) as graph,
+    ):
         log.info("Graph: %s", graph.summary)
         return train_with_own_rows(config, graph)
 
@@ -125,37 +132,44 @@ def _train(
     config: Config,
     graph: GraphClient,
     parameters: ParameterClient,
-    coordinator: Endpoint,
-    seat: WorkerOptions,
-    team: "ColumnGroup | None" = None,
+    coordinator: CoordinatorApi,
+    options: WorkerOptions,
+    leader: ColumnLeader | None = None,
 ) -> Checkpoint | None:
     check_output(config, graph)
     for rows in graph.summary.types:
         if rows.without_edges:
             log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))
-    if team is None:
-        parameters.wire = choose_wire(config, graph, parameters)
-        graph.packs_nodes = parameters.wire.packs_nodes
-    with Pool(config.threads or allowed_cores()) as pool:
-        bench = WorkerContext(config, graph, parameters, pool, seat.expected_workers, team)
-        with contextlib.closing(model_of(config).make_step(bench)) as step:
-            spec = JobSpec(
-                task=config.task_name,
-                settings=training_settings(config) | step.facts,
-                inputs=graph.inputs,
-                graph=graph.summary,
-                layout=TableLayout(
-                    step.numbering.types, step.tables + warm_tables(config), config.seed
-                ),
-                plan=step.plan,
-                save_seconds=config.save_seconds,
-                max_seconds=config.max_time,
-            )
-            session = Session(coordinator, spec, seat, pool.threads)
-            with serving_metrics(config, "worker", seat.worker_id or 0, session.figures):
-                result = loop.work(bench, step, session)
+    if leader is None:
+        parameters.compression = choose_compression(config, graph, parameters)
+        graph.packs_nodes = parameters.compression.packs_nodes
+    model, own = model_of(config), leader.own if leader else parameters.local
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(Pool(config.thread_count))
+        context = WorkerContext(
+            config, graph, pool, model.tables(config), options.expected_workers, own is None
+        )
+        trainer = leader.make_trainer(context) if leader else model.trainer(context)
+        stack.callback(trainer.close)
+        job = JobSpec(
+            task=config.task_name,
+            settings=training_settings(config) | trainer.facts,
+            inputs=graph.inputs,
+            graph=graph.summary,
+            layout=layout_of(trainer),
+            plan=trainer.plan(),
+            save_seconds=config.save_seconds,
+            max_seconds=config.max_time,
+        )
+        session = Session(coordinator, job, options, pool.threads)
+        buffer = PartitionBuffer(parameters, session, job.layout)
+        stack.callback(buffer.close)
+        access = TableAccess(parameters, own, job.layout, pool, buffer)
+        with serving_metrics(config, "worker", options.worker_id or 0, session.metrics):
+            result = run_leases(trainer, access, session, leader.announce if leader else None)
     if result:
-        if report := warm_report(parameters.checkpoint(config.save_dir, result.manifest)):
+        served = CheckpointClient(parameters.servers).checkpoint(config.save_dir, result.manifest)
+        if report := warm_report(served):
             log.info("%s", report)
-        stats.say_where_time_went(result.manifest, graph.is_local)
+        stats.log_time_spent(result.manifest, graph.is_local)
     return result

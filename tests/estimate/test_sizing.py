@@ -24,13 +24,13 @@ from harness import (
 
 from shardwalk import machine
 from shardwalk.config.schema import Relation
-from shardwalk.config.training import Model
 from shardwalk.data.sources import Inputs, inputs_of
 from shardwalk.errors import UserError
 from shardwalk.estimate.calculator import estimate, graph_size
 from shardwalk.graph import memory_guard
 from shardwalk.graph.loader import ShardLoader
 from shardwalk.graph.size_sample import survey
+from shardwalk.models.registry import MODELS
 from shardwalk.parallel import Pool
 from shardwalk.sizing.graph_size import FeatureSize
 from shardwalk.units import parse_size
@@ -86,7 +86,7 @@ def test_ten_billion_edges_fit_on_one_machine():
         assert words in text
 
 
-@pytest.mark.parametrize("model", Model.__args__)
+@pytest.mark.parametrize("model", MODELS)
 def test_servers_divide_what_they_hold_and_weights_cost(model):
     one = estimate(**TEN_BILLION, model=model)
     four = estimate(**TEN_BILLION, model=model, graph_servers=4, param_servers=4)
@@ -154,7 +154,7 @@ def test_bad_questions_are_refused(given, cause):
         estimate(**given)
 
 
-@pytest.mark.parametrize("model", Model.__args__)
+@pytest.mark.parametrize("model", MODELS)
 def test_the_smallest_graph_has_an_estimate(model):
     assert 0 < estimate(edges=1, nodes=1, model=model, memory=GIB).graph_server.peak_bytes < GIB
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from shardwalk.graph.client import GraphClient
-from shardwalk.models.walks import WalkConfig
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.walks import WalkConfig, WalkStyle
 
 small_edges = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=30)
 
@@ -133,8 +133,8 @@ def test_another_seed_gives_other_walks():
 @pytest.mark.parametrize("first_packs", [False, True])
 def test_readers_of_the_same_walks_may_each_choose_their_own_packing(first_packs):
     config = config_of()
-    graph = GraphClient.load(config)
-    plan = WalkConfig.of(config, graph.summary).plan
+    graph = open_local_graph(config)
+    plan = WalkConfig.of(config, graph.summary, WalkStyle()).plan
     alone, _ = graph.walks(plan, range(50))
     for graph.packs_nodes in (first_packs, not first_packs):
         np.testing.assert_array_equal(graph.walks(plan, range(50), readers=2)[0], alone)

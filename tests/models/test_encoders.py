@@ -14,16 +14,21 @@ from torch.nn import functional
 from shardwalk.cli.run import run_alone
 from shardwalk.errors import UserError
 from shardwalk.formats.checkpoint import open_checkpoint
-from shardwalk.graph.client import GraphClient
-from shardwalk.models.gnn.model import EncoderSpec
-from shardwalk.models.gnn.neighbours import NeighbourSampler
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.gnn.encoders import decoupled, layered
+from shardwalk.models.gnn.encoders.base import EncoderSpec
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.propagators import FullPropagator
-from shardwalk.models.registry import encoder_of
+from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
 from shardwalk.parallel import Pool
 
 POOL = Pool(1)
-LAYERED = ["graphsage", "gat", "gin", "gatne"]
+LAYERED = {
+    "graphsage": layered.GraphSage,
+    "gat": layered.Gat,
+    "gin": layered.Gin,
+    "gatne": layered.Gatne,
+}
+DECOUPLED = {"decoupled_gcn": decoupled.DecoupledGcn, "decoupled_gat": decoupled.DecoupledGat}
 # Every degree divides the fan-out, so a sample takes each neighbour equally often.
 EDGES = {"u2click2i": [(0, 0), (0, 1), (1, 1), (2, 1), (2, 2), (2, 3)], "u2buy2i": [(0, 3), (3, 3)]}
 FAN_OUT, ALPHA, DIM = 6, 0.25, 8
@@ -32,8 +37,8 @@ FAN_OUT, ALPHA, DIM = 6, 0.25, 8
 def built(model):
     files = {name: write_edges(f"{name}.tsv", edges) for name, edges in EDGES.items()}
     config = config_of(model=model, etype2files=files, embed_size=DIM, res_alpha=ALPHA)
-    graph = GraphClient.load(config)
-    encoder = encoder_of(config)(EncoderSpec(config, graph.summary, 2))
+    graph = open_local_graph(config)
+    encoder = (LAYERED | DECOUPLED)[model](EncoderSpec(config, graph.summary, 2, POOL))
     torch.manual_seed(0)
     for parameter in encoder.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
@@ -45,6 +50,11 @@ def built(model):
             matrix[row[f"u:{user}"], row[f"i:{item}"]] = 1
         matrices[-1] = matrix if direction.source == "u" else matrix.T
     return graph, encoder, matrices, torch.randn(len(row), DIM, requires_grad=True)
+
+
+def sample(graph, nodes, fan_out):
+    sampler = SampledPropagator(graph, Normalisation.of(graph), [fan_out] * 2, POOL, True)
+    return sampler.sample(nodes, None, np.random.default_rng(0))
 
 
 def dense_conv(model, conv, h, matrix):
@@ -100,15 +110,13 @@ def test_each_layer_matches_a_dense_reference(model):
         h = ALPHA * own + (1 - ALPHA) * (out if depth else functional.leaky_relu(out, 0.5))
 
     nodes = np.array([5, 0, 5, 2], np.uint32)
-    around = NeighbourSampler(graph, Normalisation.of(graph), [FAN_OUT], POOL).around(
-        nodes, 2, None, np.random.default_rng(0)
-    )
-    ours = encoder(x[around.rows.astype(int)], around.hops[::-1])[around.places.astype(int)]
+    around = sample(graph, nodes, FAN_OUT)
+    ours = encoder(x[around.rows.astype(int)], around.layers[::-1])[around.places.astype(int)]
     assert_alike(ours, h[nodes.astype(int)], [x, *encoder.parameters()])
 
 
 @pytest.mark.parametrize("streams", [False, True])
-@pytest.mark.parametrize("model", ["decoupled_gcn", "decoupled_gat"])
+@pytest.mark.parametrize("model", DECOUPLED)
 def test_each_decoupled_model_matches_a_dense_reference(model, streams):
     graph, encoder, matrices, x = built(model)
     matrix = sum(one / one.sum().sqrt() for one in matrices)
@@ -118,9 +126,9 @@ def test_each_decoupled_model_matches_a_dense_reference(model, streams):
         matrix = (matrix.log() + 2 * (h @ encoder.score).tanh().T).softmax(dim=1)
     for _ in range(2):
         z = ALPHA * h + (1 - ALPHA) * matrix @ z
-    hops = FullPropagator(graph, Normalisation.of(graph), streams).around(None, 2, None, None).hops
+    blocks = FullPropagator(graph, Normalisation.of(graph), 2, streams).blocks()
     assert_alike(
-        encoder.smooth(*encoder.before(x, None), hops, True, POOL), z, [x, *encoder.parameters()]
+        encoder.propagate(*encoder.transform(x, None), blocks), z, [x, *encoder.parameters()]
     )
 
 
@@ -128,10 +136,8 @@ def test_each_decoupled_model_matches_a_dense_reference(model, streams):
 def test_a_batch_in_which_no_node_has_a_neighbour_stays_finite(model):
     graph, encoder, _, x = built(model)
     past_the_graph = np.arange(100, 100 + len(x), dtype=np.uint32)
-    around = NeighbourSampler(graph, Normalisation.of(graph), [3], POOL).around(
-        past_the_graph, 2, None, np.random.default_rng(0)
-    )
-    vectors = encoder(x, around.hops[::-1])
+    around = sample(graph, past_the_graph, 3)
+    vectors = encoder(x, around.layers[::-1])
     gradients = torch.autograd.grad(
         vectors.square().sum(), [x, *encoder.parameters()], materialize_grads=True
     )

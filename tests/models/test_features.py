@@ -25,7 +25,7 @@ from node_files import featured, node_lines
 from shardwalk.cli.run import infer_job, run_alone
 from shardwalk.command import Flags
 from shardwalk.errors import UserError
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.training.new_data import NewData
 
 NEW = range(2000, 2080)
@@ -33,7 +33,7 @@ NEW = range(2000, 2080)
 
 def features_in(graph, node_type="i"):
     """Each node's slot values, and its dense features as they were written."""
-    ids = [*graph.ids_of(node_type), *graph.loose_ids(node_type)]
+    ids = [*graph.ids_of(node_type), *graph.isolated_ids(node_type)]
     order = np.random.default_rng(0).permutation(len(ids)).astype(np.uint32)
     slots, dense = graph.features(node_type, order)
     names, summary = graph.slot_values(), graph.summary.features.types[node_type]
@@ -88,7 +88,7 @@ READ = {
 )
 def test_features_as_people_save_them(text):
     Path("nodes.txt").write_bytes(text.encode())
-    assert features_in(GraphClient.load(with_nodes("nodes.txt"))) == READ
+    assert features_in(open_local_graph(with_nodes("nodes.txt"))) == READ
 
 
 def test_features_in_parquet():
@@ -99,7 +99,7 @@ def test_features_in_parquet():
         "f": [[1, -2], [3, 0.5], None],
     }
     pyarrow.parquet.write_table(pa.table(columns), "nodes.parquet")
-    assert features_in(GraphClient.load(with_nodes("nodes.parquet"))) == READ
+    assert features_in(open_local_graph(with_nodes("nodes.parquet"))) == READ
 
 
 @given(
@@ -112,7 +112,7 @@ def test_any_slot_values_come_back(values):
         "nodes.tsv",
         [("i", node, "s " + ",".join(f"tag:{one}" for one in of)) for node, of in values.items()],
     )
-    found = features_in(GraphClient.load(with_nodes(path, slots=["tag"], dense_features=False)))
+    found = features_in(open_local_graph(with_nodes(path, slots=["tag"], dense_features=False)))
     assert {int(node): {one[4:] for one in of} for node, (of, _) in found.items() if of} == values
 
 
@@ -121,8 +121,8 @@ def test_three_servers_hold_the_same_features_as_one_process(processes):
     edges = {"u2i": write_edges("many.tsv", [(n % 5, n) for n in range(10, 300)])}
     config = with_nodes(write_edges("nodes.tsv", lines), etype2files=edges)
     processes.cluster(graph_servers=3)
-    with GraphClient.connect(config, network(), refresh=False) as served:
-        alone = GraphClient.load(config)
+    with connect_graph(config, network(), refresh=False) as served:
+        alone = open_local_graph(config)
         assert (served.fingerprint, features_in(served)) == (alone.fingerprint, features_in(alone))
     assert len(features_in(alone)) == 300
 
@@ -138,10 +138,10 @@ def test_three_servers_hold_the_same_features_as_one_process(processes):
 def test_a_bad_feature_is_named(line, message):
     Path("nodes.tsv").write_text("\n".join([*LINES, line]))
     with pytest.raises(UserError, match=message):
-        GraphClient.load(with_nodes("nodes.tsv"))
+        open_local_graph(with_nodes("nodes.tsv"))
     Path("nodes.tsv").write_text("\n".join(LINES))
     with pytest.raises(UserError, match=r"no node .* has the slot 'tga'"):
-        GraphClient.load(with_nodes("nodes.tsv", slots=["tga"]))
+        open_local_graph(with_nodes("nodes.tsv", slots=["tga"]))
 
 
 def new_edges():

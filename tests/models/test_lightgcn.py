@@ -22,16 +22,18 @@ from shardwalk.formats.checkpoint import list_checkpoints
 from shardwalk.formats.job import TableLayout, TableSpec
 from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
 from shardwalk.graph import spmm_buffers
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.export import Export
 from shardwalk.models.gnn import operations, schedule
+from shardwalk.models.gnn.architecture import Architecture
+from shardwalk.models.gnn.encoders.base import EncoderSpec
 from shardwalk.models.gnn.encoders.decoupled import LightGcn
-from shardwalk.models.gnn.hyperparams import Hyperparams
-from shardwalk.models.gnn.model import EncoderSpec
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.positives import PairBatch, Positives
+from shardwalk.models.gnn.propagation import choose_propagation
 from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
 from shardwalk.models.gnn.validation_split import ValidationSplit
+from shardwalk.models.walks import WalkStyle
 from shardwalk.parallel import Pool
 from shardwalk.params.tables import Tables
 from shardwalk.rpc import params_pb2 as pb
@@ -51,7 +53,7 @@ def graph_and_matrix(relations, **settings):
     """The graph, and its normalised adjacency worked out from the edges alone."""
     files = {name: write_edges(f"{name}.tsv", edges) for name, edges in relations.items()}
     config = config_of(model="lightgcn", etype2files=files, **settings)
-    graph = GraphClient.load(config)
+    graph = open_local_graph(config)
     row = {name: number for number, name in enumerate(names_of(graph))}
     matrix = np.zeros((len(row), len(row)))
     for name, edges in relations.items():
@@ -68,9 +70,9 @@ def layer_mean(matrix, rows, layers, first=0):
     return sum(torch.matrix_power(matrix, layer) @ rows for layer in powers) / len(powers)
 
 
-def encode(rows, hops, pool, keeps_own=True):
-    plain = LightGcn(EncoderSpec(config_of(model="lightgcn"), None, len(hops)))
-    return plain.smooth(rows, None, hops, keeps_own, pool)
+def encode(rows, blocks, pool, keeps_own=True):
+    plain = LightGcn(EncoderSpec(config_of(model="lightgcn"), None, len(blocks), pool, keeps_own))
+    return plain.propagate(rows, None, blocks)
 
 
 @every_set
@@ -88,11 +90,11 @@ def test_full_propagation_and_its_gradient(
     monkeypatch.setenv("SHARDWALK_KERNELS", kernels)
     _, graph, matrix = graph_and_matrix({"u2click2i": clicks, "u2buy2i": buys}, symmetry=symmetry)
     nodes = np.arange(len(matrix), dtype=np.uint32)
-    around = FullPropagator(graph, Normalisation.of(graph)).around(nodes, layers, None, None)
+    around = FullPropagator(graph, Normalisation.of(graph), layers).sample(nodes, None, None)
     values, probe = torch.randn(2, len(matrix), dim, generator=torch.Generator().manual_seed(0))
     rows, exact_rows = values.clone().requires_grad_(), values.double().requires_grad_()
     keeps_own = keeps_own or not layers
-    ours = encode(rows, around.hops, POOL, keeps_own)
+    ours = encode(rows, around.blocks, POOL, keeps_own)
     exact = layer_mean(matrix, exact_rows, layers, first=0 if keeps_own else 1)
     (ours * probe).sum().backward()
     (exact * probe).sum().backward()
@@ -104,14 +106,14 @@ def test_sampled_propagation_and_its_gradient_have_no_bias():
     rng = np.random.default_rng(0)
     edges = [(int(u), int(i), int(w)) for u, i, w in rng.integers([0, 0, 1], [6, 8, 5], (30, 3))]
     _, graph, matrix = graph_and_matrix({"u2click2i": edges[:22], "u2buy2i": edges[22:]})
-    sampler = SampledPropagator(graph, Normalisation.of(graph), [3, 2])
+    sampler = SampledPropagator(graph, Normalisation.of(graph), [3, 2], POOL)
     nodes, identity = np.array([9, 0, 9, 4], np.uint32), torch.eye(len(matrix))
     forwards, backwards = [], []
     for _ in range(600):
-        around = sampler.around(nodes, 2, None, rng)
+        around = sampler.sample(nodes, None, rng)
         assert len(set(around.rows.tolist())) == len(around.rows)
         table = identity.clone().requires_grad_()
-        vectors = encode(table[around.rows.astype(int)], around.hops, POOL)[
+        vectors = encode(table[around.rows.astype(int)], around.blocks, POOL)[
             around.places.astype(int)
         ]
         vectors[:, : len(nodes)].trace().backward()
@@ -216,17 +218,18 @@ def test_validation_edges_are_in_no_batch_and_no_sum(positives):
         return {pair for both in ends for pair in zip(*both, strict=True)}
 
     def summed(propagator, split):
-        around = propagator.around(np.arange(len(names), dtype=np.uint32), 1, split, rng)
-        sums = encode(torch.eye(len(names))[around.rows.astype(int)], around.hops, POOL)
+        around = propagator.sample(np.arange(len(names), dtype=np.uint32), split, rng)
+        sums = encode(torch.eye(len(names))[around.rows.astype(int)], around.blocks, POOL)
         return set(map(tuple, (sums.abs() > 1e-6).nonzero().tolist()))
 
-    rng, draw = np.random.default_rng(0), Positives(config, graph, normalisation, 1)
+    walks = WalkStyle() if positives == "walks" else None
+    rng, draw = np.random.default_rng(0), Positives(config, graph, normalisation, 1, walks)
     assert not held & pairs_in(draw.batch(range(20_000), split, rng))
     assert held & pairs_in(draw.batch(range(20_000), None, rng))
     for propagator in (
-        FullPropagator(graph, normalisation),
-        FullPropagator(graph, normalisation, streams=True),
-        SampledPropagator(graph, normalisation, [20]),
+        FullPropagator(graph, normalisation, 1),
+        FullPropagator(graph, normalisation, 1, streams=True),
+        SampledPropagator(graph, normalisation, [20], POOL),
     ):
         assert not held & summed(propagator, split)
         assert held & summed(propagator, None)
@@ -324,7 +327,7 @@ def test_a_run_stops_once_validation_levels_off():
     total = schedule.next_total([*rising, 0.1, 0.11, 0.1], done=130, total=240, epoch_size=10)
     assert total == 195
     assert schedule.has_levelled_off([*rising, *(rising[-1] * 1.001**n for n in (1, 2, 3))])
-    assert schedule.cools_at(130, total)
+    assert schedule.decays_at(130, total)
     assert [schedule.rate_share(item, total) for item in (0, 195)] == [1, 0]
 
 
@@ -332,8 +335,12 @@ def test_propagation_is_chosen_from_the_cluster_the_memory_and_the_time():
     def chosen(edges, nodes, shared=False, memory=2**40, **settings):
         directions = [EdgeCount("u2i", edges, False), EdgeCount("i2u", edges, False)]
         summary = GraphSummary([TypeRows("u", 0, nodes)], directions[:1], directions, 1)
-        recipe = Hyperparams.of(config_of(model="lightgcn", **settings), summary, shared, memory)
-        return "full" if recipe.is_full else recipe.reason
+        config, decoupled = (
+            config_of(model="lightgcn", **settings),
+            Architecture("", is_decoupled=True),
+        )
+        choice = choose_propagation(config, decoupled, summary, shared, memory)
+        return "full" if choice.is_full else choice.reason
 
     assert chosen(10**6, 10**5) == chosen(10**6, 10**5, shared=True, propagation="full") == "full"
     assert "parameter servers" in chosen(10**6, 10**5, shared=True)
@@ -359,9 +366,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing_bad(monkeypat
     assert all(np.isfinite(part.tables["embedding"]).all() for part in kept)
 
 
-def test_without_torch_the_message_gives_the_install_command():
+def test_without_torch_the_message_points_to_its_own_instructions():
     hidden = "import sys; sys.modules['torch'] = None; from shardwalk.cli import main; main()"
-    argv = [sys.executable, "-c", hidden, "run", "--conf", "lightgcn.yaml"]
+    argv = [sys.executable, "-c", hidden, "run", "--conf", "graphsage.yaml"]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 2
-    assert re.search(r"pip install torch==\d", done.stderr)
+    assert "CPU build, as https://pytorch.org/get-started/locally/" in done.stderr
+    assert not re.search(r"torch\s*[=<>]=", done.stderr)

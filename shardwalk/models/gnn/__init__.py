@@ -1,1 +1,4 @@
-"""The torch gradient step, and the parts that it is made of."""
+"""The models that torch's autograd trains: the graph neural networks, and any with features.
+
+`spec.py` declares them, `trainer.py` shows one training step, and `inference.py` exports them.
+"""

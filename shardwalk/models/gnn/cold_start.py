@@ -1,7 +1,8 @@
 """Predicts a new node's vector by a regression that is fitted on its type's trained nodes.
 
-Each of those stands in for a new one: it shows its features and as few neighbours, and its own
-vector is the answer. So how far features count against edges is learnt for each graph.
+Each trained node stands in for a new one. The inputs are its features and as few of its neighbours
+as the new node has, and the target is its own vector. So each graph decides how much features
+count against edges.
 """
 
 from collections.abc import Callable
@@ -19,56 +20,63 @@ from shardwalk.serving.ranking import unit_rows
 
 # With fewer examples than this, a fit would say little but their mean.
 _MIN_EXAMPLES, _MAX_EXAMPLES = 50, 8192
-# More neighbours than this share one fit.
+# Nodes with more neighbours than this share one fit.
 _MAX_NEIGHBOURS = 10
 _SHRINKAGE = 0.3
 
 
 @dataclass(frozen=True)
-class Known:
+class ModelOutputs:
     """What the model gives for each row of the graph."""
 
     vectors: Floats
-    """Side by side, if a node has several."""
+    """A node that has several vectors has them side by side."""
     units: Floats
-    """Of the main vectors."""
+    """The main vectors, scaled to length 1."""
     is_new: NDArray[np.bool_]
-    trust: Floats
-    """A busy node's vector owes less to the few edges that it shows."""
+    example_weights: Floats
+    """Nodes with many edges count more, because their vectors owe less to the few shown."""
 
 
 class ColdStart:
-    """For one type. `describe` gives the vectors that nodes' features alone make, or zeros."""
+    """The regressions for one type. `encode_features` gives vectors from features alone."""
 
     def __init__(
         self,
         graph: GraphClient,
-        known: Known,
+        outputs: ModelOutputs,
         node_type: NodeType,
-        describe: Callable[[RowArray], Floats],
+        encode_features: Callable[[RowArray], Floats],
     ) -> None:
-        self._graph, self._known, self._type, self._describe = graph, known, node_type, describe
+        self._graph, self._outputs, self._type, self._encode_features = (
+            graph,
+            outputs,
+            node_type,
+            encode_features,
+        )
         rows = graph.summary.type(node_type).rows
-        trained = rows.start + np.flatnonzero(~known.is_new[rows.start : rows.stop])
+        trained = rows.start + np.flatnonzero(~outputs.is_new[rows.start : rows.stop])
         self._examples = np.sort(
             np.random.default_rng(0).permutation(trained)[:_MAX_EXAMPLES].astype(np.uint32)
         )
-        self._described = describe(self._examples)
+        self._feature_vectors = encode_features(self._examples)
         self._fitted = cache(self._fit)
 
-    def for_linked(self, nodes: RowArray, otherwise: Floats) -> Floats:
+    def for_linked(self, nodes: RowArray, fallback: Floats) -> Floats:
+        """Predict vectors for new nodes of the graph. `fallback` serves where no fit exists."""
         means, counts = self._neighbours(nodes)
-        return self._predict(means, counts, self._describe(nodes), otherwise)
+        return self._predict(means, counts, self._encode_features(nodes), fallback)
 
-    def for_loose(self, described: Floats, otherwise: Floats) -> Floats:
-        counts = np.zeros(len(described), int)
-        return self._predict(np.zeros_like(described), counts, described, otherwise)
+    def for_isolated(self, from_features: Floats, fallback: Floats) -> Floats:
+        """Predict vectors for nodes that have no edge."""
+        counts = np.zeros(len(from_features), int)
+        return self._predict(np.zeros_like(from_features), counts, from_features, fallback)
 
     def _predict(
-        self, means: Floats, counts: NDArray[np.intp], described: Floats, otherwise: Floats
+        self, means: Floats, counts: NDArray[np.intp], from_features: Floats, fallback: Floats
     ) -> Floats:
-        result, inputs = otherwise.copy(), np.hstack([means, unit_rows(described)])
-        cases = np.stack([np.minimum(counts, _MAX_NEIGHBOURS), described.any(axis=1)], axis=1)
+        result, inputs = fallback.copy(), np.hstack([means, unit_rows(from_features)])
+        cases = np.stack([np.minimum(counts, _MAX_NEIGHBOURS), from_features.any(axis=1)], axis=1)
         for case in np.unique(cases, axis=0):
             if fit := self._fitted(int(case[0]), bool(case[1])):
                 alike = (cases == case).all(axis=1)
@@ -76,32 +84,43 @@ class ColdStart:
         return result
 
     def _fit(self, neighbours: int, has_features: bool) -> tuple[Floats, Floats] | None:
-        """A matrix and an offset."""
+        """Return a matrix and an offset, or None if there are too few examples."""
         means, counts = self._neighbours(self._examples, neighbours or 1)
-        inputs = np.hstack([means * bool(neighbours), unit_rows(self._described) * has_features])
+        inputs = np.hstack(
+            [means * bool(neighbours), unit_rows(self._feature_vectors) * has_features]
+        )
         usable = np.full(len(counts), bool(neighbours or has_features))
         usable &= (counts > 0) | (not neighbours)
-        usable &= self._described.any(axis=1) | (not has_features)
+        usable &= self._feature_vectors.any(axis=1) | (not has_features)
         if np.count_nonzero(usable) < _MIN_EXAMPLES:
             return None
-        vectors, trust = (
-            values[self._examples[usable]] for values in (self._known.vectors, self._known.trust)
+        vectors, example_weights = (
+            values[self._examples[usable]]
+            for values in (self._outputs.vectors, self._outputs.example_weights)
         )
-        answers = unit_rows(vectors) * np.median(np.linalg.norm(vectors, axis=1))
-        return _ridge(inputs[usable], answers, trust / trust.sum(), _SHRINKAGE / means.shape[1])
+        targets = unit_rows(vectors) * np.median(np.linalg.norm(vectors, axis=1))
+        return _ridge(
+            inputs[usable],
+            targets,
+            example_weights / example_weights.sum(),
+            _SHRINKAGE / means.shape[1],
+        )
 
     def _neighbours(
-        self, nodes: RowArray, few: int | None = None
+        self, nodes: RowArray, at_most: int | None = None
     ) -> tuple[Floats, NDArray[np.intp]]:
-        known = self._known
-        return neighbour_means(self._graph, known.units, known.is_new, self._type, nodes, few)
+        outputs = self._outputs
+        return neighbour_means(
+            self._graph, outputs.units, outputs.is_new, self._type, nodes, at_most
+        )
 
 
 def _ridge(
-    inputs: Floats, answers: Floats, shares: Floats, penalty: float
+    inputs: Floats, targets: Floats, shares: Floats, penalty: float
 ) -> tuple[Floats, Floats]:
+    """Fit a weighted ridge regression, and return its matrix and its offset."""
     centre = shares @ inputs
     weighted = (inputs - centre).T * shares
-    spread = weighted @ (inputs - centre) + penalty * np.eye(len(centre), dtype=np.float32)
-    matrix = np.linalg.solve(spread, weighted @ answers).astype(np.float32)
-    return matrix, shares @ answers - centre @ matrix
+    covariance = weighted @ (inputs - centre) + penalty * np.eye(len(centre), dtype=np.float32)
+    matrix = np.linalg.solve(covariance, weighted @ targets).astype(np.float32)
+    return matrix, shares @ targets - centre @ matrix

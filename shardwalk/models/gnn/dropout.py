@@ -1,4 +1,4 @@
-"""Dropout whose choices follow from a step and a row, so that they are the same on any team."""
+"""Dropout whose choices follow from the step and the row, however workers split the rows."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,23 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import RowArray
-from shardwalk.models.skipgram.walk_loader import derive_seed
+from shardwalk.models.seeds import derive_seed, pick_pairs
 
 
 @dataclass(frozen=True)
 class DropoutRng:
-    key: int
+    """The random numbers of one step, for a worker whose rows start at `first_row`."""
+
+    seed: int
     first_row: int = 0
 
-    def lots(self, rows: int, columns: int, purpose: int) -> torch.Tensor:
-        """Uniform from 0 to 1."""
-        lots = np.empty((rows, columns), np.float32)
+    def uniform(self, rows: int, columns: int, stream: int) -> torch.Tensor:
+        """Draw numbers from 0 to 1. Each use within a step passes its own `stream`."""
+        values = np.empty((rows, columns), np.float32)
         if rows:
-            _native.randomise_rows(lots, self.first_row, derive_seed(self.key, purpose), 0.5)
-        return torch.from_numpy(lots).add_(0.5)
+            _native.randomise_rows(values, self.first_row, derive_seed(self.seed, stream), 0.5)
+        return torch.from_numpy(values).add_(0.5)
 
     def kept_pairs(self, rows: RowArray, others: RowArray, rate: float) -> NDArray[np.bool_]:
-        bits = ((rows + np.uint64(self.first_row)) << np.uint64(32) | others) ^ np.uint64(self.key)
-        for _ in range(2):
-            bits *= np.uint64(0x9E3779B97F4A7C15)
-            bits ^= bits >> np.uint64(29)
-        return bits >= np.uint64(rate * 2**64)
+        """Drop each pair of a row and another number with probability `rate`."""
+        return ~pick_pairs(rows + np.uint64(self.first_row), others, self.seed, rate)

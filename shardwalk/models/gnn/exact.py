@@ -1,4 +1,4 @@
-"""Exact propagation through the graph's store, a slice of columns at a time."""
+"""Propagates exactly through the graph's store, one slice of columns at a time."""
 
 import contextlib
 import tempfile
@@ -15,7 +15,8 @@ from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.parallel import chunks
 
 
-def spread_exactly(values: Floats, graph: GraphClient, normalisation: Normalisation) -> Floats:
+def propagate_exactly(values: Floats, graph: GraphClient, normalisation: Normalisation) -> Floats:
+    """Multiply a row for each node by the graph's normalised matrix."""
     factors, scales = normalisation.factors[:, None], list(normalisation.scales.values())
     sums = [
         graph.neighbour_sums(values[:, span.start : span.stop] * factors, scales)
@@ -29,7 +30,7 @@ def spread_exactly(values: Floats, graph: GraphClient, normalisation: Normalisat
 def by_columns(
     pieces: Iterable[Floats], nodes: int, columns: int, change: Callable[[Floats], Floats]
 ) -> Iterator[Floats]:
-    """The same pieces of a table's rows, after `change` has had each slice of its columns.
+    """Apply `change` to each slice of a table's columns, and yield its rows in the same pieces.
 
     The table waits in temporary files, so that no process holds it.
     """
@@ -60,3 +61,6 @@ def by_columns(
                     for span, file in zip(slices, files, strict=True)
                 ]
             )
+
+
+spread_exactly = propagate_exactly

@@ -1,4 +1,4 @@
-"""The features of the nodes that one step reads."""
+"""Reads the categorical and dense features of the nodes that one step needs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,50 +14,50 @@ from shardwalk.graph.client import GraphClient
 
 Places = NDArray[np.intp]
 # With this many edges, a node's own row and its features count alike. With few, a row of its own
-# would only learn them by heart.
+# would only memorise them.
 _EVEN_DEGREE = 20
 _MAX_OWN_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class Features:
+    """The features of some nodes. A slot value is one value of a categorical feature."""
+
     slot_values: RowArray
-    """Each once, by its number in the graph."""
+    """The slot values that these nodes have, each once, by their numbers in the graph."""
     owners: RowArray
     members: RowArray
     """The node at owners[i] has slot_values[members[i]]."""
     dense: dict[str, tuple[Places, Floats]]
-    """By type, for the nodes that have any."""
+    """For each type, the places of the nodes that have dense features, and those features."""
     has_any: NDArray[np.bool_]
     own_shares: Floats
-    """How far each node's own row is trusted beside its features."""
+    """The probability that training keeps each node's own row. Infer scales the row by it."""
 
 
 class FeatureReader:
-    """`trained` is what a model has learnt from, and `known` the slot values that it has met."""
+    """Reads features as a model expects them.
+
+    `trained` describes the features that it was trained on, and `known` flags the slot values
+    that it has rows for. Other slot values are left out.
+    """
 
     def __init__(
         self, graph: GraphClient, trained: FeatureSummary, known: NDArray[np.bool_] | None = None
     ) -> None:
         assert graph.summary.features is not None
-        self._graph, self._now, self._trained, self._known = (
-            graph,
-            graph.summary.features,
-            trained,
-            known,
-        )
+        self._graph, self._now = graph, graph.summary.features
+        self._trained, self._known = trained, known
         degrees = np.zeros(graph.summary.nodes, np.float32)
         for counted in graph.summary.directions:
-            strengths, rows = (
-                graph.strengths(counted.relation),
-                graph.summary.type(counted.relation.source).rows,
-            )
-            degrees[rows.start : rows.stop] += strengths * np.float32(
-                counted.edges / strengths.sum(dtype=np.float64)
-            )
+            weighted = graph.weighted_degrees(counted.relation)
+            rows = graph.summary.type(counted.relation.source).rows
+            edges_per_weight = np.float32(counted.edges / weighted.sum(dtype=np.float64))
+            degrees[rows.start : rows.stop] += weighted * edges_per_weight
         self._degrees = degrees
 
     def of_rows(self, rows: RowArray, every_slot_value: bool = False) -> Features:
+        """Read nodes of the graph. With `every_slot_value`, all slot values are listed."""
         groups = []
         for of_type in self._graph.summary.types:
             places = np.flatnonzero((rows >= of_type.first) & (rows < of_type.rows.stop))
@@ -65,7 +65,8 @@ class FeatureReader:
         shares = self._degrees[rows] / (self._degrees[rows] + _EVEN_DEGREE)
         return self._read(np.minimum(shares, _MAX_OWN_SHARE), groups, every_slot_value)
 
-    def of_loose(self, node_type: NodeType, numbers: range) -> Features:
+    def of_isolated(self, node_type: NodeType, numbers: range) -> Features:
+        """Read nodes that have no edge, by their numbers among those of their type."""
         nodes = self._graph.summary.type(node_type).count + np.asarray(numbers, np.uint32)
         return self._read(
             np.zeros(len(nodes), np.float32), [(node_type, np.arange(len(nodes)), nodes)], False
@@ -103,7 +104,7 @@ class FeatureReader:
         )
 
     def _as_trained(self, name: str, numbers: Floats) -> Floats:
-        """New nodes shift the means and spreads that the servers standardise by."""
+        """Standardise as in training. New nodes shift the means that the graph's store uses."""
         now, then = self._now.types[name], self._trained.types[name]
         if (now.means, now.spreads) == (then.means, then.spreads):
             return numbers

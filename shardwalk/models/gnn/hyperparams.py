@@ -1,172 +1,101 @@
-"""The sizes that a gradient job takes from its config and its graph."""
+"""The layers, fan-outs and batch sizes that a gradient job takes from its config and its graph."""
 
 import math
 from dataclasses import dataclass
 
 from shardwalk.config.settings import Config
-from shardwalk.errors import UserError
 from shardwalk.formats.summary import GraphSummary
+from shardwalk.models.gnn.architecture import Architecture
 from shardwalk.models.gnn.positives import GROUP_PAIRS
-from shardwalk.sizing.limits import WALK_MODELS
-from shardwalk.units import size_text
 
-# On a dense graph a pass over every edge would be far more than the vectors need.
+# On a dense graph, a pass over every edge would be far more than the vectors need.
 _MAX_PAIRS_PER_NODE = 30
 _MIN_EPOCH_PAIRS = 16 * GROUP_PAIRS
 # Full propagation costs the same for any batch, so steps are few and large.
-_STEPS_PER_EPOCH = 24
-_MAX_FULL_PAIRS, _MAX_SAMPLED_PAIRS = 1 << 20, 1 << 16
+STEPS_PER_EPOCH = 24
+MAX_FULL_PAIRS, MAX_SAMPLED_PAIRS = 1 << 20, 1 << 16
 _MAX_SAMPLED_ROWS, _MAX_INFER_ROWS = 1 << 22, 1 << 20
-# Scoring and infer look at this many times the neighbours that training does.
+FAN_OUTS = [10, 5]
+# In their first layer, validation and infer sample this many times the neighbours of training.
 EVAL_FANOUT_FACTOR = 3
-FULL_LAYERS, FAN_OUT = 3, 10
-_FAN_OUTS = [FAN_OUT, 5]
-_LABEL_LAYERS, _LABEL_STEPS_PER_EPOCH = 10, 20
-# They propagate by one fixed matrix, and so can do it for the whole graph at once.
-SMOOTHING_MODELS = ("lightgcn", "decoupled_gcn", "decoupled_gat")
-# Bytes at the peak of full propagation, and nanoseconds of one core, as measured at 64 columns.
-_FULL_BYTES_PER_EDGE, _FULL_TABLES = 40, 14
-_NS_PER_PAIR, _NS_PER_FULL_EDGE, _NS_PER_SAMPLED_ROW = 3000, 20, 300
+_FULL_LAYERS, _LABEL_LAYERS, _LABEL_STEPS_PER_EPOCH = 3, 10, 20
+# A worker that overlaps its transfers with its arithmetic has this many steps under way.
+_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
 class Hyperparams:
-    is_full: bool
-    reason: str
-    layers: int
-    fan_outs: list[int]
-    epoch_groups: int
-    batch_pairs: int
-    """Of all the workers together."""
-    negatives: int
-    """For each group."""
+    """The sizes of one job, with every default filled in."""
 
+    layers: int
+    epoch_groups: int
+    """The length of an epoch, in groups of `GROUP_PAIRS` pairs."""
+    batch_pairs: int
+    """The pairs that all workers together train at a time."""
+    negatives: int
+    """The negatives that each group of pairs shares."""
     keeps_own: bool
-    streams: bool
-    """Full propagation reads the edges from the shard cache, and holds none."""
+    """Whether LightGCN's mean takes in a node's own row."""
 
     @staticmethod
     def of(
-        config: Config, summary: GraphSummary, shared: bool, memory: int, team: int = 1
+        config: Config, architecture: Architecture, summary: GraphSummary, is_full: bool
     ) -> "Hyperparams":
-        """`shared` says that the rows are on parameter servers. A `team` splits the columns."""
-        fan_outs = fan_outs_of(config)
-        if config.sample_num_list and config.num_layers not in (None, len(fan_outs)):
-            cause = f"it has {len(fan_outs)} entries, but num_layers is {config.num_layers}"
-            raise UserError(
-                "sample_num_list", cause, "Give one for each layer, or leave num_layers out."
-            )
-        pairs = max(_MIN_EPOCH_PAIRS, min(summary.edges, _MAX_PAIRS_PER_NODE * summary.nodes))
-        asked = (
-            0 if config.model in WALK_MODELS else len(config.sample_num_list) or config.num_layers
-        )
-        full_layers = (_LABEL_LAYERS if config.labels else FULL_LAYERS) if asked is None else asked
-        is_full, reason = _choose(config, summary, shared, memory, pairs, full_layers, team)
-        # Features are worth spreading further than ids are.
-        layers = full_layers if is_full or asked is not None else 1 + config.has_features
-        most = _MAX_FULL_PAIRS
-        if not is_full:
-            reach = 3 * _reach(fan_outs, layers)
-            crowded = summary.nodes > _MAX_SAMPLED_ROWS
-            most = min(_MAX_SAMPLED_PAIRS, _MAX_SAMPLED_ROWS // reach if crowded else most)
-        batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // _STEPS_PER_EPOCH))
-        negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
+        pairs, layers = epoch_pairs(summary), layers_of(config, architecture, is_full)
+        most = MAX_FULL_PAIRS if is_full else MAX_SAMPLED_PAIRS
+        if not is_full and summary.nodes > _MAX_SAMPLED_ROWS:
+            most = min(most, _MAX_SAMPLED_ROWS // (3 * _reach(config, layers)))
+        batch = config.batch_size or max(GROUP_PAIRS, min(most, pairs // STEPS_PER_EPOCH))
         groups = math.ceil(pairs / GROUP_PAIRS)
         if config.labels:
             groups, batch = _LABEL_STEPS_PER_EPOCH, GROUP_PAIRS
-        # Without its own row in the mean, a node cannot learn its edges by heart as easily. That
-        # needs exact layers, and no node that has features instead of edges.
-        drops_own = (
-            is_full
-            and layers > 1
-            and summary.is_symmetric
-            and config.loss == "softmax"
-            and not config.has_features
-        )
-        streams = is_full and full_bytes(summary, config.embed_size, team) > memory
-        return Hyperparams(
-            is_full,
-            reason,
-            layers,
-            fan_outs,
-            groups,
-            batch,
-            negatives or GROUP_PAIRS,
-            not drops_own,
-            streams,
-        )
+        negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
+        # Without its own row in the mean, a node cannot memorise its edges as easily. That needs
+        # exact layers, and no node that has features instead of edges.
+        is_plain = summary.is_symmetric and config.loss == "softmax" and not config.has_features
+        drops_own = is_full and layers > 1 and is_plain
+        return Hyperparams(layers, groups, batch, negatives or GROUP_PAIRS, not drops_own)
+
+    def step_pairs(self, workers: int, is_shared: bool) -> int:
+        """Size one worker's step.
+
+        Workers that share tables miss each other's latest steps. Smaller steps keep the pairs
+        that they miss at about one batch.
+        """
+        under_way = workers * _STEPS_IN_FLIGHT if is_shared else 1
+        return max(min(GROUP_PAIRS, self.batch_pairs), self.batch_pairs // under_way)
 
 
-def fan_outs_of(config: Config) -> list[int]:
-    """The last serves for any further layers."""
-    return config.sample_num_list or _FAN_OUTS
+def epoch_pairs(summary: GraphSummary) -> int:
+    return max(_MIN_EPOCH_PAIRS, min(summary.edges, _MAX_PAIRS_PER_NODE * summary.nodes))
 
 
-def infer_step(fan_outs: list[int], layers: int) -> int:
-    """The nodes that a sampled infer takes at a time."""
-    return max(1, _MAX_INFER_ROWS // (EVAL_FANOUT_FACTOR * _reach(fan_outs, layers)))
+def layers_of(config: Config, architecture: Architecture, is_full: bool) -> int:
+    if architecture.is_walk_model:
+        return 0
+    if (asked := len(config.sample_num_list) or config.num_layers) is not None:
+        return asked
+    if is_full:
+        return _LABEL_LAYERS if config.labels else _FULL_LAYERS
+    # Features are worth spreading further than ids are.
+    return 1 + config.has_features
 
 
-def _reach(fan_outs: list[int], layers: int) -> int:
-    return math.prod(1 + fan_outs[min(layer, len(fan_outs) - 1)] for layer in range(layers))
+def fan_outs_of(config: Config, layers: int, evaluating: bool = False) -> list[int]:
+    """Return how many neighbours each layer samples for each relation, from the batch outwards."""
+    listed = config.sample_num_list or FAN_OUTS
+    return [
+        listed[min(layer, len(listed) - 1)]
+        * (EVAL_FANOUT_FACTOR if evaluating and not layer else 1)
+        for layer in range(layers)
+    ]
 
 
-def full_bytes(summary: GraphSummary, columns: int, team: int, streams: bool = False) -> int:
-    stored = 0 if streams else sum(direction.edges for direction in summary.directions)
-    return _FULL_BYTES_PER_EDGE * stored + _FULL_TABLES * 4 * summary.nodes * columns // team
+def infer_batch(config: Config, layers: int) -> int:
+    """Return how many nodes a sampled infer takes at a time."""
+    return max(1, _MAX_INFER_ROWS // (EVAL_FANOUT_FACTOR * _reach(config, layers)))
 
 
-def _choose(
-    config: Config,
-    summary: GraphSummary,
-    shared: bool,
-    memory: int,
-    pairs: int,
-    layers: int,
-    team: int,
-) -> tuple[bool, str]:
-    if config.model not in SMOOTHING_MODELS:
-        if config.propagation == "full":
-            raise UserError(
-                "propagation",
-                f"{config.model} has no full propagation",
-                f"Use one of {', '.join(SMOOTHING_MODELS)}.",
-            )
-        return False, ""
-    stored = sum(direction.edges for direction in summary.directions)
-    need = full_bytes(summary, config.embed_size, team)
-    too_large = f"full propagation needs about {size_text(need)} of {size_text(memory)}"
-    if config.propagation == "full" and need > memory:
-        if (
-            config.cache_dir
-            and summary.is_symmetric
-            and full_bytes(summary, config.embed_size, team, streams=True) <= memory
-        ):
-            return (
-                True,
-                "the config says so. The edges are too many to hold, and stream from the cache",
-            )
-        remedy = (
-            "Set `propagation: sampled`, split the columns over more workers, or with symmetry "
-            "set cache_dir to stream the edges."
-        )
-        raise UserError("propagation", too_large, remedy)
-    if config.propagation:
-        return config.propagation == "full", "the config says so"
-    if shared:
-        return False, "the rows are on parameter servers"
-    if config.sample_num_list:
-        return False, "sample_num_list is set"
-    if need > memory * 0.7:
-        return False, too_large
-    steps = max(_STEPS_PER_EPOCH, pairs / _MAX_FULL_PAIRS)
-    full = pairs * _NS_PER_PAIR + steps * 2 * layers * stored * _NS_PER_FULL_EDGE
-    rows = min(
-        3 * (1 + FAN_OUT) * pairs,
-        max(_STEPS_PER_EPOCH, pairs / _MAX_SAMPLED_PAIRS) * summary.nodes,
-    )
-    sampled = pairs * _NS_PER_PAIR + rows * _NS_PER_SAMPLED_ROW
-    # Exact propagation gives better vectors, which is worth some time.
-    if full > 4 * sampled and full > 1e10:
-        return False, f"full propagation would take about {full / sampled:.0f} times as long"
-    return True, "the graph fits in this process"
+def _reach(config: Config, layers: int) -> int:
+    """Count the rows that one node's vector can depend on, in one relation."""
+    return math.prod(1 + fan_out for fan_out in fan_outs_of(config, layers))

@@ -1,4 +1,4 @@
-"""The one weighted graph that several relations make together."""
+"""Combines a graph's relations into one normalised adjacency matrix."""
 
 from dataclasses import dataclass
 
@@ -17,27 +17,29 @@ class Normalisation:
     """
 
     scales: dict[Relation, float]
-    """For each direction, in the graph's order."""
-    strengths: dict[Relation, Floats]
+    """The scale of each direction, in the graph's order."""
+    weighted_degrees: dict[Relation, Floats]
     factors: Floats
 
     @staticmethod
     def of(graph: GraphClient) -> "Normalisation":
         summary = graph.summary
-        strengths = {one.relation: graph.strengths(one.relation) for one in summary.directions}
+        outgoing = {
+            one.relation: graph.weighted_degrees(one.relation) for one in summary.directions
+        }
         degrees, scales = np.zeros(summary.nodes, np.float64), {}
         for counted in summary.directions:
             direction = counted.relation
             # A rare relation, such as purchases beside views, says more with each of its edges.
             scales[direction] = counted.edges**0.5 / float(
-                strengths[direction].sum(dtype=np.float64)
+                outgoing[direction].sum(dtype=np.float64)
             )
-            ends = [(direction.source, strengths[direction])]
-            ends.append((direction.destination, graph.strengths(direction, incoming=True)))
+            ends = [(direction.source, outgoing[direction])]
+            ends.append((direction.destination, graph.weighted_degrees(direction, incoming=True)))
             for node_type, weights in ends:
                 rows = summary.type(node_type).rows
                 degrees[rows.start : rows.stop] += (
                     scales[direction] / (1 + summary.is_symmetric) * weights.astype(np.float64)
                 )
         factors = np.maximum(degrees, np.finfo(np.float32).tiny) ** -0.5
-        return Normalisation(scales, strengths, factors.astype(np.float32))
+        return Normalisation(scales, outgoing, factors.astype(np.float32))

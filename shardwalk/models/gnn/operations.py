@@ -1,4 +1,4 @@
-"""The native kernels as torch operations."""
+"""Wraps the native kernels as torch operations, with their gradients."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.machine import instruction_set
+from shardwalk.models.gnn.blocks import Block, Sparse
 from shardwalk.models.gnn.positives import PairBatch
-from shardwalk.models.gnn.propagators import Block, Sparse
 from shardwalk.parallel import Pool
 
 
@@ -17,57 +17,61 @@ def _array(tensor: torch.Tensor) -> Floats:
     return tensor.detach().contiguous().numpy()
 
 
-class _Spread(torch.autograd.Function):
+class _Spmm(torch.autograd.Function):
+    """A sparse product, whose backward pass is the product with the transpose."""
+
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, hop: Block, pool: Pool) -> torch.Tensor:
-        context.hop, context.pool = hop, pool
-        return torch.from_numpy(hop.matrix.times(dense := _array(rows), dense[:0], pool))
+    def forward(context: Any, rows: torch.Tensor, block: Block, pool: Pool) -> torch.Tensor:
+        context.block, context.pool = block, pool
+        return torch.from_numpy(block.matrix.times(dense := _array(rows), dense[:0], pool))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         dense = _array(gradient)
-        return (
-            torch.from_numpy(context.hop.transposed.times(dense, dense[:0], context.pool)),
-            None,
-            None,
-        )
+        product = context.block.transposed.times(dense, dense[:0], context.pool)
+        return torch.from_numpy(product), None, None
 
 
-def spread(rows: torch.Tensor, hop: Block, pool: Pool) -> torch.Tensor:
-    return _Spread.apply(rows, hop, pool)  # type: ignore[no-untyped-call]
+def spmm(rows: torch.Tensor, block: Block, pool: Pool) -> torch.Tensor:
+    """Multiply dense rows by a block's sparse matrix."""
+    return _Spmm.apply(rows, block, pool)  # type: ignore[no-untyped-call]
 
 
-class _SumOverHops(torch.autograd.Function):
+class _SumOverLayers(torch.autograd.Function):
+    """LightGCN's sum in Horner's form, so that no layer's output has to be kept."""
+
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, hops: list[Block], pool: Pool) -> torch.Tensor:
-        context.hops, context.pool = hops, pool
+    def forward(context: Any, rows: torch.Tensor, blocks: list[Block], pool: Pool) -> torch.Tensor:
+        context.blocks, context.pool = blocks, pool
         total = own = _array(rows)
-        for hop in reversed(hops):
-            total = hop.matrix.times(total, own[: hop.matrix.rows], pool)
+        for block in reversed(blocks):
+            total = block.matrix.times(total, own[: block.matrix.rows], pool)
         return torch.from_numpy(total)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         reached = [_array(gradient)]
-        if all(hop is context.hops[0] for hop in context.hops):
+        if all(block is context.blocks[0] for block in context.blocks):
             # Powers of one matrix commute, so the sum nests as it does going forwards.
             total = reached[0]
-            for hop in context.hops:
-                total = hop.transposed.times(total, reached[0], context.pool)
+            for block in context.blocks:
+                total = block.transposed.times(total, reached[0], context.pool)
             return torch.from_numpy(total), None, None
-        for hop in context.hops:
-            reached.append(hop.transposed.times(reached[-1], reached[0][:0], context.pool))
+        for block in context.blocks:
+            reached.append(block.transposed.times(reached[-1], reached[0][:0], context.pool))
         for inner in reached[:-1]:
             reached[-1][: len(inner)] += inner
         return torch.from_numpy(reached[-1]), None, None
 
 
-def sum_over_hops(rows: torch.Tensor, hops: list[Block], pool: Pool) -> torch.Tensor:
-    """x + A₁x + A₁A₂x + …, for the innermost nodes."""
-    return _SumOverHops.apply(rows, hops, pool) if hops else rows  # type: ignore[no-untyped-call]
+def sum_over_layers(rows: torch.Tensor, blocks: list[Block], pool: Pool) -> torch.Tensor:
+    """Return x + A₁x + A₁A₂x + … for the innermost nodes, where Aᵢ is block i."""
+    return _SumOverLayers.apply(rows, blocks, pool) if blocks else rows  # type: ignore[no-untyped-call]
 
 
 class _CosineSoftmax(torch.autograd.Function):
+    """The sampled softmax. The native kernel gives the gradients along with the loss."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -92,37 +96,29 @@ class _CosineSoftmax(torch.autograd.Function):
         each = np.arange(len(places), dtype=np.uint32)
         mean = np.full(len(places), 1 / batch.pairs, np.float32)
         collect = _native.SparseMatrix(len(vectors), len(places), places, each, mean)
-        context.saved = (
-            units,
-            lengths,
-            torch.from_numpy(Sparse(collect).times(by_place, by_place[:0], pool)),
-        )
+        by_row = Sparse(collect).times(by_place, by_place[:0], pool)
+        context.saved = units, lengths, torch.from_numpy(by_row)
         return torch.tensor(loss / batch.pairs)
 
     @staticmethod
     def backward(context: Any, outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         units, lengths, gradient = context.saved
         along = torch.linalg.vecdot(gradient, units).unsqueeze(1)
-        return (
-            gradient.addcmul_(units, along, value=-1).mul_(outer / lengths),
-            None,
-            None,
-            None,
-            None,
-        )
+        gradient.addcmul_(units, along, value=-1).mul_(outer / lengths)
+        return gradient, None, None, None, None
 
 
 def cosine_softmax(
     vectors: torch.Tensor, places: RowArray, batch: PairBatch, temperature: float, pool: Pool
 ) -> torch.Tensor:
-    """The mean loss of picking each pair's target out of its type, as the negatives sample it."""
+    """Return the mean loss of picking each pair's target from among its group's negatives."""
     return _CosineSoftmax.apply(vectors, places, batch, temperature, pool)  # type: ignore[no-untyped-call]
 
 
 def bpr(
     vectors: torch.Tensor, rows: torch.Tensor, places: RowArray, batch: PairBatch, penalty: float
 ) -> torch.Tensor:
-    """LightGCN's loss. A group's negatives are dealt out evenly among its pairs."""
+    """Return the mean BPR loss. A group's negatives are dealt out evenly among its pairs."""
     triples = [
         np.stack(
             [

@@ -1,4 +1,4 @@
-"""Batches of training pairs, from edges or from walks, with their negatives."""
+"""Makes batches of training pairs, from edges or from walks, and draws their negatives."""
 
 import itertools
 import math
@@ -15,28 +15,29 @@ from shardwalk.formats.summary import TypeRows
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.validation_split import ValidationSplit
-from shardwalk.models.skipgram.walk_loader import derive_seed
-from shardwalk.models.walks import WalkConfig
+from shardwalk.models.seeds import derive_seed
+from shardwalk.models.walks import WalkConfig, WalkStyle
 from shardwalk.parallel import even_split
-from shardwalk.sizing.limits import WALK_MODELS
 
 # A job's items are groups of this many pairs, which share their negatives.
 GROUP_PAIRS = 512
 
 Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
+"""The targets' type, the sources, the targets, and for edges their relation's number."""
 
 
 @dataclass(frozen=True)
 class PairBatch:
-    """Groups end to end. Each is its sources, then its targets, then its negatives."""
+    """Groups of pairs, end to end. Each lists its sources, its targets and then its negatives."""
 
     nodes: RowArray
     group_pairs: list[int]
     negatives: int
     relations: list[int] | None = None
-    """Each group's, if the pairs are edges."""
+    """The number of each group's relation, if the pairs are edges."""
 
     def part(self, number: int, parts: int) -> "PairBatch":
+        """Return one of `parts` nearly equal runs of the groups."""
         groups = even_split(len(self.group_pairs), number, parts)
         begin, end = (
             2 * sum(self.group_pairs[:at]) + at * self.negatives
@@ -55,6 +56,7 @@ class PairBatch:
         return sum(self.group_pairs)
 
     def groups(self) -> Iterator[tuple[slice, slice, slice]]:
+        """Yield where each group's sources, targets and negatives stand in `nodes`."""
         at = 0
         for pairs in self.group_pairs:
             end = at + 2 * pairs + self.negatives
@@ -66,8 +68,8 @@ class PairBatch:
             at = end
 
 
-def evenly(of_type: TypeRows, count: int, rng: np.random.Generator) -> RowArray:
-    """Uniform rows, none of which comes twice before all have come once. That lessens the noise."""
+def uniform_rows(of_type: TypeRows, count: int, rng: np.random.Generator) -> RowArray:
+    """Draw rows uniformly. None comes twice before all have come once, which lowers the noise."""
     order = rng.choice(of_type.count, min(count, of_type.count), replace=False)
     # A small type comes round several times, each time from a new place in the order.
     turns = np.arange(count)
@@ -79,15 +81,15 @@ def evenly(of_type: TypeRows, count: int, rng: np.random.Generator) -> RowArray:
 class _EdgeOrder:
     """Goes through a relation's edges in a scattered order, each as often as its weight asks.
 
-    Independent draws would miss a third of the edges in each pass, and that ranks worse.
+    Independent draws would miss a third of the edges in each pass.
     """
 
-    def __init__(self, strengths: Floats, edges: int, seed: int) -> None:
-        self._ends, self._edges, self._seed = np.cumsum(strengths, dtype=np.float64), edges, seed
-        self._strengths = strengths
+    def __init__(self, degrees: Floats, edges: int, seed: int) -> None:
+        self._ends, self._edges, self._seed = np.cumsum(degrees, dtype=np.float64), edges, seed
+        self._degrees = degrees
 
     def at(self, numbers: range, rng: np.random.Generator) -> tuple[RowArray, NDArray[np.float64]]:
-        """Each edge's source, within its type, and its quantile among that source's edges."""
+        """Return each edge's source, within its type, and its quantile in that source's list."""
         slots, begin = [np.empty(0, np.int64)], numbers.start
         while begin < numbers.stop:
             turn, first = divmod(begin, self._edges)
@@ -105,37 +107,43 @@ class _EdgeOrder:
         places = np.concatenate(slots) + rng.random(len(numbers))
         places *= self._ends[-1] / self._edges
         sources = np.searchsorted(self._ends, places, "right").clip(max=len(self._ends) - 1)
-        strengths = np.maximum(self._strengths[sources], np.finfo(np.float32).tiny)
-        return sources.astype(np.uint32), 1 - (self._ends[sources] - places) / strengths
+        degrees = np.maximum(self._degrees[sources], np.finfo(np.float32).tiny)
+        return sources.astype(np.uint32), 1 - (self._ends[sources] - places) / degrees
 
 
 class Positives:
+    """The job's pairs: edges, or with `walks` the pairs of such walks.
+
+    Each relation gets a share of the edges by the square root of its edge count.
+    """
+
     def __init__(
-        self, config: Config, graph: GraphClient, normalisation: Normalisation, negatives: int
+        self,
+        config: Config,
+        graph: GraphClient,
+        normalisation: Normalisation,
+        negatives: int,
+        walks: WalkStyle | None = None,
     ) -> None:
         self._graph, self._negatives = graph, negatives
-        self._walking = (
-            WalkConfig.of(config, graph.summary)
-            if config.positives == "walks" or config.model in WALK_MODELS
-            else None
-        )
+        self._walks = WalkConfig.of(config, graph.summary, walks) if walks else None
         self._relations = [counted.relation for counted in graph.summary.relations]
         shares = np.sqrt([counted.edges for counted in graph.summary.relations])
         self._shares = shares / shares.sum()
         self._orders = [
-            _EdgeOrder(normalisation.strengths[counted.relation], counted.edges, config.seed)
+            _EdgeOrder(normalisation.weighted_degrees[counted.relation], counted.edges, config.seed)
             for counted in graph.summary.relations
         ]
 
     def batch(
         self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
     ) -> PairBatch:
-        """The job's pairs with these numbers, but for those that the split holds out."""
-        draw = self._from_walks if self._walking else self._from_edges
+        """Return the job's pairs with these numbers, without those that the split holds out."""
+        draw = self._from_walks if self._walks else self._from_edges
         pieces, sizes, relations = [np.empty(0, np.uint32)], [], []
         for of_type, sources, targets, relation in draw(numbers, split, rng):
             starts = range(0, len(sources), GROUP_PAIRS)
-            negatives = evenly(of_type, len(starts) * self._negatives, rng)
+            negatives = uniform_rows(of_type, len(starts) * self._negatives, rng)
             for at, shared in zip(starts, negatives.reshape(-1, self._negatives), strict=True):
                 pieces += [sources[at : at + GROUP_PAIRS], targets[at : at + GROUP_PAIRS], shared]
                 sizes.append(len(pieces[-2]))
@@ -161,9 +169,9 @@ class Positives:
     def _from_walks(
         self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Iterator[Pairs]:
-        assert self._walking is not None
+        assert self._walks is not None
         pairs = len(numbers)
-        summary, plan, window = self._graph.summary, self._walking.plan, self._walking.window
+        summary, plan, window = self._graph.summary, self._walks.plan, self._walks.window
         first, key = (int(value) for value in rng.integers(1 << 48, size=2))
         # A few pairs from each of many walks make a better batch than all the pairs of a few.
         nodes, lengths = self._graph.walks(plan, range(first, first + 1 + pairs // plan.length))

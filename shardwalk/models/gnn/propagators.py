@@ -1,90 +1,166 @@
-"""Which rows a batch's vectors depend on, and through which matrices."""
+"""Finds the rows that a batch's vectors depend on, and the matrices that lead to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, RowArray, aligned_zeros
+from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import Relation
 from shardwalk.graph.client import GraphClient
-from shardwalk.machine import instruction_set
-from shardwalk.models.gnn.exact import spread_exactly
+from shardwalk.models.gnn.blocks import Block, Entries, Matrix, Sparse
+from shardwalk.models.gnn.exact import propagate_exactly
+from shardwalk.models.gnn.neighbours import Layer, Neighbours, SampledNeighbours, sample_neighbours
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
 
-Entries = tuple[RowArray, RowArray, Floats]
-
-
-class Matrix(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-    def times(self, dense: Floats, base: Floats, pool: Pool) -> Floats:
-        """base + self · dense. `base` may have fewer rows than the result."""
-
-
-@dataclass(frozen=True)
-class Sparse:
-    native: _native.SparseMatrix
-
-    @property
-    def rows(self) -> int:
-        return self.native.rows
-
-    def times(self, dense: Floats, base: Floats, pool: Pool) -> Floats:
-        result = aligned_zeros(self.rows, dense.shape[1], np.empty)
-        parts, kernels = 2 * pool.threads, instruction_set()
-        if result.size:
-            pool.each(
-                lambda part: self.native.multiply(dense, base, result, part, parts, kernels),
-                range(parts),
-            )
-        return result
-
-
-@dataclass(frozen=True)
-class Block:
-    """Sums a wider set of nodes into a narrower one, which is the first rows of the wider."""
-
-    matrix: Matrix
-    transposed: Matrix
-
-    @staticmethod
-    def of(rows: int, columns: int, pieces: list[Entries]) -> "Block":
-        matrix = _matrix(rows, columns, pieces)
-        return Block(Sparse(matrix), Sparse(matrix.transposed()))
-
-
-def _matrix(rows: int, columns: int, pieces: list[Entries]) -> _native.SparseMatrix:
-    owners, members, values = (np.concatenate(side) for side in zip(*pieces, strict=True))
-    return _native.SparseMatrix(rows, columns, owners, members, values)
-
 
 @dataclass(frozen=True)
 class Neighbourhood:
+    """The part of the graph that some nodes' vectors depend on. Its lists go from them outwards."""
+
     rows: RowArray
-    """Each node once."""
+    """Every node in it, once."""
     places: RowArray
-    """Where each of the nodes asked about stands in `rows`."""
-    hops: list[Any]
-    """From those nodes outwards, of the kind that the model's encoder takes."""
+    """Where each of the nodes that were asked about stands in `rows`."""
+    blocks: list[Block] = field(default_factory=list)
+    """One normalised matrix for each layer, for a decoupled encoder."""
+    layers: list[Layer] = field(default_factory=list)
+    """Each relation's neighbours in each layer, for a layered encoder."""
 
 
 class Propagator(Protocol):
-    def around(
-        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
+    """A source of neighbourhoods with a fixed number of layers."""
+
+    def sample(
+        self, nodes: RowArray, split: ValidationSplit | None, rng: np.random.Generator
     ) -> Neighbourhood:
-        """The split's edges are left out."""
+        """Return the nodes' neighbourhood, without the edges that the split holds out."""
+
+
+class SampledPropagator:
+    """Samples `fan_outs[i]` neighbours in layer i, for each relation.
+
+    It gives blocks whose sums are unbiased estimates of exact propagation. With `keeps_relations`
+    it gives layers instead.
+    """
+
+    def __init__(
+        self,
+        graph: GraphClient,
+        normalisation: Normalisation,
+        fan_outs: Sequence[int],
+        pool: Pool,
+        keeps_relations: bool = False,
+    ) -> None:
+        self._graph, self._normalisation, self._fan_outs = graph, normalisation, fan_outs
+        self._pool, self._keeps_relations = pool, keeps_relations
+
+    def sample(
+        self, nodes: RowArray, split: ValidationSplit | None, rng: np.random.Generator
+    ) -> Neighbourhood:
+        seen = _native.RowSet()
+        places, blocks, layers = seen.add(nodes), [], []
+        for fan_out in self._fan_outs:
+            inner, draws = seen.rows(), []
+            for direction, degrees in self._normalisation.weighted_degrees.items():
+                drawn = sample_neighbours(
+                    self._graph, direction, degrees, inner, fan_out, split, rng
+                )
+                rows = seen.add(drawn.neighbours.ravel()).reshape(-1, fan_out)
+                draws.append((direction, drawn, rows))
+            outer = len(seen.rows())
+            if self._keeps_relations:
+                relations = [Neighbours(drawn, rows, outer, self._pool) for _, drawn, rows in draws]
+                layers.append(Layer(len(inner), relations))
+            else:
+                entries = [self._entries(inner, *draw) for draw in draws]
+                blocks.append(Block.of(len(inner), outer, entries))
+        return Neighbourhood(seen.rows(), places, blocks, layers)
+
+    def _entries(
+        self, nodes: RowArray, direction: Relation, drawn: SampledNeighbours, rows: RowArray
+    ) -> Entries:
+        factors, fan_out = self._normalisation.factors, rows.shape[1]
+        scale = np.float32(self._normalisation.scales[direction] / fan_out)
+        of_nodes = drawn.weighted_degrees * scale * factors[nodes[drawn.places]]
+        values = of_nodes[:, None] * drawn.is_real * factors[drawn.neighbours]
+        return np.repeat(drawn.places, fan_out), rows.ravel(), values.ravel()
+
+
+class FullPropagator:
+    """Exact propagation, in which every step touches every row.
+
+    It holds the whole graph's matrix, unless it `streams` the edges from the graph's store.
+    """
+
+    def __init__(
+        self, graph: GraphClient, normalisation: Normalisation, layers: int, streams: bool = False
+    ) -> None:
+        self._graph, self._normalisation = graph, normalisation
+        self._layers, self._streams = layers, streams
+        self._rows = np.arange(graph.summary.nodes, dtype=np.uint32)
+        self._built: tuple[ValidationSplit | None, Block] | None = None
+
+    def sample(
+        self, nodes: RowArray, split: ValidationSplit | None, rng: np.random.Generator
+    ) -> Neighbourhood:
+        return Neighbourhood(self._rows, nodes, self.blocks(split))
+
+    def blocks(self, split: ValidationSplit | None = None) -> list[Block]:
+        """Return the matrix, without the split's edges, once for each layer."""
+        if self._built is None or self._built[0] is not split:
+            # The old matrix is freed before the new one is built.
+            self._built = None
+            self._built = (split, self._streamed(split) if self._streams else self._held(split))
+        return [self._built[1]] * self._layers
+
+    def _held(self, split: ValidationSplit | None) -> Block:
+        pieces = []
+        for direction in self._normalisation.scales:
+            sources, targets, values = self._entries(direction)
+            kept = ~split.is_held(direction, sources, targets) if split else slice(None)
+            pieces.append((sources[kept], targets[kept], values[kept]))
+        forth = Sparse.of(len(self._rows), len(self._rows), pieces)
+        back = forth if self._graph.summary.is_symmetric else forth.transposed()
+        for matrix in {forth.native, back.native}:
+            matrix.group_rows()
+        return Block(forth, back)
+
+    def _streamed(self, split: ValidationSplit | None) -> Block:
+        """Hold only the split's edges, to subtract them. The backward pass needs symmetry."""
+        pieces: list[Entries] = [(self._rows[:0], self._rows[:0], np.empty(0, np.float32))]
+        for relation, count in split.sources.items() if split else ():
+            assert split is not None
+            sources, targets, values = self._entries(relation, count)
+            held = split.is_held(relation, sources, targets)
+            pieces.append((sources[held], targets[held], values[held]))
+            # An edge whose other end is among the split's sources has its way back listed already.
+            first_target = np.uint32(self._graph.summary.type(relation.destination).first)
+            held &= targets - first_target >= split.sources.get(relation.reversed, 0)
+            pieces.append((targets[held], sources[held], values[held]))
+        left_out = Sparse.of(len(self._rows), len(self._rows), pieces)
+        matrix = _StreamedMatrix(self._graph, self._normalisation, left_out)
+        return Block(matrix, matrix)
+
+    def _entries(self, direction: Relation, first_sources: int | None = None) -> Entries:
+        summary, lists = self._graph.summary, self._graph.lists(direction, first_sources)
+        sources = lists.rows + np.uint32(summary.type(direction.source).first)
+        targets = lists.indices + np.uint32(summary.type(direction.destination).first)
+        factors = self._normalisation.factors
+        values = factors[sources] * np.float32(self._normalisation.scales[direction])
+        if lists.weights is not None:
+            values *= lists.weights
+        values *= factors[targets]
+        return sources, targets, values
 
 
 @dataclass(frozen=True)
-class _Streamed:
-    """The whole graph's matrix, read from the store as it is used, less some edges."""
+class _StreamedMatrix:
+    """The whole graph's matrix, read from the store each time that it is used, less some edges."""
 
     graph: GraphClient
     normalisation: Normalisation
@@ -95,149 +171,7 @@ class _Streamed:
         return self.graph.summary.nodes
 
     def times(self, dense: Floats, base: Floats, pool: Pool) -> Floats:
-        result = spread_exactly(dense, self.graph, self.normalisation)
+        result = propagate_exactly(dense, self.graph, self.normalisation)
         result -= self.left_out.times(dense, dense[:0], pool)
         result[: len(base)] += base
         return result
-
-
-class FullPropagator:
-    """Exact. Every step touches every row and, unless it `streams`, it holds the whole graph."""
-
-    def __init__(
-        self, graph: GraphClient, normalisation: Normalisation, streams: bool = False
-    ) -> None:
-        self._graph, self._normalisation, self._streams = graph, normalisation, streams
-        self._rows = np.arange(graph.summary.nodes, dtype=np.uint32)
-        self._built: tuple[ValidationSplit | None, Block] | None = None
-
-    def around(
-        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
-    ) -> Neighbourhood:
-        if self._built is None or self._built[0] is not split:
-            self._built = None
-            self._built = (split, self._streamed(split) if self._streams else self._held(split))
-        return Neighbourhood(self._rows, nodes, [self._built[1]] * layers)
-
-    def _held(self, split: ValidationSplit | None) -> Block:
-        pieces = []
-        for direction in self._normalisation.scales:
-            owners, members, values = self._entries(direction)
-            kept = ~split.is_held(direction, owners, members) if split else slice(None)
-            pieces.append((owners[kept], members[kept], values[kept]))
-        forth = _matrix(len(self._rows), len(self._rows), pieces)
-        back = forth if self._graph.summary.is_symmetric else forth.transposed()
-        for matrix in {forth, back}:
-            matrix.group_rows()
-        return Block(Sparse(forth), Sparse(back))
-
-    def _streamed(self, split: ValidationSplit | None) -> Block:
-        """For a symmetric graph."""
-        pieces: list[Entries] = [(self._rows[:0], self._rows[:0], np.empty(0, np.float32))]
-        for relation, sources in split.sources.items() if split else ():
-            assert split is not None
-            owners, members, values = self._entries(relation, sources)
-            held = split.is_held(relation, owners, members)
-            pieces.append((owners[held], members[held], values[held]))
-            # An edge whose other end is among these sources too has its way back listed already.
-            held &= (relation.reversed not in split.sources) | (
-                members - np.uint32(self._graph.summary.type(relation.destination).first)
-                >= split.sources.get(relation.reversed, 0)
-            )
-            pieces.append((members[held], owners[held], values[held]))
-        left_out = Sparse(_matrix(len(self._rows), len(self._rows), pieces))
-        matrix = _Streamed(self._graph, self._normalisation, left_out)
-        return Block(matrix, matrix)
-
-    def _entries(self, direction: Relation, sources: int | None = None) -> Entries:
-        summary, lists = self._graph.summary, self._graph.lists(direction, sources)
-        owners = lists.rows + np.uint32(summary.type(direction.source).first)
-        members = lists.indices + np.uint32(summary.type(direction.destination).first)
-        factors = self._normalisation.factors
-        values = factors[owners] * np.float32(self._normalisation.scales[direction])
-        if lists.weights is not None:
-            values *= lists.weights
-        values *= factors[members]
-        return owners, members, values
-
-
-class SampledPropagator:
-    """Draws neighbours by weight on the graph servers, scaled so that their sum has no bias."""
-
-    def __init__(
-        self, graph: GraphClient, normalisation: Normalisation, fan_outs: Sequence[int]
-    ) -> None:
-        self._graph, self._normalisation, self._fan_outs = graph, normalisation, fan_outs
-
-    def around(
-        self, nodes: RowArray, layers: int, split: ValidationSplit | None, rng: np.random.Generator
-    ) -> Neighbourhood:
-        seen = _native.RowSet()
-        places, hops = seen.add(nodes), []
-        for layer in range(layers):
-            inner, pieces = seen.rows(), []
-            fan_out = self._fan_outs[min(layer, len(self._fan_outs) - 1)]
-            for direction in self._normalisation.scales:
-                owners, members, values = self._draw(direction, inner, fan_out, split, rng)
-                pieces.append((owners, seen.add(members), values))
-            hops.append(Block.of(len(inner), len(seen.rows()), pieces))
-        return Neighbourhood(seen.rows(), places, hops)
-
-    def _draw(
-        self,
-        direction: Relation,
-        nodes: RowArray,
-        fan_out: int,
-        split: ValidationSplit | None,
-        rng: np.random.Generator,
-    ) -> Entries:
-        """Gives places in `nodes`, and the rows of their neighbours."""
-        drawn, factors = (
-            draw(self._graph, self._normalisation, direction, nodes, fan_out, split, rng),
-            self._normalisation.factors,
-        )
-        scale = np.float32(self._normalisation.scales[direction] / fan_out)
-        values = (
-            (drawn.strengths * scale * factors[nodes[drawn.places]])[:, None]
-            * drawn.is_real
-            * factors[drawn.members]
-        )
-        return np.repeat(drawn.places, fan_out), drawn.members.ravel(), values.ravel()
-
-
-@dataclass(frozen=True)
-class SampledNeighbours:
-    """For those of some nodes that have an edge in one direction."""
-
-    places: RowArray
-    strengths: Floats
-    members: RowArray
-    """A row of neighbours for each. The node itself stands in for one that is held out."""
-    is_real: NDArray[np.bool_]
-
-
-def draw(
-    graph: GraphClient,
-    normalisation: Normalisation,
-    direction: Relation,
-    nodes: RowArray,
-    fan_out: int,
-    split: ValidationSplit | None,
-    rng: np.random.Generator,
-) -> SampledNeighbours:
-    of_type = graph.summary.type(direction.source)
-    places = np.flatnonzero((nodes >= of_type.first) & (nodes < of_type.rows.stop))
-    strengths = normalisation.strengths[direction][nodes[places] - of_type.first]
-    places, strengths = places[strengths > 0], strengths[strengths > 0]
-    sources = np.repeat(nodes[places], fan_out)
-    # Evenly spaced quantiles repeat no neighbour until they must.
-    quantiles = (rng.random((len(places), 1)) + np.arange(fan_out)) / fan_out
-    members = graph.neighbours_at(direction, sources, quantiles.ravel())
-    held = split.is_held(direction, sources, members) if split else np.zeros(len(members), bool)
-    members[held] = sources[held]
-    return SampledNeighbours(
-        places.astype(np.uint32),
-        strengths,
-        members.reshape(-1, fan_out),
-        ~held.reshape(-1, fan_out),
-    )

@@ -1,55 +1,63 @@
-"""Gathers all that some nodes' vectors depend on: their neighbourhood, and its features."""
+"""Gathers what some nodes' vectors depend on: their neighbourhood, and its features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwalk.arrays import RowArray
-from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn.features import FeatureReader, Features
-from shardwalk.models.gnn.hyperparams import EVAL_FANOUT_FACTOR
-from shardwalk.models.gnn.model import DecoupledEncoder
-from shardwalk.models.gnn.neighbours import NeighbourSampler
-from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.passes import Passes, Sample
-from shardwalk.models.gnn.propagators import Propagator, SampledPropagator
-from shardwalk.models.gnn.schedule import TrainState
+from shardwalk.models.gnn.propagators import Neighbourhood, Propagator
 from shardwalk.models.gnn.validation_split import ValidationSplit
-from shardwalk.parallel import Pool
 
 
-def sampled_for(
-    passes: Passes,
-    graph: GraphClient,
-    normalisation: Normalisation,
-    fan_outs: list[int],
-    pool: Pool,
-    careful: bool = False,
-) -> Propagator:
-    fan_outs = [fan_outs[0] * (EVAL_FANOUT_FACTOR if careful else 1), *(fan_outs[1:] or fan_outs)]
-    if isinstance(passes.network.encoder, DecoupledEncoder):
-        return SampledPropagator(graph, normalisation, fan_outs)
-    return NeighbourSampler(graph, normalisation, fan_outs, pool)
+@dataclass(frozen=True)
+class Sample:
+    """Everything that a forward pass needs, apart from the rows of the table."""
+
+    neighbourhood: Neighbourhood
+    features: Features | None = None
+    frozen: NDArray[np.bool_] | None = None
+    """A flag for each of the neighbourhood's rows. A frozen node's vector is its row."""
+    row_counts: Sequence[int] = ()
+    """How many nodes each worker holds, where workers split the columns."""
+
+    @property
+    def slot_values(self) -> RowArray:
+        return self.features.slot_values if self.features else self.neighbourhood.rows[:0]
 
 
-class Sampling:
-    """With `own`, every step reads that same run of nodes, and every slot value."""
+class Sampler:
+    """Adds features to a propagator's neighbourhoods.
+
+    With full propagation, `held_nodes` lists the nodes that each worker holds. Every step then
+    reads the nodes of this `rank` and every slot value, so their features are read only once.
+    """
 
     def __init__(
-        self, propagator: Propagator, features: FeatureReader | None, own: range | None = None
+        self,
+        propagator: Propagator,
+        reader: FeatureReader | None,
+        held_nodes: Sequence[range] = (),
+        rank: int = 0,
     ) -> None:
-        self._propagator, self._reader = propagator, features
-        self._own: Features | None = None
-        if features and own is not None:
-            self._own = features.of_rows(
-                np.arange(own.start, own.stop, dtype=np.uint32), every_slot_value=True
-            )
+        self._propagator, self._reader = propagator, reader
+        self._row_counts = [len(nodes) for nodes in held_nodes]
+        self._features: Features | None = None
+        if reader and held_nodes:
+            own = np.arange(held_nodes[rank].start, held_nodes[rank].stop, dtype=np.uint32)
+            self._features = reader.of_rows(own, every_slot_value=True)
 
-    def around(
+    def sample(
         self,
         nodes: RowArray,
-        notes: TrainState,
         split: ValidationSplit | None,
         rng: np.random.Generator,
+        frozen: NDArray[np.bool_] | None = None,
     ) -> Sample:
-        around = self._propagator.around(nodes, notes.layers, split, rng)
-        features = self._own or (self._reader.of_rows(around.rows) if self._reader else None)
-        return Sample(around, features, notes.keeps_own)
+        """`frozen` has a flag for each node of the graph."""
+        found = self._propagator.sample(nodes, split, rng)
+        features = self._features or (self._reader.of_rows(found.rows) if self._reader else None)
+        flags = None if frozen is None else frozen[found.rows]
+        return Sample(found, features, flags, self._row_counts)

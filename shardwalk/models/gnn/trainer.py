@@ -1,350 +1,239 @@
-"""The torch gradient step: sample, pull, compute and push, each overlapping the others."""
+"""Trains a gradient model: sample a batch, read its rows, compute gradients, and push them."""
 
-import dataclasses
 import math
-from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats
-from shardwalk.events import log, measure
-from shardwalk.formats.job import Plan, TableSpec, moments_of
+from shardwalk.events import log
+from shardwalk.formats.job import Plan
 from shardwalk.machine import allowed_memory
-from shardwalk.models.base import PhaseResult, WorkerContext
+from shardwalk.models.base import Diverged, Trainer, WorkerContext
+from shardwalk.models.column_group import ColumnGroup
 from shardwalk.models.gnn import schedule
-from shardwalk.models.gnn.column_group import ColumnGroup
-from shardwalk.models.gnn.dropout import DropoutRng
+from shardwalk.models.gnn.architecture import Architecture
+from shardwalk.models.gnn.batches import BatchLoader, Step
+from shardwalk.models.gnn.early_stopping import EarlyStopping
+from shardwalk.models.gnn.encoders.base import DecoupledEncoder, EncoderSpec
+from shardwalk.models.gnn.encoders.custom import ENCODER_FACT, encoder_version
 from shardwalk.models.gnn.features import FeatureReader
-from shardwalk.models.gnn.hyperparams import Hyperparams
-from shardwalk.models.gnn.labelled import LabelBatch, Labelled
-from shardwalk.models.gnn.model import EncoderSpec, MakeEncoder
+from shardwalk.models.gnn.hyperparams import Hyperparams, fan_outs_of
+from shardwalk.models.gnn.labels import LabelledNodes
+from shardwalk.models.gnn.losses import Outputs, batch_loss, main_vectors
+from shardwalk.models.gnn.model import EmbeddingModel, using_torch
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.passes import Passes, Sample, main_vectors
-from shardwalk.models.gnn.positives import GROUP_PAIRS, PairBatch, Positives
-from shardwalk.models.gnn.propagators import FullPropagator
-from shardwalk.models.gnn.sampling import Sampling, sampled_for
+from shardwalk.models.gnn.positives import GROUP_PAIRS, Positives
+from shardwalk.models.gnn.propagation import choose_propagation
+from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
+from shardwalk.models.gnn.sampling import Sampler
 from shardwalk.models.gnn.schedule import TrainState
-from shardwalk.models.gnn.storage import EmbeddingStorage, LocalStorage, RemoteStorage, Values
-from shardwalk.models.gnn.tables import BEST, EMBEDDING
-from shardwalk.models.gnn.validation import K, Validation
+from shardwalk.models.gnn.storage import EmbeddingStorage, FullStorage, SampledStorage, StepRows
+from shardwalk.models.gnn.tables import EMBEDDING
+from shardwalk.models.gnn.validation import Validation
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.models.gnn.warm_start import GradientWarmStart
+from shardwalk.models.gnn.weights import Weights
+from shardwalk.models.meter import Meter
 from shardwalk.models.numbering import SLOTS, WEIGHTS, Numbering
 from shardwalk.models.warm_start import frozen_nodes
+from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import chunks, even_split
 from shardwalk.params.tables import AdamStep
-from shardwalk.rpc import params_pb2 as pb
-from shardwalk.training.session import Meter
 
-RATE, LABEL_RATE = 0.02, 0.007
-MOMENTUM = 0.9
-FIRST_TEMPERATURE = 0.12
-# Where features describe nodes of one type, their vectors serve labels and neighbours more than
-# ranking, and those want less detail than a fitted temperature gives.
-MILD_TEMPERATURE = 0.5
-# Ranking is best a little above the temperature that makes held-out edges likeliest.
-WARMTH = 1.1
-_TEMPERATURES = (0.04, 1.0)
-_INIT_SCALE = 0.1 * math.sqrt(3)
-_POWER_STEP = 0.125
-_VALIDATION_NODES = 1 << 16
-# Steps that a worker has under way when it overlaps its transfers with its arithmetic.
-_IN_FLIGHT = 2
+RATE, LABEL_RATE, MOMENTUM = 0.02, 0.007, 0.9
+# A few labels are soon memorised, unless weight decay keeps the rows small.
+_LABEL_DECAY = 2e-3
+_VALIDATION_BATCH = 1 << 16
 
 
-@dataclass(frozen=True)
-class _Work:
-    item: float
-    batch: PairBatch | LabelBatch
-    sample: Sample
-    noise: DropoutRng
+class GradientTrainer(Trainer):
+    """Trains with autograd and Adam. The job's items are groups of `GROUP_PAIRS` pairs.
 
+    Where a `group` of workers splits the columns, all of them are given the same work.
+    """
 
-class GradientTrainer:
-    def __init__(self, bench: WorkerContext, make_encoder: MakeEncoder) -> None:
-        self._bench, self._config = bench, bench.config
-        config, graph, pool = bench.config, bench.graph, bench.pool
-        self._team = team = bench.team or ColumnGroup(bench.parameters.local)
-        self._shared = team.service is None
-        self._recipe = recipe = Hyperparams.of(
-            config, graph.summary, self._shared, allowed_memory(), team.size
+    def __init__(
+        self, context: WorkerContext, architecture: Architecture, group: ColumnGroup | None = None
+    ) -> None:
+        super().__init__(context)
+        config, graph, summary = context.config, context.graph, context.graph.summary
+        self._config, self._group = config, group or ColumnGroup()
+        self._propagation = choose_propagation(
+            config, architecture, summary, context.is_shared, allowed_memory(), self._group.size
         )
-        if recipe.reason:
-            log.info(
-                "Propagation is %s, because %s.",
-                "full" if recipe.is_full else "sampled",
-                recipe.reason,
-            )
-        if recipe.is_full and self._shared:
+        self._announce_propagation()
+        is_full = self._propagation.is_full
+        self._sizes = sizes = Hyperparams.of(config, architecture, summary, is_full)
+        labelled = LabelledNodes(config, graph, is_full) if config.labels else None
+        self._first_state = state = TrainState.first(config, summary, sizes.layers, sizes.keeps_own)
+        if labelled:
+            state.classes, state.label_type = labelled.classes, labelled.node_type
+            self.facts["the labels' digest"] = f'"{labelled.digest}"'
+        self.warm_start = GradientWarmStart(config, sizes.epoch_groups)
+        self._split = ValidationSplit(summary, config.seed, holds_out=not labelled)
+
+        shape = (sizes.layers, context.pool, sizes.keeps_own, len(state.classes))
+        self._model = EmbeddingModel(architecture, EncoderSpec(config, summary, *shape), group)
+        self._weights = Weights(self._model)
+        self.numbering = Numbering(graph, {SLOTS: graph.slot_values(), WEIGHTS: self._weights.ids})
+        if self._weights.count:
+            self.facts["the weights' shapes"] = f'"{self._weights.digest}"'
+        if config.encoder:
+            self.facts[ENCODER_FACT] = encoder_version(config)
+
+        normalisation, walks = Normalisation.of(graph), architecture.training_walks(config)
+        source = labelled or Positives(config, graph, normalisation, sizes.negatives, walks)
+        sampler, self._validation_sampler = self._samplers(normalisation)
+        self._storage = self._choose_storage()
+        first_row = self._held_nodes()[self._group.rank].start
+        self._loader = BatchLoader(
+            source, sampler, self._storage, config.seed, first_row, reads_ahead=context.is_shared
+        )
+        self._pushing = ThreadPoolExecutor(1)
+        self._frozen: NDArray[np.bool_] | None = None
+
+    def plan(self) -> Plan:
+        epoch, epochs = self._sizes.epoch_groups, self._config.epochs or schedule.FIRST_GUESS_EPOCHS
+        probe_size = max(1, 2 * self._sizes.batch_pairs // GROUP_PAIRS)
+        return Plan(epoch * epochs, epoch, probe_size=probe_size, reviewed=True)
+
+    def initialise(self, work: Work, tables: Tables) -> PhaseResult:
+        tables.write(EMBEDDING, self.numbering.rows_of(WEIGHTS), self._weights.to_rows())
+        return PhaseResult(self._first_state.encode())
+
+    def train(self, work: Work, tables: Tables, meter: Meter) -> None:
+        state, is_shared = TrainState.decode(work.state), self.context.is_shared
+        pairs = self._sizes.step_pairs(work.workers, is_shared)
+        rate = self._config.lr or (LABEL_RATE if state.classes else RATE)
+        rate *= math.sqrt(pairs / self._sizes.batch_pairs)
+        is_last = work.first + work.count >= work.total
+        uses_all_edges = state.decaying or is_last or schedule.decays_at(work.first, work.total)
+        split = None if uses_all_edges else self._split
+        steps = self._loader.steps(work, tables, meter, pairs, split, self._frozen_nodes(tables))
+        pushed: Future[None] | None = None
+        with using_torch(self.context.pool.threads):
+            for step, rows in steps:
+                with meter.timing("arithmetic"):
+                    loss, gradients = self._gradients(step, rows, state.temperature)
+                number = 1 + int(step.item * GROUP_PAIRS / pairs)
+                adam = AdamStep(rate * schedule.rate_share(step.item, work.total), MOMENTUM, number)
+                # Shared tables take one push while the next step is computed.
+                with meter.timing("transfer" if is_shared else "arithmetic"):
+                    if pushed:
+                        pushed.result()
+                    update = (tables, step.sample, gradients, adam)
+                    pushed = self._pushing.submit(self._storage.apply_gradients, *update)
+                    if not is_shared:
+                        pushed.result()
+                meter.count(step.batch.pairs, loss * step.batch.pairs, step.batch.pairs)
+                meter.share_done = (step.item - work.first) / work.count
+        if pushed:
+            with meter.timing("transfer"):
+                pushed.result()
+        # The rows may be saved or copied next, so every member of the group must have finished.
+        self._group.barrier()
+
+    def validate(self, work: Work, tables: Tables, meter: Meter) -> PhaseResult:
+        if TrainState.decode(work.state).decaying or not self._stopping.is_due(work):
+            return PhaseResult(work.state)
+        with meter.timing("arithmetic"), using_torch(self.context.pool.threads):
+            vectors = self._validation_vectors(tables)
+            if self._group.rank:
+                return PhaseResult(work.state)
+            return self._stopping.after_epoch(work, tables, vectors)
+
+    def close(self) -> None:
+        self._loader.close()
+        self._pushing.shutdown(wait=False, cancel_futures=True)
+
+    @torch.enable_grad()
+    def _gradients(self, step: Step, rows: StepRows, temperature: float) -> tuple[float, StepRows]:
+        """Run the forward and backward passes, and return the loss and the rows' gradients."""
+        self._weights.load(rows.weights)
+        self._model.train()
+        # A user's encoder may draw from torch's own generator.
+        torch.default_generator.manual_seed(step.dropout.seed)
+        leaves = [torch.from_numpy(one).requires_grad_() for one in (rows.nodes, rows.slots)]
+        vectors, inputs = self._model(step.sample, *leaves, step.dropout)
+        outputs = Outputs(vectors, inputs, step.sample.neighbourhood.places)
+        loss = batch_loss(self._model, outputs, step.batch, temperature)
+        found = torch.autograd.grad(loss, leaves + self._weights.trained, materialize_grads=True)
+        # Zero times a sum is NaN if any gradient is not finite, so one check covers them all.
+        total = np.array([loss.item() + 0 * sum(float(one.sum()) for one in found)], np.float32)
+        self._group.all_reduce(total)
+        if not np.isfinite(total[0]):
+            raise Diverged
+        nodes, slots = (one.contiguous().numpy() for one in found[:2])
+        if step.sample.frozen is not None:
+            nodes[step.sample.frozen] = 0
+        if self._config.labels:
+            nodes += _LABEL_DECAY * rows.nodes
+            slots += _LABEL_DECAY / self._group.size * rows.slots
+        weights = self._weights.row_gradients(found[2:])
+        return float(total[0]), StepRows(nodes, slots, weights, rows.versions)
+
+    def _validation_vectors(self, tables: Tables) -> Floats:
+        nodes, frozen = self._stopping.validation.nodes, self._frozen_nodes(tables)
+        at_once = len(nodes) if self._propagation.is_full else _VALIDATION_BATCH
+        pieces = []
+        for span in chunks(0, len(nodes), at_once):
+            some, rng = nodes[span.start : span.stop], np.random.default_rng(span.start)
+            sample = self._validation_sampler.sample(some, self._split, rng, frozen)
+            rows = self._storage.read(tables, sample)
+            self._weights.load(rows.weights)
+            pieces.append(main_vectors(self._model.embed(sample, rows.nodes, rows.slots)))
+        return np.concatenate(pieces)
+
+    @cached_property
+    def _stopping(self) -> EarlyStopping:
+        config, graph = self._config, self.context.graph
+        validation = Validation(graph, self._split, self.context.pool)
+        fits = config.loss == "softmax" and not schedule.fixed_temperature(config, graph.summary)
+        return EarlyStopping(config, validation, self._sizes.epoch_groups, fits)
+
+    def _frozen_nodes(self, tables: Tables) -> NDArray[np.bool_] | None:
+        if self._config.freeze and self._frozen is None:
+            self._frozen = frozen_nodes(self._config, self.context.graph.summary, tables)
+        return self._frozen
+
+    def _held_nodes(self) -> list[range]:
+        """Return the nodes whose rows each member of the group holds."""
+        nodes, size = range(self.context.graph.summary.nodes), self._group.size
+        shares = (even_split(self.numbering.count, rank, size) for rank in range(size))
+        return [nodes[share.start : share.stop] for share in shares]
+
+    def _samplers(self, normalisation: Normalisation) -> tuple[Sampler, Sampler]:
+        """Make the samplers for training and for validation."""
+        graph, layers = self.context.graph, self._sizes.layers
+        reader = FeatureReader(graph, graph.summary.features) if graph.summary.features else None
+        if self._propagation.is_full:
+            full = FullPropagator(graph, normalisation, layers, self._propagation.streams)
+            sampler = Sampler(full, reader, self._held_nodes(), self._group.rank)
+            return sampler, sampler
+
+        def sampled(evaluating: bool) -> Sampler:
+            fan_outs, pool = fan_outs_of(self._config, layers, evaluating), self.context.pool
+            layered = not isinstance(self._model.encoder, DecoupledEncoder)
+            return Sampler(SampledPropagator(graph, normalisation, fan_outs, pool, layered), reader)
+
+        return sampled(evaluating=False), sampled(evaluating=True)
+
+    def _choose_storage(self) -> EmbeddingStorage:
+        if self._propagation.is_full and not self.context.is_shared:
+            return FullStorage(self.numbering, self._group)
+        dense = self._weights.placed_at(self.numbering.rows_of(WEIGHTS))
+        return SampledStorage(self.numbering, dense)
+
+    def _announce_propagation(self) -> None:
+        is_full, reason = self._propagation.is_full, self._propagation.reason
+        if reason:
+            log.info("Propagation is %s, because %s.", "full" if is_full else "sampled", reason)
+        if is_full and self.context.is_shared:
             log.warning(
                 "every step will move every row. `shardwalk run --workers N`, with no "
                 "servers, is faster."
             )
-        normalisation = Normalisation.of(graph)
-        labelled = Labelled(config, graph, recipe.is_full) if config.labels else None
-        self._classes = labelled.classes if labelled else []
-        self._label_type = labelled.node_type if labelled else None
-        self._split = ValidationSplit(graph.summary, config.seed, holds_out=not labelled)
-        self._lessons = labelled or Positives(config, graph, normalisation, recipe.negatives)
-
-        self._passes = passes = Passes(
-            EncoderSpec(config, graph.summary, recipe.layers, len(self._classes)),
-            make_encoder,
-            pool,
-            team,
-        )
-        self.numbering = Numbering(graph, {SLOTS: graph.slot_values(), WEIGHTS: passes.weights.ids})
-        self.facts = (
-            {"the weights' shapes": f'"{passes.weights.digest}"'} if passes.weights.count else {}
-        )
-        self.facts |= {"the labels' digest": f'"{labelled.digest}"'} if labelled else {}
-
-        nodes = range(graph.summary.nodes)
-        passes.runs = [
-            nodes[run.start : run.stop]
-            for run in (
-                even_split(self.numbering.count, rank, team.size) for rank in range(team.size)
-            )
-        ]
-        features = FeatureReader(graph, graph.summary.features) if graph.summary.features else None
-        self._holding: EmbeddingStorage = RemoteStorage(
-            bench, self.numbering, passes.weights.blocks
-        )
-        if recipe.is_full:
-            propagator = FullPropagator(graph, normalisation, recipe.streams)
-            self._sampling = self._validating = Sampling(
-                propagator, features, passes.runs[team.rank]
-            )
-            if team.service:
-                self._holding = LocalStorage(bench, self.numbering, team.service, team)
-        else:
-            self._sampling, self._validating = (
-                Sampling(
-                    sampled_for(passes, graph, normalisation, recipe.fan_outs, pool, careful),
-                    features,
-                )
-                for careful in (False, True)
-            )
-        is_mild = config.has_features and len(graph.summary.types) == 1
-        self._temperature = config.temperature or (MILD_TEMPERATURE if is_mild else None)
-        self._frozen: NDArray[np.bool_] | None = None
-        self._samples, self._pulls, self._pushes = (ThreadPoolExecutor(1) for _ in range(3))
-
-    @property
-    def tables(self) -> list[TableSpec]:
-        columns = self._config.embed_size
-        others = [TableSpec(name, columns) for name in (*moments_of(EMBEDDING), BEST)]
-        return [TableSpec(EMBEDDING, columns, init_scale=_INIT_SCALE), *others]
-
-    @property
-    def plan(self) -> Plan:
-        size = self._recipe.epoch_groups
-        total = size * (self._config.epochs or schedule.FIRST_GUESS_EPOCHS)
-        return Plan(
-            total,
-            size,
-            probe_size=max(1, 2 * self._recipe.batch_pairs // GROUP_PAIRS),
-            reviewed=True,
-        )
-
-    @property
-    def heir(self) -> GradientWarmStart:
-        return GradientWarmStart(self._config, self._first_notes, self._recipe.epoch_groups)
-
-    def set_up(self, lease: pb.Lease) -> PhaseResult:
-        rows, values = (
-            np.asarray(self.numbering.rows_of(WEIGHTS), np.uint32),
-            self._passes.weights.first_rows(),
-        )
-        self._bench.parameters.assign(EMBEDDING, lease, self.numbering.count, rows, values)
-        return PhaseResult(self._first_notes.encode())
-
-    def train(self, lease: pb.Lease, session: Meter) -> None:
-        self._team.lead(lease)
-        notes = TrainState.decode(lease.notes)
-        # Workers miss each other's latest steps. Smaller steps keep what they miss the same size.
-        overlap = lease.workers * _IN_FLIGHT if self._shared else 1
-        pairs = max(min(GROUP_PAIRS, self._recipe.batch_pairs), self._recipe.batch_pairs // overlap)
-        rate = (self._config.lr or (LABEL_RATE if self._classes else RATE)) * math.sqrt(
-            pairs / self._recipe.batch_pairs
-        )
-        pushed: Future[None] | None = None
-        for work, values in self._prepared(lease, notes, pairs, session):
-            with session.timing("arithmetic"):
-                loss, gradients = self._passes.gradients(
-                    self._with_frozen(lease, work.sample),
-                    values,
-                    work.batch,
-                    notes.temperature,
-                    work.noise,
-                )
-            move = AdamStep(
-                rate * schedule.rate_share(work.item, lease.total),
-                MOMENTUM,
-                step=1 + int(work.item * GROUP_PAIRS / pairs),
-            )
-            with session.timing("transfer" if self._shared else "arithmetic"):
-                if pushed:
-                    pushed.result()
-                pushed = self._pushes.submit(
-                    self._holding.move,
-                    lease,
-                    work.sample.around.rows,
-                    work.sample.slot_values,
-                    gradients,
-                    move,
-                )
-                if not self._shared:
-                    pushed.result()
-            session.tally.pairs += work.batch.pairs
-            session.tally.loss_sum += loss * work.batch.pairs
-            session.tally.loss_count += work.batch.pairs
-            session.share_done = (work.item - lease.first) / lease.count
-        if pushed:
-            with session.timing("transfer"):
-                pushed.result()
-        # The rows may be saved or copied next.
-        self._team.meet()
-
-    def review(self, lease: pb.Lease, session: Meter) -> PhaseResult:
-        notes, done, total = TrainState.decode(lease.notes), lease.first + lease.count, lease.total
-        # Under a time limit, episodes can be shorter than an epoch.
-        due = done // self._recipe.epoch_groups > len(notes.scores) or schedule.cools_at(
-            done, total
-        )
-        if notes.cooling or done >= total or not due or not len(self._validation.nodes):
-            return PhaseResult(lease.notes)
-        with session.timing("arithmetic"):
-            self._judge(lease, notes)
-        measure(len(notes.scores), validation_recall=notes.scores[-1])
-        notice = f"Epoch {len(notes.scores)}: validation Recall@{K} {notes.scores[-1]:.4f}"
-        if self._config.loss == "softmax":
-            notice += f", temperature {notes.temperature:.3f}"
-        best = int(np.argmax(notes.scores))
-        if best == len(notes.scores) - 1:
-            self._bench.parameters.copy(lease, EMBEDDING, BEST)
-        if not self._config.epochs:
-            total = schedule.next_total(notes.scores, done, total, self._recipe.epoch_groups)
-        if schedule.cools_at(done, min(total, lease.total) if lease.is_cut_short else total):
-            notes.cooling = True
-            self._bench.parameters.copy(lease, BEST, EMBEDDING)
-            notice += (
-                f". Finishing from epoch {best + 1}'s model, on all edges, as the rate runs down."
-            )
-        return PhaseResult(notes.encode(), 0 if self._config.epochs else total, notice)
-
-    def follow(self) -> None:
-        """For a member of a team that is not its leader. It returns when the job has ended."""
-        while (lease := self._team.follow()).kind != lease.FINISHED:
-            if lease.kind == lease.TRAIN:
-                self.train(lease, Meter())
-            else:
-                self._validation_vectors(lease)
-
-    def close(self) -> None:
-        for stage in (self._samples, self._pulls, self._pushes):
-            stage.shutdown(wait=False, cancel_futures=True)
-
-    @property
-    def _first_notes(self) -> TrainState:
-        power = 1.0 if self._config.loss == "bpr" or self._classes else 0.5
-        return TrainState(
-            self._recipe.layers,
-            self._temperature or FIRST_TEMPERATURE,
-            power,
-            keeps_own=self._recipe.keeps_own,
-            classes=self._classes,
-            label_type=self._label_type,
-        )
-
-    @cached_property
-    def _validation(self) -> Validation:
-        return Validation(self._bench.graph, self._split, self._bench.pool)
-
-    def _prepared(
-        self, lease: pb.Lease, notes: TrainState, pairs: int, session: Meter
-    ) -> Iterator[tuple[_Work, Values]]:
-        """Each step's work and rows. Rows are pulled ahead only if they have to travel."""
-        is_last = lease.first + lease.count >= lease.total
-        cooling = notes.cooling or is_last or schedule.cools_at(lease.first, lease.total)
-        split = None if cooling else self._split
-        episode = range(lease.first * GROUP_PAIRS, (lease.first + lease.count) * GROUP_PAIRS)
-        mine = _cut(episode, lease.unit, lease.units)
-        steps = max(1, round(len(mine) / pairs))
-
-        def sample(step: int) -> _Work:
-            rng = np.random.default_rng([self._config.seed, lease.first, lease.unit, step])
-            batch = self._lessons.batch(_cut(mine, step, steps), split, rng)
-            found = self._sampling.around(batch.nodes, notes, split, rng)
-            noise = DropoutRng(int(rng.integers(1 << 63)), self._passes.runs[self._team.rank].start)
-            return _Work(lease.first + lease.count * step / steps, batch, found, noise)
-
-        def pull(work: Future[_Work]) -> Values:
-            return self._read(lease, work.result().sample)
-
-        sampled = deque(self._samples.submit(sample, step) for step in range(min(2, steps)))
-        pulled: Future[Values] | None = None
-        for step in range(steps):
-            current = sampled.popleft()
-            with session.timing("sampling"):
-                work = current.result()
-            with session.timing("transfer"):
-                rows = pulled.result() if pulled else pull(current)
-            if step + 2 < steps:
-                sampled.append(self._samples.submit(sample, step + 2))
-            pulled = self._pulls.submit(pull, sampled[0]) if self._shared and sampled else None
-            if work.batch.pairs:
-                yield work, rows
-
-    def _read(self, lease: pb.Lease, sample: Sample) -> Values:
-        return self._holding.read(lease, sample.around.rows, sample.slot_values)
-
-    def _with_frozen(self, lease: pb.Lease, sample: Sample) -> Sample:
-        if not self._config.freeze:
-            return sample
-        if self._frozen is None:
-            self._frozen = frozen_nodes(self._bench, self.numbering, lease)
-        return dataclasses.replace(sample, frozen=self._frozen[sample.around.rows])
-
-    def _validation_vectors(self, lease: pb.Lease) -> Floats:
-        self._team.lead(lease)
-        nodes, notes, pieces = self._validation.nodes, TrainState.decode(lease.notes), []
-        for span in chunks(
-            0, len(nodes), len(nodes) if self._recipe.is_full else _VALIDATION_NODES
-        ):
-            sample = self._validating.around(
-                nodes[span.start : span.stop],
-                notes,
-                self._split,
-                np.random.default_rng(span.start),
-            )
-            pieces.append(
-                main_vectors(
-                    self._passes.vectors(
-                        self._with_frozen(lease, sample), self._read(lease, sample)
-                    )
-                )
-            )
-        return np.concatenate(pieces)
-
-    def _judge(self, lease: pb.Lease, notes: TrainState) -> None:
-        """Adds the model's score to the notes, and tunes what the validation edges can tune."""
-        validation, vectors = self._validation, self._validation_vectors(lease)
-        # One neighbouring power is tried each time, on alternate sides.
-        other = notes.length_power + _POWER_STEP * (-1) ** len(notes.scores)
-        scores = {power: validation.recall(vectors, power) for power in (notes.length_power, other)}
-        notes.length_power = max(scores, key=scores.__getitem__)
-        notes.scores.append(scores[notes.length_power])
-        if self._config.loss == "softmax" and not self._temperature:
-            fitted = validation.calibrated_temperature(vectors, notes.temperature / WARMTH)
-            notes.temperature = float(np.clip(WARMTH * fitted, *_TEMPERATURES))
-
-
-def _cut(numbers: range, part: int, parts: int) -> range:
-    places = even_split(len(numbers), part, parts)
-    return numbers[places.start : places.stop]

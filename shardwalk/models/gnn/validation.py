@@ -18,14 +18,14 @@ _CALIBRATION_PAIRS, _CALIBRATION_NEGATIVES = 4096, 1024
 
 
 def with_length_power(vectors: Floats, power: float) -> Floats:
-    """With 0 a dot product ranks by cosine, and with 1 the vectors stay as they are."""
+    """Raise each vector's length to a power. With 0 a dot product is a cosine."""
     lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
     return vectors * lengths ** np.float32(power - 1)
 
 
 @dataclass(frozen=True)
 class _Task:
-    """One relation's queries, and their items by place among the candidates."""
+    """One relation's queries. Their seen and held-out items are places among the candidates."""
 
     queries: RowArray
     candidates: RowArray
@@ -34,15 +34,18 @@ class _Task:
 
 
 class Validation:
+    """Ranks a bounded set of candidates for the sources that have held-out edges."""
+
     def __init__(self, graph: GraphClient, split: ValidationSplit, pool: Pool) -> None:
         self._pool = pool
         tasks = [_task(graph, split, relation) for relation in split.sources]
         self._tasks = [task for task in tasks if len(task.queries)]
         ends = [rows for task in self._tasks for rows in (task.queries, task.candidates)]
         self.nodes: RowArray = np.unique(np.concatenate([np.empty(0, np.uint32), *ends]))
-        """The methods take one vector for each of these."""
+        """The nodes that the methods need vectors for, in this order."""
 
     def recall(self, vectors: Floats, power: float) -> float:
+        """Return the mean Recall@K over the relations, with items' lengths raised to `power`."""
         scores = []
         for task in self._tasks:
             queries, items = self._ends(task, vectors)
@@ -51,7 +54,7 @@ class Validation:
         return float(np.mean(scores))
 
     def calibrated_temperature(self, vectors: Floats, around: float) -> float:
-        """The temperature near `around` at which the held-out edges are likeliest."""
+        """Return the temperature near `around` at which the held-out edges are likeliest."""
         rng, choices = np.random.default_rng(0), around * 1.04 ** np.arange(-4, 5)
         losses = np.zeros(len(choices))
         for task in self._tasks:

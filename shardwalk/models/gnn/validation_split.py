@@ -1,4 +1,4 @@
-"""The validation split: some edges of the first few sources of each relation.
+"""Holds out some edges of the first few sources of each relation, for validation.
 
 Rows are in hash order, so those sources are a random sample. Whether an edge is held out follows
 from its two rows alone, so every worker agrees without being told.
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.models.skipgram.walk_loader import derive_seed
+from shardwalk.models.seeds import derive_seed, pick_pairs
 
 HELD_SHARE = 0.15
 MAX_SOURCES = 4000
@@ -20,6 +20,8 @@ _MIN_HELD = 200
 
 
 class ValidationSplit:
+    """Tells which edges are held out. A relation with too few edges holds none out."""
+
     def __init__(self, summary: GraphSummary, seed: int, holds_out: bool = True) -> None:
         self._summary, self._seed = summary, seed
         self.sources: dict[Relation, int] = {}
@@ -34,7 +36,7 @@ class ValidationSplit:
     def is_held(
         self, direction: Relation, sources: RowArray, targets: RowArray
     ) -> NDArray[np.bool_]:
-        """An edge is held out in both of its directions."""
+        """Flag the edges that are held out. An edge is held out in both of its directions."""
         forwards = self._is_held_as(direction, sources, targets)
         return forwards | self._is_held_as(direction.reversed, targets, sources)
 
@@ -45,10 +47,6 @@ class ValidationSplit:
             return np.zeros(len(sources), bool)
         held = sources < self._summary.type(relation.source).first + self.sources[relation]
         asked = np.flatnonzero(held)
-        bits = sources[asked].astype(np.uint64) << np.uint64(32) | targets[asked]
-        bits ^= np.uint64(derive_seed(self._seed, self._summary.direction_number(relation)))
-        for _ in range(2):
-            bits *= np.uint64(0x9E3779B97F4A7C15)
-            bits ^= bits >> np.uint64(29)
-        held[asked] = bits < np.uint64(HELD_SHARE * 2**64)
+        seed = derive_seed(self._seed, self._summary.direction_number(relation))
+        held[asked] = pick_pairs(sources[asked], targets[asked], seed, HELD_SHARE)
         return held

@@ -1,60 +1,47 @@
 """How a gradient job takes over from an earlier one."""
 
 import math
-from dataclasses import dataclass
 
 import msgspec
 
-from shardwalk.arrays import Floats, RowArray
-from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
 from shardwalk.formats.checkpoint import Manifest
-from shardwalk.models.base import PhaseResult
 from shardwalk.models.gnn import schedule
 from shardwalk.models.gnn.schedule import TrainState
 from shardwalk.models.gnn.tables import EMBEDDING
-from shardwalk.models.warm_start import PUBLISHED
-from shardwalk.rpc import params_pb2 as pb
-
-_MIN_EPOCHS = 1
+from shardwalk.models.warm_start import WarmStartPolicy
+from shardwalk.models.work import PhaseResult, Work
 
 
-@dataclass(frozen=True)
-class GradientWarmStart:
-    config: Config
-    first_notes: TrainState
-    epoch_groups: int
-    tables = (EMBEDDING,)
+class GradientWarmStart(WarmStartPolicy):
+    """Skips the search, because the earlier job has trained on the validation edges.
+
+    What the last cold job learnt from those edges is handed on from night to night instead.
+    """
+
     propagates = True
 
-    def published_table(self, node_type: NodeType) -> str:
-        return EMBEDDING
+    def __init__(self, config: Config, epoch_groups: int) -> None:
+        super().__init__(EMBEDDING)
+        self._config, self._epoch_groups = config, epoch_groups
 
-    def inherit(
-        self, node_type: NodeType, rows: RowArray, earlier: dict[str, Floats]
-    ) -> dict[str, Floats]:
-        return {EMBEDDING: earlier[PUBLISHED if PUBLISHED in earlier else EMBEDDING]}
-
-    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> PhaseResult:
-        """The earlier job has seen the validation edges, so they can steer nothing.
-
-        What the last cold job learned from them is handed on from night to night instead.
-        """
-        notes = self.first_notes
+    def shorten_schedule(self, work: Work, share: float, earlier: Manifest | None) -> PhaseResult:
         if share >= 1:
-            return PhaseResult(notes.encode())
-        if earlier and earlier.job.settings["loss"] == f'"{self.config.loss}"':
-            learned = TrainState.decode(earlier.position.notes)
-            temperature = self.config.temperature or learned.temperature
-            notes = msgspec.structs.replace(
-                learned,
-                layers=notes.layers,
-                keeps_own=notes.keeps_own,
-                classes=notes.classes,
-                temperature=temperature,
-            )
-        epochs = max(_MIN_EPOCHS, share * schedule.whole_epochs(notes.scores))
-        return PhaseResult(
-            msgspec.structs.replace(notes, cooling=True).encode(),
-            0 if self.config.epochs else math.ceil(epochs * self.epoch_groups),
-        )
+            return PhaseResult(work.state)
+        config, state = self._config, TrainState.decode(work.state)
+        if earlier and (learnt := self._state_of(earlier)):
+            state.temperature = config.temperature or learnt.temperature
+            state.length_power, state.scores = learnt.length_power, learnt.scores
+        state.decaying = True
+        epochs = max(1, share * schedule.whole_epochs(state.scores))
+        total = 0 if config.epochs else math.ceil(epochs * self._epoch_groups)
+        return PhaseResult(state.encode(), total)
+
+    def _state_of(self, earlier: Manifest) -> TrainState | None:
+        """Return the earlier job's state, if it was a gradient job with the same loss."""
+        if earlier.job.settings.get("loss") != f'"{self._config.loss}"':
+            return None
+        try:
+            return TrainState.decode(earlier.position.notes)
+        except msgspec.DecodeError:
+            return None

@@ -1,9 +1,7 @@
-"""A network's dense weights as rows of the job's table, where Adam moves them like any others."""
+"""Stores a model's dense weights as rows of the job's table, where Adam updates them like nodes."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,69 +10,78 @@ from shardwalk.arrays import Floats
 from shardwalk.formats.summary import digest
 from shardwalk.ids import Ids
 from shardwalk.models.gnn.model import EmbeddingModel
+from shardwalk.models.work import DenseRows
 
-Result = TypeVar("Result")
 # A weight is this share of its stored value. Adam's steps have one size, which suits a node's row
 # and would be too large for a weight that every node depends on. A classifier starts from nothing
-# and has few steps, so it takes larger ones. Both are part of the checkpoint format.
+# and has few steps, so it takes larger ones. Both numbers are part of the checkpoint format.
 _SCALE, _CLASSIFIER_SCALE = 0.05, 0.25
 
 
-@dataclass(frozen=True)
-class WeightSlice:
-    """One parameter, which starts on a row of its own."""
-
-    name: str
-    shape: tuple[int, ...]
-    rows: range
-
-
 class Weights:
-    def __init__(self, network: EmbeddingModel, columns: int) -> None:
-        self._network, self._columns = network, columns
-        self._scale = _CLASSIFIER_SCALE if network.classifier else _SCALE
-        self.blocks: list[WeightSlice] = []
+    """Copies between a model's parameters and rows. Each parameter starts on a row of its own."""
+
+    def __init__(self, model: EmbeddingModel) -> None:
+        self._parameters = dict(model.named_parameters())
+        self._columns = model.spec.config.embed_size
+        self._scale = _CLASSIFIER_SCALE if model.classifier else _SCALE
+        self._rows: dict[str, range] = {}
         self.count = 0
-        for name, parameter in network.named_parameters():
-            rows = range(self.count, self.count + math.ceil(parameter.numel() / columns))
-            self.blocks.append(WeightSlice(name, tuple(parameter.shape), rows))
-            self.count = rows.stop
+        for name, parameter in self._parameters.items():
+            first = self.count
+            self.count += math.ceil(parameter.numel() / self._columns)
+            self._rows[name] = range(first, self.count)
+        self._trained = [name for name, one in self._parameters.items() if one.requires_grad]
 
     @property
     def ids(self) -> Ids:
+        """The rows' ids in a checkpoint. They name the shape, so no other shape matches them."""
         return Ids.of(
-            f"{block.name}{list(block.shape)}#{row}"
-            for block in self.blocks
-            for row in range(len(block.rows))
+            f"{name}{list(parameter.shape)}#{row}"
+            for name, parameter in self._parameters.items()
+            for row in range(len(self._rows[name]))
         )
 
     @property
     def digest(self) -> str:
-        return digest([(block.name, block.shape) for block in self.blocks])
+        """A digest of the parameters' names and shapes."""
+        return digest([(name, tuple(one.shape)) for name, one in self._parameters.items()])
 
-    def first_rows(self) -> Floats:
+    @property
+    def trained(self) -> list[Tensor]:
+        """The parameters that take gradients."""
+        return [self._parameters[name] for name in self._trained]
+
+    def placed_at(self, rows: range) -> DenseRows:
+        """Describe the weights to the tables, given the rows that hold them."""
+        matrices = [
+            (rows[self._rows[name].start : self._rows[name].stop], parameter.shape[-1])
+            for name, parameter in self._parameters.items()
+            if parameter.dim() > 1
+        ]
+        return DenseRows(rows, tuple(matrices))
+
+    def to_rows(self) -> Floats:
+        """Return the parameters' present values as rows."""
         rows = torch.zeros(self.count, self._columns)
-        for block, parameter in zip(self.blocks, self._network.parameters(), strict=True):
-            self._view(rows, block).copy_(parameter.detach() / self._scale)
+        for name, parameter in self._parameters.items():
+            self._view(rows, name).copy_(parameter.detach() / self._scale)
         return rows.numpy()
 
-    def using(self, rows: Tensor, work: Callable[[], Result]) -> Result:
-        """Gradients of what `work` does with the network flow to `rows`."""
-        if not self.blocks:
-            return work()
-        pieces = torch.split(rows * self._scale, [len(block.rows) for block in self.blocks])
-        lent = {
-            block.name: piece.flatten()[: math.prod(block.shape)].view(block.shape)
-            for block, piece in zip(self.blocks, pieces, strict=True)
-        }
-        for name, parameter in self._network.named_parameters():
-            lent[name] = lent[name] if parameter.requires_grad else lent[name].detach()
-        return torch.func.functional_call(self._network, lent, (work,))
+    @torch.no_grad()
+    def load(self, rows: Floats) -> None:
+        """Set the parameters from rows."""
+        values = torch.from_numpy(rows) * self._scale
+        for name, parameter in self._parameters.items():
+            parameter.copy_(self._view(values, name))
 
-    @staticmethod
-    def _view(rows: Tensor, block: WeightSlice) -> Tensor:
-        return (
-            rows[block.rows.start : block.rows.stop]
-            .flatten()[: math.prod(block.shape)]
-            .view(block.shape)
-        )
+    def row_gradients(self, gradients: Sequence[Tensor]) -> Floats:
+        """Turn the gradients of the `trained` parameters into gradients of the rows."""
+        rows = torch.zeros(self.count, self._columns)
+        for name, gradient in zip(self._trained, gradients, strict=True):
+            self._view(rows, name).copy_(gradient)
+        return rows.mul_(self._scale).numpy()
+
+    def _view(self, rows: Tensor, name: str) -> Tensor:
+        own, parameter = self._rows[name], self._parameters[name]
+        return rows[own.start : own.stop].flatten()[: parameter.numel()].view(parameter.shape)

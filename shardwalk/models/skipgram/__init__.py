@@ -1,1 +1,1 @@
-"""Skip-gram over random walks: deepwalk, node2vec and metapath2vec."""
+"""deepwalk, node2vec and metapath2vec: skip-gram with negative sampling over random walks."""

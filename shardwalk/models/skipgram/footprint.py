@@ -1,21 +1,28 @@
-"""What deepwalk, node2vec and metapath2vec add to a job's footprint."""
+"""Estimates the memory, time and traffic that skip-gram adds to the graph and the tables."""
 
 import math
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardwalk.arrays import MESSAGE_BYTES
-from shardwalk.config.schema import Schema
 from shardwalk.formats.job import Plan
-from shardwalk.sizing import limits
+from shardwalk.models.skipgram import planning
+from shardwalk.models.walks import WalkStyle, walk_times
 from shardwalk.sizing.job_footprint import JobFootprint
+from shardwalk.sizing.limits import WALK_CACHE_BYTES
 from shardwalk.sizing.shard_footprint import MIB
 
-# Of one core: a pair at 64 columns in a table too large for the caches, and a step of a walk.
+# One core's time for a pair, at 64 columns in a table too large for the caches, and for a step.
 _NS_PER_PAIR, _NS_PER_STEP = 250, 40
-_QUESTION_BYTES = 14
+_QUERY_BYTES = 14
 
 
+@dataclass(frozen=True, kw_only=True)
 class WalkFootprint(JobFootprint):
+    """The footprint of deepwalk, node2vec and metapath2vec."""
+
+    style: WalkStyle = field(default_factory=WalkStyle)
+
     @property
     def serving(self) -> float:
         on, chunk = self.on, self._chunk_nodes(local_graph=False)
@@ -24,28 +31,28 @@ class WalkFootprint(JobFootprint):
         # A call's walks are copied from the walker to a message, and from there to the wire.
         walks = calls * chunk * 14
         routing = calls * chunk * (4 + 80 / self.config.walk_len) * (on.graph_servers > 1)
-        kept = min(limits.WALK_CACHE_BYTES, 4 * chunk * calls) * (on.workers > 1)
+        kept = min(WALK_CACHE_BYTES, 4 * chunk * calls) * (on.workers > 1)
         return walks + routing + kept + self._id_traffic
 
     @property
     def row_traffic(self) -> float:
-        rows = self.graph.nodes / max(1, self.on.param_servers) / self._units
+        rows = self.graph.nodes / max(1, self.on.param_servers) / self._parts
         message = min(MESSAGE_BYTES, rows * self.config.embed_size * 4)
         return 3 * message * self.on.workers
 
     def training(self, local_graph: bool) -> float:
         nodes, columns = self.graph.nodes, self.config.embed_size
         threads = self.threads(self.on.workers)
-        rows = limits.held_partition_bytes(nodes, columns, self._units)
+        rows = planning.held_partition_bytes(nodes, columns, self._parts)
         held = rows * (
-            bool(self.on.param_servers) + (limits.lanes_for(nodes, columns, threads) > 1)
+            bool(self.on.param_servers) + (planning.thread_blocks_for(nodes, columns, threads) > 1)
         )
-        walks = self._episode_nodes * (6.2 if local_graph else limits.EPISODE_BYTES_PER_NODE)
+        walks = self._episode_nodes * (6.2 if local_graph else planning.EPISODE_BYTES_PER_NODE)
         fetches = threads if local_graph else self.on.graph_servers * max(2, threads // 4)
         arriving = min(fetches * self._chunk_nodes(local_graph), self._episode_nodes) * 6
-        outputs = rows / (2 << self._plan.output_shift * (self._units > 1))
+        outputs = rows / (2 << self._plan.output_shift * (self._parts > 1))
         moving = 4 * min(MESSAGE_BYTES * self.on.param_servers, outputs)
-        # Visit rates, and the tables that negatives are drawn from.
+        # The 28 bytes a node are its visit rate and the tables that negatives are drawn from.
         return 4 * MIB + held + walks + arriving + moving + 28 * nodes + self._id_traffic
 
     @property
@@ -56,8 +63,8 @@ class WalkFootprint(JobFootprint):
     @property
     def wire_bytes(self) -> int:
         on, plan = self.on, self._plan
-        walks = self._walk_nodes * (4 * on.workers + _QUESTION_BYTES * (1 - 1 / on.graph_servers))
-        rows = limits.episode_row_bytes(self.graph.nodes, self.config.embed_size, self._units)
+        walks = self._walk_nodes * (4 * on.workers + _QUERY_BYTES * (1 - 1 / on.graph_servers))
+        rows = planning.episode_row_bytes(self.graph.nodes, self.config.embed_size, self._parts)
         return round(
             walks + rows * math.ceil(plan.total / plan.episode_size) * bool(on.param_servers)
         )
@@ -65,22 +72,21 @@ class WalkFootprint(JobFootprint):
     @cached_property
     def _plan(self) -> Plan:
         config, graph, on = self.config, self.graph, self.on
-        paths = Schema.of(config).metapaths
+        paths = self.style.metapaths(config)
         starts = sum(graph.types[steps[0].source] for steps in paths) or graph.nodes
-        default = limits.default_walk_times(graph.stored_edges, starts, config.walk_len)
-        walks = starts * (config.walk_times or default) * (config.epochs or 1)
+        walks = starts * walk_times(config, graph.stored_edges, starts) * (config.epochs or 1)
         if not on.param_servers:
-            return limits.local_walk_plan(walks, config.walk_len, graph.nodes, self.threads(1))
+            return planning.local_walk_plan(walks, config.walk_len, graph.nodes, self.threads(1))
         shape = (config.walk_len, self._window, graph.nodes, config.embed_size)
         threads = self.threads(on.workers)
-        return limits.shared_walk_plan(walks, *shape, on.workers, threads, on.memory)
+        return planning.shared_walk_plan(walks, *shape, on.workers, threads, on.memory)
 
     @property
     def _window(self) -> int:
-        return self.config.win_size or limits.default_window(self.config.model)
+        return self.style.window(self.config)
 
     @property
-    def _units(self) -> int:
+    def _parts(self) -> int:
         return max(self.on.workers, self._plan.least_units)
 
     @property
@@ -96,6 +102,6 @@ class WalkFootprint(JobFootprint):
         return 5 * min(MESSAGE_BYTES, self.graph.nodes * (self.graph.id_length + 8) / 2)
 
     def _chunk_nodes(self, local_graph: bool) -> float:
-        most = limits.LOCAL_CHUNK_NODES if local_graph else limits.REMOTE_CHUNK_NODES
+        most = planning.LOCAL_CHUNK_NODES if local_graph else planning.REMOTE_CHUNK_NODES
         pieces = max(self.on.graph_servers, math.ceil(self._episode_nodes / most))
         return self._episode_nodes / pieces

@@ -1,10 +1,9 @@
 """Skip-gram's tables, the embeddings that they give, and the way back for a warm start.
 
 Training scores a source's input vector against a destination's output vector. A type that plays
-neither role against another type gets the sum of its two, which serves neighbours and labels best.
+neither role against another type gets the sum of its two, which suits neighbours and labels.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,21 +11,30 @@ import numpy as np
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
-from shardwalk.formats.checkpoint import Manifest
+from shardwalk.formats.job import TableSpec
 from shardwalk.formats.summary import GraphSummary
-from shardwalk.models.base import PhaseResult
-from shardwalk.models.warm_start import PUBLISHED
-from shardwalk.rpc import params_pb2 as pb
+from shardwalk.models.warm_start import PUBLISHED, WarmStartPolicy
 from shardwalk.serving.ranking import unit_rows
 
 INPUT, OUTPUT, VISITS = "input", "output", "visits"
-# Lengthens the vectors of popular destinations a little, which ranks better.
+# Popular destinations get slightly longer vectors, which puts back what negative sampling removes.
 _POPULARITY_POWER = np.float32(0.15)
 # Vectors grow as training goes on. At one fixed length, a classifier's defaults suit any job.
 _PLAIN_LENGTH = 2
 
 
+def table_specs(config: Config) -> list[TableSpec]:
+    """Declare each node's input vector, output vector and visit rate."""
+    columns = config.embed_size
+    return [
+        TableSpec(INPUT, columns, init_scale=1 / columns, padded=True),
+        TableSpec(OUTPUT, columns, padded=True),
+        TableSpec(VISITS, 1),
+    ]
+
+
 def published_tables(summary: GraphSummary, node_type: NodeType) -> tuple[str, ...]:
+    """Name the tables that a type's embeddings are made from."""
     ranked_for, ranked = summary.roles()
     if node_type in ranked:
         return (OUTPUT,)
@@ -34,6 +42,7 @@ def published_tables(summary: GraphSummary, node_type: NodeType) -> tuple[str, .
 
 
 def embeddings_of(summary: GraphSummary, node_type: NodeType, tables: dict[str, Floats]) -> Floats:
+    """Turn some rows of one type into its embeddings."""
     published = published_tables(summary, node_type)
     if published == (OUTPUT,):
         return tables[OUTPUT] * tables[VISITS] ** _POPULARITY_POWER
@@ -42,20 +51,20 @@ def embeddings_of(summary: GraphSummary, node_type: NodeType, tables: dict[str, 
     return _PLAIN_LENGTH * unit_rows(tables[INPUT] + tables[OUTPUT])
 
 
-class SkipGramWarmStart:
-    tables = (INPUT, OUTPUT)
-    propagates = False
+class SkipGramWarmStart(WarmStartPolicy):
+    """Starts both tables so that they give the earlier embeddings under today's visit rates."""
 
     def __init__(self, config: Config, summary: GraphSummary, visits: Callable[[], Floats]) -> None:
-        self._config, self._summary, self._visits = config, summary, visits
+        super().__init__(INPUT, has_fixed_length=bool(config.walk_times or config.epochs))
+        self.tables = (INPUT, OUTPUT)
+        self._summary, self._visits = summary, visits
 
     def published_table(self, node_type: NodeType) -> str:
         return published_tables(self._summary, node_type)[0]
 
-    def inherit(
+    def init_from(
         self, node_type: NodeType, rows: RowArray, earlier: dict[str, Floats]
     ) -> dict[str, Floats]:
-        """The rows give the same embeddings as before, though the visits have changed."""
         published = published_tables(self._summary, node_type)
         if PUBLISHED in earlier:
             vectors = earlier[PUBLISHED]
@@ -67,7 +76,3 @@ class SkipGramWarmStart:
             visits = self._visits()[rows, None]
             tables[OUTPUT] = vectors / np.where(visits > 0, visits, 1) ** _POPULARITY_POWER
         return tables
-
-    def shortened(self, lease: pb.Lease, share: float, earlier: Manifest | None) -> PhaseResult:
-        has_length = self._config.walk_times or self._config.epochs
-        return PhaseResult(notes="", total=0 if has_length else math.ceil(share * lease.total))

@@ -1,52 +1,43 @@
 """Keeps a worker's threads on different rows of a small table.
 
-Threads that write the same cache lines can be slower together than one alone. So a bucket is cut
-again into lanes, and in each round the threads take different input and output lanes.
+Hogwild threads that write the same cache lines can be slower together than one alone. So each
+partition is cut again into blocks, and in each round the threads take different blocks.
 """
 
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
-from shardwalk.arrays import Floats, aligned_zeros
-from shardwalk.models.skipgram.partition_buffer import LoadedPartition
+from shardwalk.arrays import aligned_zeros
+from shardwalk.models.work import TablePartition
 from shardwalk.parallel import Pool
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class ThreadBlock:
-    """Partition `number` of `count`."""
-
-    number: int
-    count: int
-    rows: Floats
-
-
 @contextlib.contextmanager
-def split_for_threads(held: LoadedPartition, lanes: int) -> Iterator[list[ThreadBlock]]:
-    first, count = held.partition.first_row, held.partition.partitions
-    if lanes == 1:
-        yield [ThreadBlock(first, count, held.rows)]
+def split_for_threads(partition: TablePartition, blocks: int) -> Iterator[list[TablePartition]]:
+    """Cut a partition into finer ones, and copy their changes back at the end."""
+    if blocks == 1:
+        yield [partition]
         return
     # Rows that lie a power of two apart would use only part of each cache, so they are copied.
-    views = [held.rows[lane::lanes] for lane in range(lanes)]
+    views = [partition.rows[block::blocks] for block in range(blocks)]
     copies = [aligned_zeros(*view.shape) for view in views]
     for view, copy in zip(views, copies, strict=True):
         copy[...] = view
     yield [
-        ThreadBlock(first + count * lane, count * lanes, copy) for lane, copy in enumerate(copies)
+        TablePartition(partition.number + partition.count * block, partition.count * blocks, copy)
+        for block, copy in enumerate(copies)
     ]
     for view, copy in zip(views, copies, strict=True):
         view[...] = copy
 
 
-def run_round(lanes: Iterable[Iterable[Callable[[], Result]]], pool: Pool) -> list[Result]:
-    """Each thread does the tasks of a lane of its own, and then helps with the others."""
-    queues = [deque(tasks) for tasks in lanes]
+def run_round(blocks: Iterable[Iterable[Callable[[], Result]]], pool: Pool) -> list[Result]:
+    """Run each block's tasks. A thread starts with its own block, and then helps with others."""
+    queues = [deque(tasks) for tasks in blocks]
 
     def drain(thread: int) -> list[Result]:
         results = []

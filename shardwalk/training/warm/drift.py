@@ -1,4 +1,4 @@
-"""How far a warm job has moved the vectors that it started from."""
+"""Measures how far a warm job has moved the vectors that it started from."""
 
 import msgspec
 import numpy as np
@@ -10,6 +10,8 @@ _ENOUGH_NODES = 5000
 
 
 class TypeChange(msgspec.Struct, frozen=True):
+    """What became of one type's nodes since the earlier job."""
+
     kept: int
     new: int
     dropped: int
@@ -18,6 +20,8 @@ class TypeChange(msgspec.Struct, frozen=True):
 
 
 class WarmReport(msgspec.Struct, frozen=True):
+    """Where a warm job started from, and how each type has changed."""
+
     source: str
     types: dict[str, TypeChange]
 
@@ -31,7 +35,7 @@ class WarmReport(msgspec.Struct, frozen=True):
 
 
 def warm_report(checkpoint: Checkpoint) -> WarmReport | None:
-    """None for a job that started cold."""
+    """Report on a finished job, or return None if it started cold."""
     if (start := checkpoint.manifest.position.warm_start) is None:
         return None
     types = {
@@ -42,7 +46,7 @@ def warm_report(checkpoint: Checkpoint) -> WarmReport | None:
 
 
 def _drift(checkpoint: Checkpoint, node_type: str, table: str) -> float | None:
-    """Rows are in hash order, so the first parts are a random sample."""
+    """Measure a type's drift on its first parts. Rows are in hash order, so that is a sample."""
     nodes, moved, length = 0, 0.0, 0.0
     for part in checkpoint.manifest.parts:
         if part.node_type == node_type and nodes < _ENOUGH_NODES:

@@ -1,82 +1,78 @@
-"""Fills a new job's tables from an earlier job's, matched by type and id."""
+"""Fills a new job's tables from an earlier job's, matching the nodes by type and id."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwalk import _native
+from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
-from shardwalk.config.settings import LATEST
+from shardwalk.config.settings import LATEST, Config
 from shardwalk.errors import UserError, excerpt
 from shardwalk.formats.job import NodeChanges, WarmStart
-from shardwalk.formats.summary import TypeRows
 from shardwalk.ids import Ids
-from shardwalk.models.base import PhaseResult, Trainer, WorkerContext
-from shardwalk.models.numbering import SLOTS, WEIGHTS, Numbering
+from shardwalk.models.base import Trainer
+from shardwalk.models.fold_in import neighbour_means
+from shardwalk.models.numbering import SLOTS, WEIGHTS
 from shardwalk.models.warm_start import KEPT, ORIGIN, PUBLISHED, WarmStartPolicy, warm_tables
+from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import chunks
-from shardwalk.rpc import params_pb2 as pb
+from shardwalk.params.client import ParameterClient
 from shardwalk.training.warm.source import SourceChunk, WarmStartSource, find_earlier, published_by
 
-# A warm job's share of a cold one's length, and how fast that grows with the graph's change.
+# A warm job's least share of a cold one's length, and how fast that grows with the graph's change.
 _MIN_SHARE, _SHARE_PER_CHANGE = 0.12, 1.5
-# Embeddings are only part of what a model had learned.
+# Embeddings are only part of what a model had learnt, so a start from them trains longer.
 _MIN_SHARE_FROM_EMBEDDINGS = 0.35
 _NEIGHBOURS, _NODES_AT_ONCE, _ROUNDS = 16, 1 << 13, 2
 
 
 def start_warm(
-    bench: WorkerContext, step: Trainer, lease: pb.Lease, cold: PhaseResult
-) -> PhaseResult:
-    config, summary, heir = bench.config, bench.graph.summary, step.heir
-    earlier = find_earlier(config, bench.parameters)
+    trainer: Trainer, work: Work, tables: Tables, checkpoints: ParameterClient, cold: PhaseResult
+) -> tuple[PhaseResult, WarmStart | None]:
+    """Copy the earlier vectors into the tables, and shorten the job.
+
+    `cold` is what `Trainer.initialise` returned. It stands if the job has to start cold.
+    """
+    config, policy = trainer.context.config, trainer.warm_start
+    earlier = find_earlier(config, checkpoints)
     if earlier is None:
-        return replace(cold, notice="Starting cold, because this task has no finished job yet.")
-    if problem := _misfit(earlier, heir, config.embed_size):
-        return _cold_or_error(bench, cold, earlier, *problem)
+        notice = "Starting cold, because this task has no finished job yet."
+        return replace(cold, notice=notice), None
+    if problem := _mismatch(earlier, policy, config.embed_size):
+        return _cold_or_error(config, cold, earlier, *problem), None
 
-    filling = _TableInitializer(bench, heir, step.numbering, lease)
-    found = {
-        name: count for name, count in filling.take(earlier).items() if name not in (SLOTS, WEIGHTS)
-    }
-    if not filling.kept.any():
+    initializer = _TableInitializer(trainer, tables)
+    earlier_counts = initializer.copy_from(earlier)
+    if not initializer.kept.any():
         remedy = "Check that its types and ids are spelt as in the edge files."
-        return _cold_or_error(bench, cold, earlier, "has none of this graph's nodes", remedy)
-    if config.freeze and heir.propagates and earlier.manifest:
+        return _cold_or_error(config, cold, earlier, "has none of this graph's nodes", remedy), None
+    if config.freeze and policy.propagates and earlier.manifest:
+        # A frozen node's row is its vector, which here is not the checkpoint's row.
         published = published_by(config, earlier.manifest, config.freeze)
-        if problem := _misfit(published, heir, config.embed_size):
+        if problem := _mismatch(published, policy, config.embed_size):
             raise UserError("freeze", f"{published.place} {problem[0]}", problem[1])
-        filling.take(published)
-    filling.start_new_nodes()
+        initializer.copy_from(published)
+    initializer.start_new_nodes()
 
-    types = {}
-    for of_type in summary.types:
-        kept = int(filling.kept[of_type.first : of_type.rows.stop].sum())
-        dropped = found.pop(of_type.name, kept) - kept
-        table = heir.published_table(of_type.name)
-        types[str(of_type.name)] = NodeChanges(kept, of_type.count - kept, dropped, table)
-    if untyped := found.pop(None, 0):
-        found[NodeType("unknown type")] = untyped - int(filling.kept.sum())
-    types |= {str(name): NodeChanges(0, 0, count, "") for name, count in found.items() if count}
+    changes = initializer.changes(earlier_counts)
     counts = "; ".join(
         f"{name}: {one.kept:,} kept, {one.new:,} new, {one.dropped:,} dropped"
-        for name, one in types.items()
+        for name, one in changes.items()
     )
-    return replace(
-        heir.shortened(lease, _share(earlier, filling.kept, summary.edges), earlier.manifest),
-        notice=f"Warm start from {earlier.place}. {counts}.",
-        warm_start=WarmStart(str(earlier.place), types),
-    )
+    share = _training_share(earlier, initializer.kept, trainer.context.graph.summary.edges)
+    work = replace(work, state=cold.state, total=cold.total or work.total)
+    result = policy.shorten_schedule(work, share, earlier.manifest)
+    notice = f"Warm start from {earlier.place}. {counts}. {result.notice}".rstrip()
+    return replace(result, notice=notice), WarmStart(str(earlier.place), changes)
 
 
-def _misfit(
-    earlier: WarmStartSource, heir: WarmStartPolicy, columns: int
+def _mismatch(
+    earlier: WarmStartSource, policy: WarmStartPolicy, columns: int
 ) -> tuple[str, str] | None:
-    """A cause and a remedy."""
-    widths = {earlier.columns.get(name) for name in heir.tables}
+    """Return a cause and a remedy, if the earlier job's tables do not fit this model's."""
+    widths = {earlier.columns.get(name) for name in policy.tables}
     width = earlier.columns.get(PUBLISHED) or (None if None in widths else widths.pop())
     if width is None:
         return "is a checkpoint of another kind of model", "Name that job's embeddings instead."
@@ -87,15 +83,16 @@ def _misfit(
 
 
 def _cold_or_error(
-    bench: WorkerContext, cold: PhaseResult, earlier: WarmStartSource, cause: str, remedy: str
+    config: Config, cold: PhaseResult, earlier: WarmStartSource, cause: str, remedy: str
 ) -> PhaseResult:
-    """A changed config must not stop a nightly job for good, unless its vectors were to stay."""
-    if bench.config.warm_start_from != LATEST or bench.config.freeze:
+    """Start a nightly job cold after its config has changed, unless its vectors were to stay."""
+    if config.warm_start_from != LATEST or config.freeze:
         raise UserError("warm_start_from", f"{earlier.place} {cause}", remedy)
     return replace(cold, notice=f"Starting cold, because {earlier.place} {cause}.")
 
 
-def _share(earlier: WarmStartSource, kept: NDArray[np.bool_], edges: int) -> float:
+def _training_share(earlier: WarmStartSource, kept: NDArray[np.bool_], edges: int) -> float:
+    """Return the share of a cold start's training that the job needs, from how much is new."""
     change = 1 - float(kept.mean())
     if earlier.manifest is None:
         return min(1.0, _MIN_SHARE_FROM_EMBEDDINGS + _SHARE_PER_CHANGE * change)
@@ -104,94 +101,99 @@ def _share(earlier: WarmStartSource, kept: NDArray[np.bool_], edges: int) -> flo
 
 
 class _TableInitializer:
-    def __init__(
-        self, bench: WorkerContext, heir: WarmStartPolicy, numbering: Numbering, lease: pb.Lease
-    ) -> None:
-        self._bench, self._heir, self._numbering, self._lease = bench, heir, numbering, lease
-        self._summary = bench.graph.summary
-        self.kept = np.zeros(self._summary.nodes, bool)
+    """Writes the tables' first values. `kept` flags the nodes that the earlier job had."""
 
-    def take(self, earlier: WarmStartSource) -> dict[NodeType | None, int]:
-        """Returns its count of nodes of each type. It is read twice, to hold only its ids."""
-        pieces: dict[NodeType | None, list[Ids]] = {}
-        for piece in earlier.pieces():
-            pieces.setdefault(piece.node_type, []).append(piece.ids)
-        rows = {name: self._match(name, Ids.join(ids), earlier) for name, ids in pieces.items()}
-        taken = dict.fromkeys(rows, 0)
-        del pieces
-        for piece in earlier.pieces():
-            begin = taken[piece.node_type]
-            taken[piece.node_type] = end = begin + len(piece.ids)
-            self._take_piece(piece, rows[piece.node_type][begin:end])
-        return taken
+    def __init__(self, trainer: Trainer, tables: Tables) -> None:
+        self._config, self._graph = trainer.context.config, trainer.context.graph
+        self._policy, self._numbering, self._tables = trainer.warm_start, trainer.numbering, tables
+        self.kept = np.zeros(self._graph.summary.nodes, bool)
+
+    def copy_from(self, earlier: WarmStartSource) -> dict[NodeType | None, int]:
+        """Copy the rows of the ids that both jobs have, and count the source's ids of each type.
+
+        The source is read twice, so that only its ids are ever held whole.
+        """
+        ids: dict[NodeType | None, list[Ids]] = {}
+        for chunk in earlier.pieces():
+            ids.setdefault(chunk.node_type, []).append(chunk.ids)
+        rows = {name: self._match(name, Ids.join(some), earlier) for name, some in ids.items()}
+        counts = dict.fromkeys(rows, 0)
+        del ids
+        for chunk in earlier.pieces():
+            begin = counts[chunk.node_type]
+            counts[chunk.node_type] = end = begin + len(chunk.ids)
+            self._copy_chunk(chunk, rows[chunk.node_type][begin:end])
+        return counts
 
     def start_new_nodes(self) -> None:
-        """Each takes the mean of its neighbours. A later round reaches those with only new ones."""
-        known = self.kept.copy()
-        for _ in range(_ROUNDS):
-            new = np.flatnonzero(~known).astype(np.uint32)
+        """Give new nodes their neighbours' mean. A later round reaches those with only new ones."""
+        names, is_new = self._policy.tables, ~self.kept
+        lookup = _SideBySide(
+            self._tables, names, (len(is_new), len(names) * self._config.embed_size)
+        )
+        for of_type in self._graph.summary.types * _ROUNDS:
+            new = of_type.first + np.flatnonzero(is_new[of_type.first : of_type.rows.stop])
             for span in chunks(0, len(new), _NODES_AT_ONCE):
-                nodes = new[span.start : span.stop]
-                neighbours = np.concatenate(list(self._neighbours(nodes)), axis=1)
-                usable = neighbours != _native.NO_ROW
-                usable[usable] = known[neighbours[usable]]
-                counts = usable.sum(axis=1)
-                nodes, counts = nodes[counts > 0], counts[counts > 0]
-                for table in self._heir.tables if len(nodes) else ():
-                    values = self._gather(table, neighbours[usable])
-                    sums = np.add.reduceat(values, np.cumsum(counts) - counts)
-                    self._assign(table, nodes, sums / counts[:, None].astype(np.float32))
-                known[nodes] = True
+                nodes = new[span.start : span.stop].astype(np.uint32)
+                means, counts = neighbour_means(
+                    self._graph, lookup, is_new, of_type.name, nodes, draws=_NEIGHBOURS
+                )
+                for name, values in zip(names, np.hsplit(means, len(names)), strict=True):
+                    self._tables.write(name, nodes[counts > 0], values[counts > 0])
+                is_new[nodes[counts > 0]] = False
+
+    def changes(self, earlier_counts: dict[NodeType | None, int]) -> dict[str, NodeChanges]:
+        """Count each type's kept, new and dropped nodes."""
+        left = {name: n for name, n in earlier_counts.items() if name not in (SLOTS, WEIGHTS)}
+        changes = {}
+        for of_type in self._graph.summary.types:
+            kept = int(self.kept[of_type.first : of_type.rows.stop].sum())
+            dropped = left.pop(of_type.name, kept) - kept
+            table = self._policy.published_table(of_type.name)
+            changes[str(of_type.name)] = NodeChanges(kept, of_type.count - kept, dropped, table)
+        if untyped := left.pop(None, 0):
+            left[NodeType("unknown type")] = untyped - int(self.kept.sum())
+        return changes | {str(name): NodeChanges(0, 0, n, "") for name, n in left.items() if n}
 
     def _match(self, node_type: NodeType | None, ids: Ids, earlier: WarmStartSource) -> RowArray:
-        rows = np.full(len(ids), _native.NO_ROW, np.uint32)
-        for of_type in self._numbering.types if node_type else self._summary.types:
+        """Return each id's row in this job, or NO_ROW. An id with no type may be of any."""
+        rows = np.full(len(ids), NO_ROW, np.uint32)
+        for of_type in self._numbering.types if node_type else self._graph.summary.types:
             if node_type in (None, of_type.name):
                 places = Ids.join(list(self._numbering.ids(of_type.rows))).positions_of(ids)
-                found = places != _native.NO_ROW
-                if (twice := np.flatnonzero(found & (rows != _native.NO_ROW))).size:
+                found = places != NO_ROW
+                if (twice := np.flatnonzero(found & (rows != NO_ROW))).size:
                     shown = excerpt(next(iter(ids.take(twice[:1]))))
                     cause = f"it names no types, and {shown} is an id of several in this graph"
                     raise UserError(earlier.place, cause, "Use embeddings that Shardwalk wrote.")
                 rows[found] = places[found] + np.uint32(of_type.first)
         return rows
 
-    def _take_piece(self, piece: SourceChunk, all_rows: RowArray) -> None:
-        origin_columns = warm_tables(self._bench.config)[-1].columns
+    def _copy_chunk(self, chunk: SourceChunk, all_rows: RowArray) -> None:
+        origin_columns = warm_tables(self._config)[-1].columns
         for of_type in self._numbering.types:
-            if not (wanted := _within(all_rows, of_type)).any():
+            wanted = (all_rows >= of_type.first) & (all_rows < of_type.rows.stop)
+            if not wanted.any():
                 continue
             rows = all_rows[wanted]
-            earlier = {name: values[wanted] for name, values in piece.tables.items()}
-            tables = self._heir.inherit(of_type.name, rows, earlier)
-            tables[ORIGIN] = tables[self._heir.published_table(of_type.name)][:, :origin_columns]
+            earlier = {name: values[wanted] for name, values in chunk.tables.items()}
+            tables = self._policy.init_from(of_type.name, rows, earlier)
+            tables[ORIGIN] = tables[self._policy.published_table(of_type.name)][:, :origin_columns]
             tables[KEPT] = np.ones((len(rows), 1), np.float32)
             for name, values in tables.items():
-                self._assign(name, rows, values)
+                self._tables.write(name, rows, values)
             self.kept[rows[rows < len(self.kept)]] = True
 
-    def _neighbours(self, nodes: RowArray) -> Iterator[RowArray]:
-        """For each direction, a row of neighbours or NO_ROW for each node."""
-        quantiles = (np.arange(_NEIGHBOURS) + 0.5) / _NEIGHBOURS
-        for counted in self._summary.directions:
-            drawn = np.full((len(nodes), _NEIGHBOURS), _native.NO_ROW, np.uint32)
-            asked = _within(nodes, self._summary.type(counted.relation.source))
-            drawn[asked] = self._bench.graph.neighbours_at(
-                counted.relation,
-                np.repeat(nodes[asked], _NEIGHBOURS),
-                np.tile(quantiles, int(asked.sum())),
-            ).reshape(-1, _NEIGHBOURS)
-            yield drawn
 
-    def _gather(self, table: str, rows: RowArray) -> Floats:
+@dataclass(frozen=True)
+class _SideBySide:
+    """Looks rows up in several tables at once, as if those were one wide array."""
+
+    tables: Tables
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: RowArray) -> Floats:
         distinct, places = np.unique(rows, return_inverse=True)
-        values = np.empty((len(distinct), self._bench.config.embed_size), np.float32)
-        self._bench.parameters.gather(table, self._lease, self._numbering.count, distinct, values)
-        return values[places]
-
-    def _assign(self, table: str, rows: RowArray, values: Floats) -> None:
-        self._bench.parameters.assign(table, self._lease, self._numbering.count, rows, values)
-
-
-def _within(rows: RowArray, of_type: TypeRows) -> NDArray[np.bool_]:
-    return (rows >= of_type.first) & (rows < of_type.rows.stop)
+        values = np.hstack([self.tables.read(name, distinct) for name in self.names])
+        return values[places.reshape(rows.shape)]

@@ -3,85 +3,81 @@
 import torch
 from torch import Tensor, nn
 
+from shardwalk.models.gnn.blocks import Block
 from shardwalk.models.gnn.dropout import DropoutRng
-from shardwalk.models.gnn.model import DecoupledEncoder, EncoderSpec
-from shardwalk.models.gnn.operations import spread, sum_over_hops
-from shardwalk.models.gnn.propagators import Block
+from shardwalk.models.gnn.encoders.base import DecoupledEncoder, EncoderSpec
+from shardwalk.models.gnn.operations import spmm, sum_over_layers
 from shardwalk.parallel import Pool
 
 _DECOUPLED_ALPHA = 0.15
 _LABEL_DROPOUT = 0.5
-# No node draws more than e to the power of twice this as much attention as another.
-_ATTENTION_REACH = 2
+# Attention logits are limited to ±2, so two weights differ by at most a factor of e⁴.
+_MAX_LOGIT = 2
 
 
 def with_residual(
-    h: Tensor, gate: Tensor | None, hops: list[Block], alpha: float, pool: Pool
+    h: Tensor, attention: Tensor | None, blocks: list[Block], alpha: float, pool: Pool
 ) -> Tensor:
+    """Propagate as APPNP does: after each layer, a node takes back `alpha` of its row of `h`."""
     z = h
-    for hop in reversed(hops):
-        if gate is None:
-            z = spread(z, hop, pool)
+    for block in reversed(blocks):
+        if attention is None:
+            z = spmm(z, block, pool)
         else:
-            z = spread(z * gate[: len(z)], hop, pool) / spread(gate[: len(z)], hop, pool).clamp_min(
-                1e-20
-            )
+            weights = attention[: len(z)]
+            z = spmm(z * weights, block, pool) / spmm(weights, block, pool).clamp_min(1e-20)
         z = torch.lerp(z, h[: len(z)], alpha)
     return z
 
 
 class LightGcn(DecoupledEncoder):
-    """The mean of a node's own input and of each round of its neighbours'."""
+    """A node's vector is the mean of its own input and of each layer's sum over its neighbours."""
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__()
-        self._alpha = shape.config.res_alpha
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        self._alpha, self._keeps_own, self._pool = spec.config.res_alpha, spec.keeps_own, spec.pool
 
-    def smooth(
-        self, h: Tensor, gate: Tensor | None, hops: list[Block], keeps_own: bool, pool: Pool
-    ) -> Tensor:
+    def propagate(self, h: Tensor, attention: Tensor | None, blocks: list[Block]) -> Tensor:
+        pool = self._pool
         if self._alpha is not None:
-            return with_residual(h, None, hops, self._alpha, pool)
-        if keeps_own:
-            return sum_over_hops(h, hops, pool) / (len(hops) + 1)
-        return spread(sum_over_hops(h, hops[1:], pool), hops[0], pool) / len(hops)
+            return with_residual(h, None, blocks, self._alpha, pool)
+        if self._keeps_own:
+            return sum_over_layers(h, blocks, pool) / (len(blocks) + 1)
+        return spmm(sum_over_layers(h, blocks[1:], pool), blocks[0], pool) / len(blocks)
 
 
 class DecoupledGcn(DecoupledEncoder):
-    """A neural layer on each node by itself, and then rounds that keep a share of its output."""
+    """Applies one neural layer to each node alone, and then propagates with a residual."""
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__()
-        config = shape.config
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        config = spec.config
         self.linear = nn.Linear(config.embed_size, config.embed_size, bias=False)
         self._alpha = _DECOUPLED_ALPHA if config.res_alpha is None else config.res_alpha
-        self._classifies = shape.classes > 0
+        self._classifies, self._pool = spec.classes > 0, spec.pool
 
-    def before(self, x: Tensor, noise: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
+    def transform(self, x: Tensor, dropout: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
         hidden = x.relu()
-        if noise and self._classifies:
-            hidden = (
-                hidden * (noise.lots(len(x), x.shape[1], 1) > _LABEL_DROPOUT) / (1 - _LABEL_DROPOUT)
-            )
+        if dropout and self._classifies:
+            kept = dropout.uniform(len(x), x.shape[1], stream=1) > _LABEL_DROPOUT
+            hidden = hidden * kept / (1 - _LABEL_DROPOUT)
         return self.linear(hidden) + (0 if self._classifies else x), None
 
-    def smooth(
-        self, h: Tensor, gate: Tensor | None, hops: list[Block], keeps_own: bool, pool: Pool
-    ) -> Tensor:
-        return with_residual(h, gate, hops, self._alpha, pool)
+    def propagate(self, h: Tensor, attention: Tensor | None, blocks: list[Block]) -> Tensor:
+        return with_residual(h, attention, blocks, self._alpha, self._pool)
 
 
 class DecoupledGat(DecoupledGcn):
-    """A node's neighbours share its attention by a softmax over a score that each has of its own.
+    """Weighs a node's neighbours by a softmax over a score that depends on the neighbour alone.
 
-    GAT also adds a term for the attending node. But for its LeakyReLU, that cancels in the softmax,
-    and without it no value is needed for each edge.
+    GAT's score also has a term for the attending node. Were it not for GAT's LeakyReLU, that term
+    would cancel in the softmax. Without it, no value has to be kept for each edge.
     """
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__(shape)
-        self.score = nn.Parameter(torch.zeros(shape.config.embed_size, 1))
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        self.score = nn.Parameter(torch.zeros(spec.config.embed_size, 1))
 
-    def before(self, x: Tensor, noise: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
-        h, _ = super().before(x, noise)
-        return h, (_ATTENTION_REACH * (h @ self.score).tanh()).exp()
+    def transform(self, x: Tensor, dropout: DropoutRng | None) -> tuple[Tensor, Tensor | None]:
+        h, _ = super().transform(x, dropout)
+        return h, (_MAX_LOGIT * (h @ self.score).tanh()).exp()

@@ -7,49 +7,51 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwalk.models.gnn.model import EncoderSpec
+from shardwalk.models.gnn.encoders.base import Encoder, EncoderSpec
 from shardwalk.models.gnn.neighbours import Layer, Neighbours
 
 _ALPHA = 0.3
 _HEADS = 4
 
 
-def passing_through(dim: int) -> nn.Linear:
-    """It starts as the identity, so that an untrained model already smooths over the graph."""
+def identity_linear(dim: int) -> nn.Linear:
+    """Make a linear map that starts as the identity, so that an untrained model already smooths."""
     linear = nn.Linear(dim, dim, bias=False)
     nn.init.eye_(linear.weight)
     return linear
 
 
 class MeanConv(nn.Module):
+    """Applies a linear map to the mean of a node's neighbours."""
+
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.linear = passing_through(dim)
+        self.linear = identity_linear(dim)
 
-    def forward(self, x: Tensor, around: Neighbours) -> Tensor:
-        return self.linear(around.mean(x))
+    def forward(self, x: Tensor, sampled: Neighbours) -> Tensor:
+        return self.linear(sampled.mean(x))
 
 
 class GatConv(nn.Module):
-    """Each head attends with its own share of the columns."""
+    """Attends over a node's neighbours. Each head has its own share of the columns."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
         self._heads = _HEADS if dim % _HEADS == 0 else 1
         self.own, self.other = (nn.Linear(dim, self._heads, bias=False) for _ in range(2))
-        self.linear = passing_through(dim)
+        self.linear = identity_linear(dim)
 
-    def forward(self, x: Tensor, around: Neighbours) -> Tensor:
-        (nodes, fan_out), heads = around.neighbours.shape, self._heads
+    def forward(self, x: Tensor, sampled: Neighbours) -> Tensor:
+        (nodes, fan_out), heads = sampled.neighbours.shape, self._heads
         others = (
-            self.other(x).index_select(0, around.neighbours.flatten()).view(nodes, fan_out, heads)
+            self.other(x).index_select(0, sampled.neighbours.flatten()).view(nodes, fan_out, heads)
         )
         scores = functional.leaky_relu(
-            self.own(x.index_select(0, around.nodes))[:, None] + others, 0.2
+            self.own(x.index_select(0, sampled.nodes))[:, None] + others, 0.2
         )
-        is_real = around.weights[:, :, None] > 0
+        is_real = sampled.weights[:, :, None] > 0
         attention = scores.masked_fill(~is_real, -1e9).softmax(dim=1) * is_real
-        picks = (around.neighbours[:, None] * heads + torch.arange(heads)[:, None]).flatten(0, 1)
+        picks = (sampled.neighbours[:, None] * heads + torch.arange(heads)[:, None]).flatten(0, 1)
         weights = attention.transpose(1, 2).flatten(0, 1)
         summed = functional.embedding_bag(
             picks, x.reshape(len(x) * heads, -1), per_sample_weights=weights, mode="sum"
@@ -58,7 +60,7 @@ class GatConv(nn.Module):
 
 
 class GinConv(nn.Module):
-    """An MLP over the node and the sum of as many neighbours as it has, up to the fan-out."""
+    """Applies an MLP to a node plus its neighbours' sum, counting no more than the fan-out."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -74,25 +76,24 @@ class GinConv(nn.Module):
             ):
                 parameter.copy_(first)
 
-    def forward(self, x: Tensor, around: Neighbours) -> Tensor:
-        counts = around.degrees.clamp(1, around.neighbours.shape[1])[:, None]
+    def forward(self, x: Tensor, sampled: Neighbours) -> Tensor:
+        counts = sampled.degrees.clamp(1, sampled.neighbours.shape[1])[:, None]
         return self.mlp(
-            (1 + self.epsilon) * x.index_select(0, around.nodes) + counts * around.mean(x)
+            (1 + self.epsilon) * x.index_select(0, sampled.nodes) + counts * sampled.mean(x)
         )
 
 
-class Layered(nn.Module):
+class Layered(Encoder):
     """Each layer sums its relations' outputs, and keeps `res_alpha` of the first input."""
 
     conv: type[nn.Module]
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__()
-        dim, alpha = shape.config.embed_size, shape.config.res_alpha
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        dim, alpha = spec.config.embed_size, spec.config.res_alpha
         self._alpha = _ALPHA if alpha is None else alpha
         self.convs = nn.ModuleList(
-            nn.ModuleList(self.conv(dim) for _ in shape.graph.directions)
-            for _ in range(shape.layers)
+            nn.ModuleList(self.conv(dim) for _ in spec.graph.directions) for _ in range(spec.layers)
         )
 
     def forward(self, x: Tensor, layers: Sequence[Layer]) -> Tensor:
@@ -106,25 +107,29 @@ class Layered(nn.Module):
         return h
 
     def combine(self, depth: int, h: Tensor, layer: Layer) -> Tensor:
+        """Merge the relations' outputs into one row for each of the layer's nodes."""
         out = h.new_zeros(layer.size, h.shape[1])
-        for around, output in self.outputs(depth, h, layer):
-            out.index_add_(0, around.nodes, output)
+        for sampled, output in self.outputs(depth, h, layer):
+            out.index_add_(0, sampled.nodes, output)
         return out
 
     def outputs(self, depth: int, h: Tensor, layer: Layer) -> list[tuple[Neighbours, Tensor]]:
         convs: Any = self.convs[depth]
         return [
-            (around, conv(h, around)) for conv, around in zip(convs, layer.relations, strict=True)
+            (sampled, conv(h, sampled))
+            for conv, sampled in zip(convs, layer.relations, strict=True)
         ]
 
 
 class GraphSage(Layered):
+    """GraphSAGE with the mean aggregator, and a linear map of the node itself."""
+
     conv = MeanConv
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__(shape)
-        dim = shape.config.embed_size
-        self.own = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in range(shape.layers))
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        dim = spec.config.embed_size
+        self.own = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in range(spec.layers))
         for parameter in self.own.parameters():
             nn.init.zeros_(parameter)
 
@@ -133,21 +138,25 @@ class GraphSage(Layered):
 
 
 class Gat(Layered):
+    """The graph attention network."""
+
     conv = GatConv
 
 
 class Gin(Layered):
+    """The graph isomorphism network."""
+
     conv = GinConv
 
 
 class Gatne(Layered):
-    """The last layer gives a vector for each relation, by attention over the relations' outputs."""
+    """GATNE. Its last layer gives a vector for each relation, by attention over all of them."""
 
     conv = MeanConv
 
-    def __init__(self, shape: EncoderSpec) -> None:
-        super().__init__(shape)
-        dim, views = shape.config.embed_size, len(shape.graph.relations)
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__(spec)
+        dim, views = spec.config.embed_size, len(spec.graph.relations)
         self.keys = nn.Linear(dim, dim // 4 + 1)
         self.queries = nn.Linear(dim // 4 + 1, views, bias=False)
         self.mixes = nn.Parameter(torch.eye(dim).repeat(views, 1, 1))
@@ -163,10 +172,10 @@ class Gatne(Layered):
             ],
             dim=1,
         )
-        has_it = torch.zeros(layer.size, len(outputs), 1, dtype=torch.bool)
-        for number, (around, _) in enumerate(outputs):
-            has_it[around.nodes, number] = True
+        has_edges = torch.zeros(layer.size, len(outputs), 1, dtype=torch.bool)
+        for number, (sampled, _) in enumerate(outputs):
+            has_edges[sampled.nodes, number] = True
         attention = (
-            self.queries(self.keys(stacked).tanh()).masked_fill(~has_it, -1e9).softmax(dim=1)
+            self.queries(self.keys(stacked).tanh()).masked_fill(~has_edges, -1e9).softmax(dim=1)
         )
         return torch.einsum("nvd,vde->nve", attention.transpose(1, 2) @ stacked, self.mixes)

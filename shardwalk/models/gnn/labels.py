@@ -1,4 +1,4 @@
-"""Batches of labelled nodes, for a model that learns to tell their classes."""
+"""Reads labelled nodes and makes batches of them, for a model that learns to classify."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ _MAX_FULL_NODES, _MAX_SAMPLED_NODES = 1 << 20, 1 << 12
 
 @dataclass(frozen=True)
 class LabelBatch:
+    """Some nodes, and the number of each one's class."""
+
     nodes: RowArray
     classes: RowArray
 
@@ -35,7 +37,9 @@ class LabelBatch:
         return LabelBatch(self.nodes[own.start : own.stop], self.classes[own.start : own.stop])
 
 
-class Labelled:
+class LabelledNodes:
+    """The nodes of the `labels` file that are in the graph."""
+
     def __init__(self, config: Config, graph: GraphClient, is_full: bool) -> None:
         assert config.labels is not None
         node_type = Schema.of(config).node_type(config.label_type, "label_type")
@@ -69,6 +73,7 @@ class Labelled:
     def batch(
         self, numbers: range, split: ValidationSplit | None, rng: np.random.Generator
     ) -> LabelBatch:
+        """Return all the nodes, or a random batch of them. It stands in for `Positives.batch`."""
         if self._all.pairs <= self._size:
             return self._all
         chosen = rng.choice(self._all.pairs, self._size, replace=False)

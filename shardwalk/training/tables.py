@@ -1,0 +1,146 @@
+"""The `Tables` that a trainer is given, over parameter servers or over this process's memory.
+
+Every call carries the lease, so that the servers can refuse a worker that has lost it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
+from shardwalk.formats.job import TableLayout
+from shardwalk.models.work import DenseRows, Rows, TablePartition, Tables, Versions
+from shardwalk.parallel import Pool
+from shardwalk.params.client import ParameterClient, Route
+from shardwalk.params.service import ParameterService
+from shardwalk.params.tables import AdamStep
+from shardwalk.rpc import params_pb2 as pb
+from shardwalk.training.dense_gradients import DenseGradients
+from shardwalk.training.partition_buffer import PartitionBuffer
+
+
+class TableAccess:
+    """One worker's way to the tables. It keeps the buffers and compressors that outlast a lease.
+
+    `own` is the service that holds this worker's rows, if they are in this process.
+    """
+
+    def __init__(
+        self,
+        parameters: ParameterClient,
+        own: ParameterService | None,
+        layout: TableLayout,
+        pool: Pool,
+        buffer: PartitionBuffer | None = None,
+    ) -> None:
+        self.parameters, self.own, self.pool, self.buffer = parameters, own, pool, buffer
+        self.rows, self.specs = layout.nodes, {spec.name: spec for spec in layout.tables}
+        self.dense: dict[DenseRows, DenseGradients] = {}
+
+    def under(self, lease: pb.Lease) -> Tables:
+        return _LocalTables(self, lease, self.own) if self.own else _RemoteTables(self, lease)
+
+
+class _RemoteTables:
+    """Makes every operation a call to the parameter service."""
+
+    def __init__(self, access: TableAccess, lease: pb.Lease) -> None:
+        self._access, self._parameters, self._lease = access, access.parameters, lease
+        self._gradient_route = Route(access.parameters.compression.rows, via_aggregator=True)
+
+    def read(self, table: str, rows: Rows) -> Floats:
+        return self._gather(table, rows, Route())[0]
+
+    def write(self, table: str, rows: Rows, values: Floats) -> None:
+        lease = self._lease
+        if lease.kind == lease.TRAIN:
+            # A write shuts out all lower fencing tokens, so an episode's workers share one.
+            lease = pb.Lease(generation=lease.generation, number=lease.min_valid_token)
+        self._parameters.assign(table, lease, self._access.rows, _as_array(rows), values)
+
+    @contextlib.contextmanager
+    def edit(self, table: str) -> Iterator[Floats]:
+        count, spec = self._access.rows, self._access.specs[table]
+        whole = aligned_zeros(count, padded_width(spec.columns) if spec.padded else spec.columns)
+        every_row, values = _as_array(range(count)), whole[:, : spec.columns]
+        self._parameters.gather(table, self._lease, count, every_row, values)
+        yield whole
+        self.write(table, every_row, values)
+
+    def copy(self, source: str, target: str) -> None:
+        self._parameters.copy(self._lease, source, target)
+
+    def pull(self, table: str, rows: Rows) -> Floats:
+        return self._gather(table, rows, self._gradient_route)[0]
+
+    def push(self, table: str, rows: Rows, gradients: Floats, step: AdamStep) -> None:
+        count, route = self._access.rows, self._gradient_route
+        self._parameters.push(table, self._lease, count, _as_array(rows), gradients, step, route)
+
+    def pull_dense(self, table: str, dense: DenseRows) -> tuple[Floats, Versions]:
+        # Every vector depends on a dense weight, so these never travel in fewer than 16 bits.
+        encoding = min(self._gradient_route.encoding, pb.BFLOAT16)
+        return self._gather(table, dense.rows, Route(encoding))
+
+    def push_dense(
+        self, table: str, dense: DenseRows, gradients: Floats, step: AdamStep, read_at: Versions
+    ) -> None:
+        access = self._access
+        if dense not in access.dense:
+            shape = (access.rows, access.specs[table].columns)
+            access.dense[dense] = DenseGradients(self._parameters, dense, *shape)
+        access.dense[dense].push(table, self._lease, gradients, step, read_at)
+
+    def buckets(self, inputs: str, outputs: str) -> Iterator[tuple[TablePartition, TablePartition]]:
+        assert self._access.buffer is not None
+        return self._access.buffer.buckets(self._lease, inputs, outputs)
+
+    def _gather(self, table: str, rows: Rows, route: Route) -> tuple[Floats, Versions]:
+        values = np.empty((len(rows), self._access.specs[table].columns), np.float32)
+        count, wanted = self._access.rows, _as_array(rows)
+        return values, self._parameters.gather(table, self._lease, count, wanted, values, route)
+
+
+class _LocalTables(_RemoteTables):
+    """Does the frequent operations in place, on the rows that this process holds."""
+
+    def __init__(self, access: TableAccess, lease: pb.Lease, service: ParameterService) -> None:
+        super().__init__(access, lease)
+        self._held = service.tables(lease.generation)
+
+    @contextlib.contextmanager
+    def edit(self, table: str) -> Iterator[Floats]:
+        assert len(self._held.rows) == self._access.rows, "the table is split among workers"
+        yield self._held.padded[table]
+
+    def pull(self, table: str, rows: Rows) -> Floats:
+        values, first = self._held.values[table], self._held.rows.start
+        if isinstance(rows, range):
+            return values[rows.start - first : rows.stop - first]
+        return np.take(values, rows - np.uint32(first), axis=0)
+
+    def push(self, table: str, rows: Rows, gradients: Floats, step: AdamStep) -> None:
+        places = _as_array(rows) - np.uint32(self._held.rows.start)
+        self._held.apply_gradients(table, places, gradients, step, self._access.pool)
+
+    def pull_dense(self, table: str, dense: DenseRows) -> tuple[Floats, Versions]:
+        return self.pull(table, dense.rows), {}
+
+    def push_dense(
+        self, table: str, dense: DenseRows, gradients: Floats, step: AdamStep, read_at: Versions
+    ) -> None:
+        self.push(table, dense.rows, gradients, step)
+
+    def buckets(self, inputs: str, outputs: str) -> Iterator[tuple[TablePartition, TablePartition]]:
+        if self._lease.units > 1:
+            # A checkpoint from a cluster can leave an episode that is cut into several parts.
+            return super().buckets(inputs, outputs)
+        whole = self._held.padded
+        return iter([(TablePartition(0, 1, whole[inputs]), TablePartition(0, 1, whole[outputs]))])
+
+
+def _as_array(rows: Rows) -> RowArray:
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step, dtype=np.uint32)
+    return rows
