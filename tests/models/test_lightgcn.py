@@ -367,7 +367,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing_bad(monkeypat
 
 
 def test_without_torch_the_message_points_to_its_own_instructions():
-    hidden = "import sys; sys.modules['torch'] = None; from shardwalk.cli import main; main()"
+    hidden = "import sys; sys.modules['torch'] = None; from shardwalk.cli.main import main; main()"
     argv = [sys.executable, "-c", hidden, "run", "--conf", "graphsage.yaml"]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 2
