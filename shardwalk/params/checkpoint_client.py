@@ -51,6 +51,10 @@ class CheckpointClient:
         folder = Path(save_dir, manifest.job.task, manifest.name)
         return Checkpoint(folder, manifest, partial(self._fetch, manifest))
 
+    def share_record(self, task: str, record: bytes) -> bytes:
+        """Give server 0 an output's record of runs, which may be empty, and get all that it has."""
+        return self.servers[0].share_record(pb.ShareRecordRequest(task=task, record=record)).records
+
     def _fetch(self, manifest: Manifest, part: Part) -> bytes | None:
         request = pb.ReadPartRequest(
             task=manifest.job.task, checkpoint=manifest.name, part=part.file

@@ -14,7 +14,7 @@ from shardwalk.config.settings import Config
 from shardwalk.durable import writing_to
 from shardwalk.errors import StaleError, UserError
 from shardwalk.events import log
-from shardwalk.formats import checkpoint
+from shardwalk.formats import checkpoint, run_record
 from shardwalk.formats.job import TableLayout
 from shardwalk.ids import Ids
 from shardwalk.machine import allowed_memory
@@ -162,6 +162,11 @@ class ParameterService(ParametersApi):
         with path.open("rb") as file:
             file.seek(request.offset)
             return pb.ReadPartReply(data=file.read(MESSAGE_BYTES))
+
+    def share_record(self, request: pb.ShareRecordRequest) -> pb.ShareRecordReply:
+        folder = self._folder(request.task)
+        with checking_request():
+            return pb.ShareRecordReply(records=run_record.remember(folder, request.record))
 
     def stop(self, _: Empty) -> Empty:
         self._host.stop()

@@ -165,6 +165,9 @@ class ParametersApi(Service):
     def read_part(self, request: params.ReadPartRequest, /) -> params.ReadPartReply: ...
 
     @abstractmethod
+    def share_record(self, request: params.ShareRecordRequest, /) -> params.ShareRecordReply: ...
+
+    @abstractmethod
     def stop(self, request: Empty, /) -> Empty: ...
 
 
