@@ -1,8 +1,9 @@
 #include "fields.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 #include <cstdint>
-#include <optional>
 
 namespace shardwalk {
 namespace {
@@ -20,7 +21,7 @@ class Scanner {
     while (true) {
       at_ = after_blanks(at_);
       std::optional<std::string_view> value;
-      if (at_ < end_ && *at_ == '"' && separator_ != '\x01') {
+      if (at_ < end_ && *at_ == '"' && separator_ != '\x01' && separator_ != ':') {
         value = quoted('"', row, unescaped);
         if (!value) value = quoted('\\', row, unescaped);  // Spark's way.
         row.bad_quote |= !value && spans_lines();
@@ -28,6 +29,7 @@ class Scanner {
       row.values.push_back(value ? *value : plain());
       if (!row.values.back().empty()) row.filled = row.values.size();
       if (at_ == end_ || *at_++ == '\n') return;
+      if (separator_ == ':') ++at_;
     }
   }
 
@@ -37,6 +39,9 @@ class Scanner {
   bool ends_field(const char* at) const {
     return at == end_ || *at == separator_ || *at == '\n' || (separator_ == ' ' && *at == '\t');
   }
+  bool is_lone_colon(const char* at) const {
+    return separator_ == ':' && at < end_ && *at == ':' && (at + 1 == end_ || at[1] != ':');
+  }
   const char* after_blanks(const char* at) const {
     while (at < end_ && is_blank(*at)) ++at;
     return at;
@@ -44,7 +49,7 @@ class Scanner {
 
   std::string_view plain() {
     const char *const begin = at_, *last = at_;
-    while (!ends_field(last)) ++last;
+    while (!ends_field(last) || is_lone_colon(last)) ++last;
     at_ = last;
     while (last > begin && is_blank(last[-1])) --last;
     return {begin, last};
@@ -92,6 +97,22 @@ void take_row(std::string_view& block, char separator, Fields& row, Unescaped& u
   Scanner scanner(block, separator);
   scanner.read(row, unescaped);
   block = scanner.rest();
+}
+
+std::optional<double> parse_decimal(std::string_view field) {
+  if (field.starts_with('+')) field.remove_prefix(1);
+  double number = 0;
+  const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), number);
+  if (error != std::errc{} || !std::isfinite(number)) return std::nullopt;
+  const auto read = static_cast<size_t>(end - field.data());
+  if (read == field.size()) return number;
+  const size_t sign = field[0] == '-';
+  const bool may_mark_thousands =
+      field.size() - read == 4 && read - sign <= 3 && field[sign] != '0';
+  if (*end != ',' || may_mark_thousands) return std::nullopt;
+  std::string pointed(field);
+  pointed[read] = '.';
+  return parse_decimal(pointed);
 }
 
 size_t count_lines(std::string_view block) {

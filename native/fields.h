@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,10 +22,18 @@ struct Fields {
 
 // Takes one row off the front of `block`, which must not be empty.
 //
-// A space as the separator stands for any run of spaces and tabs. Hive's \x01 knows no quotes.
+// A space as the separator stands for any run of spaces and tabs, and a colon for `::`. Neither
+// `::` nor Hive's \x01 knows quotes.
 // Between tabs, where most writers quote nothing, a quote that does not close its field is text.
 // A line that is `#`, or starts with `# `, is a comment.
 void take_row(std::string_view& block, char separator, Fields& row, Unescaped& unescaped);
+
+// Whether a field is empty, or is Hive's null.
+inline bool is_missing(std::string_view field) { return field.empty() || field == "\\N"; }
+
+// Reads a finite number with a decimal point or comma. It takes `1,5` and `0,125`, but not `1,234`,
+// whose comma may mark the thousands.
+std::optional<double> parse_decimal(std::string_view field);
 
 // The number of line ends.
 size_t count_lines(std::string_view block);

@@ -17,25 +17,10 @@ std::string_view take_line(std::string_view& block) {
   return line;
 }
 
-bool is_missing(std::string_view field) { return field.empty() || field == "\\N"; }
-
 std::optional<float> parse_weight(std::string_view field) {
-  if (field.starts_with('+')) field.remove_prefix(1);
-  double wide = 0;
-  const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), wide);
-  if (error != std::errc{} || end != field.data() + field.size()) return std::nullopt;
-  if (!(wide >= 0 && wide <= std::numeric_limits<float>::max())) return std::nullopt;
-  return static_cast<float>(wide);
-}
-
-// Takes `1,5` and `0,125`, but not `1,234`, whose comma may mark the thousands.
-std::optional<float> parse_decimal_comma(std::string_view field) {
-  const size_t comma = field.find(',');
-  if (comma == field.npos) return std::nullopt;
-  if (field.size() - comma == 4 && comma <= 3 && field[0] != '0') return std::nullopt;
-  std::string pointed(field);
-  pointed[comma] = '.';
-  return parse_weight(pointed);
+  const auto wide = parse_decimal(field);
+  if (!wide || std::abs(*wide) > std::numeric_limits<float>::max()) return std::nullopt;
+  return static_cast<float>(*wide);
 }
 
 // Reads a plain unsigned integer eight digits at a time, and returns its end, or null.
@@ -78,9 +63,12 @@ bool take_plain_edge(std::string_view& block, char separator, bool weighted, Edg
   if (at == nullptr || *at != (weighted ? separator : '\n')) return false;
   std::string_view rest = block.substr(static_cast<size_t>(at + 1 - block.data()));
   if (weighted) {
-    const auto weight = parse_weight(take_line(rest));
-    if (!weight) return false;
-    batch.weights.push_back(*weight);
+    const std::string_view field = take_line(rest);
+    double weight = 0;
+    const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), weight);
+    if (error != std::errc{} || end != field.data() + field.size()) return false;
+    if (!(weight >= 0 && weight <= std::numeric_limits<float>::max())) return false;
+    batch.weights.push_back(static_cast<float>(weight));
   }
   batch.sources.emplace_back().key = source;
   batch.destinations.emplace_back().key = destination;
@@ -91,8 +79,8 @@ bool take_plain_edge(std::string_view& block, char separator, bool weighted, Edg
 bool is_plain(const TextFormat& format) {
   const size_t fields = format.weight ? 3 : 2;
   return format.source == 0 && format.destination == 1 && format.weight.value_or(2) == 2 &&
-         !format.where && !format.time && format.least_fields <= fields &&
-         fields <= format.most_fields;
+         format.where.empty() && !format.time && format.min_fields == fields &&
+         fields <= format.max_fields && format.separator != ':' && !format.takes_rest;
 }
 
 bool repeats_header(const Fields& row, const TextFormat& format) {
@@ -102,7 +90,9 @@ bool repeats_header(const Fields& row, const TextFormat& format) {
 Id rest_of(const Fields& row, const TextFormat& format, Unescaped& owner) {
   std::string& rest = owner.emplace_back();
   for (size_t field = 0; field < row.filled; ++field) {
-    if (field == format.source || (format.where && field == format.where->first)) continue;
+    const auto is_here = [&](const auto& condition) { return condition.first == field; };
+    const bool is_used = field == format.source || std::ranges::any_of(format.where, is_here);
+    if (is_used && field < format.min_fields) continue;
     rest.append(row.values[field]).push_back('\t');
   }
   return {0, rest.data(), static_cast<uint32_t>(rest.size()), Id::kText};
@@ -118,30 +108,32 @@ void filter(std::vector<T>& values, std::span<const bool> kept) {
   values.resize(count);
 }
 
-std::optional<BadLine::Cause> add_edge(const Fields& row, const TextFormat& format,
-                                       EdgeBatch& batch, LeftOut& left_out) {
-  if (row.bad_quote) return BadLine::kBadQuote;
-  if (row.values.size() < format.least_fields || row.filled > format.most_fields) {
+using Fault = std::optional<BadLine::Cause>;
+
+Fault add_edge(const Fields& row, const TextFormat& format, EdgeBatch& batch, RowCounts& counts) {
+  if (row.values.size() < format.min_fields || row.filled > format.max_fields) {
     return BadLine::kFieldCount;
   }
-  if (format.where) {
-    const std::string_view value = row.values[format.where->first];
-    if (is_missing(value)) return BadLine::kMissingValue;
-    if (value != format.where->second) {
-      ++left_out.unwanted;
-      return std::nullopt;
-    }
+  const auto field = [&](size_t column) -> std::string_view {
+    if (column < format.min_fields) return row.values[column];
+    return format.partition[column - format.min_fields];
+  };
+  bool is_comparable = true;
+  for (const auto& [column, comparison] : format.where) {
+    const auto holds = comparison.holds(field(column));
+    if (holds == false) return ++counts.filtered, std::nullopt;
+    is_comparable &= holds.has_value();
   }
-  const std::string_view source = row.values[format.source];
-  const std::string_view destination = row.values[format.destination];
-  if (is_missing(source) || is_missing(destination)) return BadLine::kMissingValue;
+  if (!is_comparable) return BadLine::kNotComparable;
+  const std::string_view source = field(format.source), destination = field(format.destination);
+  if (is_missing(source) || is_missing(destination)) return ++counts.empty_id, std::nullopt;
   if (std::max(source.size(), destination.size()) > kLongestId) return BadLine::kLongId;
-  const double time = format.time ? parse_time(row.values[*format.time]).value_or(NAN) : 0;
+  const double time = format.time ? parse_time(field(*format.time)).value_or(NAN) : 0;
   if (std::isnan(time)) return BadLine::kBadTime;
   if (format.weight) {
-    auto weight = parse_weight(row.values[*format.weight]);
-    if (!weight) weight = parse_decimal_comma(row.values[*format.weight]);
+    const auto weight = parse_weight(field(*format.weight));
     if (!weight) return BadLine::kBadWeight;
+    if (*weight < 0) return ++counts.negative_weight, std::nullopt;
     batch.weights.push_back(*weight);
   }
   if (format.time) batch.times.push_back(time);
@@ -149,6 +141,36 @@ std::optional<BadLine::Cause> add_edge(const Fields& row, const TextFormat& form
   batch.destinations.push_back(format.takes_rest ? rest_of(row, format, batch.unescaped)
                                                  : Id::of(destination));
   return std::nullopt;
+}
+
+Fault add_neighbours(const Fields& row, EdgeBatch& batch, RowCounts& counts) {
+  const auto fields = std::span(row.values).first(row.filled);
+  const auto is_long = [](std::string_view id) { return id.size() > kLongestId; };
+  if (std::ranges::any_of(fields, is_long)) return BadLine::kLongId;
+  if (is_missing(fields[0])) return ++counts.empty_id, std::nullopt;
+  const Id source = Id::of(fields[0]);
+  for (std::string_view destination : fields.subspan(1)) {
+    if (is_missing(destination)) continue;
+    batch.sources.push_back(source);
+    batch.destinations.push_back(Id::of(destination));
+  }
+  return std::nullopt;
+}
+
+void add_row(const Fields& row, size_t line, const TextFormat& format, EdgeBatch& batch,
+             RowCounts& counts) {
+  if (row.filled == 0 || repeats_header(row, format)) return;
+  const Fault fault = row.bad_quote         ? BadLine::kBadQuote
+                      : format.is_adjacency ? add_neighbours(row, batch, counts)
+                                            : add_edge(row, format, batch, counts);
+  if (fault && counts.bad++ < RowCounts::kExamples) counts.examples.push_back({line, *fault});
+}
+
+void require_columns(const TextFormat& format) {
+  size_t last = std::max(
+      {format.source, format.destination, format.weight.value_or(0), format.time.value_or(0)});
+  for (const auto& condition : format.where) last = std::max(last, condition.first);
+  require(last < format.min_fields + format.partition.size(), "a column lies past the row's end");
 }
 
 }  // namespace
@@ -165,6 +187,21 @@ void EdgeBatch::keep_only(std::span<const bool> kept) {
   filter(times, kept);
 }
 
+void EdgeBatch::add_reverses() {
+  const size_t count = sources.size();
+  require(destinations.size() == count && (weights.empty() || weights.size() == count) &&
+              (times.empty() || times.size() == count),
+          "the batch's columns differ in length");
+  for (size_t i = 0; i < count; ++i) {
+    const Id source = sources[i], destination = destinations[i];
+    if (source.kind == destination.kind && source.key == destination.key) continue;
+    sources.push_back(destination);
+    destinations.push_back(source);
+    if (!weights.empty()) weights.push_back(weights[i]);
+    if (!times.empty()) times.push_back(times[i]);
+  }
+}
+
 std::vector<float> EdgeBatch::lots(uint64_t seed) const {
   require(sources.size() == destinations.size(), "the batch's columns differ in length");
   std::vector<float> drawn(sources.size());
@@ -174,17 +211,14 @@ std::vector<float> EdgeBatch::lots(uint64_t seed) const {
   return drawn;
 }
 
-LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& format,
-                    EdgeBatch& batch) {
-  require(std::max({format.source, format.destination, format.weight.value_or(0),
-                    format.time.value_or(0), format.where ? format.where->first : 0}) <
-              format.least_fields,
-          "a column lies past the row's end");
+RowCounts parse_edges(std::string_view block, size_t skip, const TextFormat& format,
+                      EdgeBatch& batch) {
+  require_columns(format);
   batch.sources.reserve(block.size() / 8);
   batch.destinations.reserve(block.size() / 8);
   const bool plain = is_plain(format), weighted = format.weight.has_value();
   const char separator = format.separator;
-  LeftOut left_out;
+  RowCounts counts;
   Fields row;
   size_t line = 0;
   for (; line < skip && !block.empty(); ++line) take_line(block);
@@ -194,13 +228,27 @@ LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& forma
       continue;
     }
     take_row(block, separator, row, batch.unescaped);
-    if (row.filled > 0 && !repeats_header(row, format)) {
-      const auto cause = add_edge(row, format, batch, left_out);
-      if (cause && left_out.bad++ < LeftOut::kExamples) left_out.examples.push_back({line, *cause});
-    }
+    add_row(row, line, format, batch, counts);
     line += row.lines;
   }
-  return left_out;
+  return counts;
+}
+
+RowCounts parse_rows(std::vector<std::vector<std::string>> rows, const TextFormat& format,
+                     EdgeBatch& batch) {
+  require_columns(format);
+  RowCounts counts;
+  Fields row;
+  for (size_t line = 0; line < rows.size(); ++line) {
+    row.values.clear();
+    // A row whose fields are all empty still counts, as one with an empty id.
+    row.filled = rows[line].size();
+    for (std::string& field : rows[line]) {
+      row.values.push_back(batch.unescaped.emplace_back(std::move(field)));
+    }
+    add_row(row, line, format, batch, counts);
+  }
+  return counts;
 }
 
 }  // namespace shardwalk

@@ -1,9 +1,10 @@
-// Turns blocks of whole text rows into batches of edges. Results borrow their text from the block.
+// Turns blocks of whole text rows into batches of edges. Ids borrow their text from the block.
 #pragma once
 
 #include <map>
 #include <optional>
 
+#include "conditions.h"
 #include "fields.h"
 #include "ids.h"
 
@@ -19,6 +20,8 @@ struct EdgeBatch {
   Unescaped unescaped;
 
   void keep_only(std::span<const bool> kept);
+  // Appends the reverse of each edge that is not a self-loop.
+  void add_reverses();
   // A fraction for each edge that depends on its two ids alone, in either order.
   std::vector<float> lots(uint64_t seed) const;
 };
@@ -30,37 +33,48 @@ struct NodeBatch {
 // How one file spells its edges. Columns count from 0.
 struct TextFormat {
   char separator = '\t';
-  // A row has at least `least_fields`, and nothing but empty ones after `most_fields`.
-  size_t least_fields = 2, most_fields = 2;
+  // A row has at least `min_fields`, and nothing but empty ones after `max_fields`.
+  size_t min_fields = 2, max_fields = 2;
+  // The values of the file's partition columns, which are numbered from `min_fields` on.
+  // Ids borrow from these too.
+  std::vector<std::string> partition;
   size_t source = 0, destination = 1;
-  std::optional<size_t> weight;
-  // Takes only the rows that have this value in this column.
-  std::optional<std::pair<size_t, std::string>> where;
+  std::optional<size_t> weight, time;
+  // Only the rows that pass each comparison, on its column, are taken.
+  std::vector<std::pair<size_t, Comparison>> where;
   // A row that repeats these names is passed over.
   std::vector<std::string> header;
-  std::optional<size_t> time;
   // For node files: the destination is all the other fields, joined by tabs.
   bool takes_rest = false;
+  // Each field after the first is a destination, and no other column is read.
+  bool is_adjacency = false;
 };
 
 struct BadLine {
-  enum Cause { kFieldCount, kBadQuote, kMissingValue, kLongId, kBadWeight, kBadTime };
+  enum Cause { kFieldCount, kBadQuote, kLongId, kBadWeight, kBadTime, kNotComparable };
 
   size_t line;  // Counted from 0 within the block.
   Cause cause;
 };
 
-// The rows that gave no edge, apart from empty ones, comments and headers.
-struct LeftOut {
+// Counts the rows that gave no edge, apart from empty ones, comments and headers.
+struct RowCounts {
   static constexpr size_t kExamples = 5;
 
-  uint64_t unwanted = 0;  // By `where`.
+  uint64_t filtered = 0;  // By `where`.
+  uint64_t empty_id = 0;
+  uint64_t negative_weight = 0;
   uint64_t bad = 0;
   std::vector<BadLine> examples;  // The first bad ones.
 };
 
 // Passes over the block's first `skip` lines.
-LeftOut parse_edges(std::string_view block, size_t skip, const TextFormat& format,
-                    EdgeBatch& batch);
+RowCounts parse_edges(std::string_view block, size_t skip, const TextFormat& format,
+                      EdgeBatch& batch);
+
+// The same for rows that another parser has cut into fields, which the batch takes over.
+// Each row counts as one line.
+RowCounts parse_rows(std::vector<std::vector<std::string>> rows, const TextFormat& format,
+                     EdgeBatch& batch);
 
 }  // namespace shardwalk

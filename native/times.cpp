@@ -53,8 +53,11 @@ class Reader {
   std::string_view text_;
 };
 
-std::optional<double> parse_date(Reader text) {
+}  // namespace
+
+std::optional<double> parse_date(std::string_view date_text) {
   using namespace std::chrono;
+  Reader text(date_text);
   const auto y = text.digits(4, 4);
   const auto m = text.skip("-/.") ? text.digits(1, 2) : std::nullopt;
   const auto d = text.skip("-/.") ? text.digits(1, 2) : std::nullopt;
@@ -73,15 +76,13 @@ std::optional<double> parse_date(Reader text) {
   return time + (*hour * 3600 + minute.value_or(0) * 60 + *second - *zone);
 }
 
-}  // namespace
-
 std::optional<double> parse_time(std::string_view text) {
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error == std::errc{} && end == text.data() + text.size() && std::isfinite(number)) {
     return number;
   }
-  return parse_date(Reader(text));
+  return parse_date(text);
 }
 
 }  // namespace shardwalk

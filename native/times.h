@@ -1,4 +1,4 @@
-// Times as event tables write them.
+// Reads times as event tables write them.
 #pragma once
 
 #include <optional>
@@ -6,8 +6,11 @@
 
 namespace shardwalk {
 
-// A finite number as it stands, or the seconds since 1970 of a date that starts with its year:
-// 2024-01-31 or 2024/1/31, perhaps with 13:45, seconds, a fraction, and Z, UTC or an offset.
+// The seconds since 1970 of a date that starts with its year: 2024-01-31 or 2024/1/31, perhaps
+// with 13:45, seconds, a fraction, and Z, UTC or an offset.
+std::optional<double> parse_date(std::string_view date_text);
+
+// A finite number as it stands, or else a date.
 std::optional<double> parse_time(std::string_view text);
 
 }  // namespace shardwalk

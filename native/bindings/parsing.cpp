@@ -1,3 +1,5 @@
+// Binds the text parser, and the batches that every reader fills.
+#include "../float_ids.h"
 #include "../node_features.h"
 #include "../parse.h"
 #include "../times.h"
@@ -19,29 +21,57 @@ void add_integers(EdgeBatch& batch, size_t end, Vector<const Integer> numbers) {
 
 void bind_text(nb::module_& module) {
   module.attr("LONGEST_ID") = kLongestId;
-  module.attr("BAD_LINE_EXAMPLES") = LeftOut::kExamples;
+  module.attr("BAD_LINE_EXAMPLES") = RowCounts::kExamples;
   nb::class_<BadLine> bad_line(module, "BadLine");
   nb::enum_<BadLine::Cause>(bad_line, "Cause")
       .value("FIELD_COUNT", BadLine::kFieldCount)
       .value("BAD_QUOTE", BadLine::kBadQuote)
-      .value("MISSING_VALUE", BadLine::kMissingValue)
       .value("LONG_ID", BadLine::kLongId)
       .value("BAD_WEIGHT", BadLine::kBadWeight)
-      .value("BAD_TIME", BadLine::kBadTime);
+      .value("BAD_TIME", BadLine::kBadTime)
+      .value("NOT_COMPARABLE", BadLine::kNotComparable);
   bad_line.def_ro("line", &BadLine::line).def_ro("cause", &BadLine::cause);
 
-  nb::class_<LeftOut>(module, "LeftOut")
-      .def_ro("unwanted", &LeftOut::unwanted)
-      .def_ro("bad", &LeftOut::bad)
-      .def_ro("examples", &LeftOut::examples);
+  nb::class_<RowCounts>(module, "RowCounts")
+      .def_ro("filtered", &RowCounts::filtered)
+      .def_ro("empty_id", &RowCounts::empty_id)
+      .def_ro("negative_weight", &RowCounts::negative_weight)
+      .def_ro("bad", &RowCounts::bad)
+      .def_ro("examples", &RowCounts::examples);
+
+  nb::class_<Comparison>(module, "Comparison")
+      .def(nb::init<std::string_view, std::string>(), "sign"_a, "constant"_a)
+      .def("holds", &Comparison::holds)
+      .def(
+          "holds_each",
+          [](const Comparison& comparison, Vector<const uint8_t> text,
+             Vector<const uint64_t> offsets) {
+            return to_numpy<int8_t>(without_gil([&] {
+              const IdListView fields = ids_of(text, offsets);
+              std::vector<int8_t> results(fields.size());
+              for (size_t i = 0; i < results.size(); ++i) {
+                const auto holds = comparison.holds(fields[i]);
+                results[i] = holds ? *holds : -1;
+              }
+              return results;
+            }));
+          },
+          "1 where it holds, 0 where it does not, and -1 where the field cannot be compared.");
 
   nb::class_<TextFormat>(module, "TextFormat")
-      .def(nb::init<char, size_t, size_t, size_t, size_t, std::optional<size_t>,
-                    std::optional<std::pair<size_t, std::string>>, std::vector<std::string>,
-                    std::optional<size_t>, bool>(),
-           "separator"_a, "least_fields"_a, "most_fields"_a, "source"_a, "destination"_a,
-           "weight"_a.none(), "where"_a.none(), "header"_a, "time"_a = nb::none(),
-           "takes_rest"_a = false);
+      .def(nb::init<>())
+      .def_rw("separator", &TextFormat::separator)
+      .def_rw("min_fields", &TextFormat::min_fields)
+      .def_rw("max_fields", &TextFormat::max_fields)
+      .def_rw("partition", &TextFormat::partition)
+      .def_rw("source", &TextFormat::source)
+      .def_rw("destination", &TextFormat::destination)
+      .def_rw("weight", &TextFormat::weight)
+      .def_rw("time", &TextFormat::time)
+      .def_rw("where", &TextFormat::where)
+      .def_rw("header", &TextFormat::header)
+      .def_rw("takes_rest", &TextFormat::takes_rest)
+      .def_rw("is_adjacency", &TextFormat::is_adjacency);
 
   module.def("parse_time", &parse_time);
 
@@ -72,7 +102,26 @@ void bind_batches(nb::module_& module) {
           [](EdgeBatch& batch, std::string_view block, size_t skip, const TextFormat& format) {
             return parse_edges(block, skip, format, batch);
           },
-          "block"_a, "skip"_a, "format"_a, nb::keep_alive<1, 2>(), WithoutGil())
+          "block"_a, "skip"_a, "format"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+          WithoutGil())
+      .def(
+          "parse_rows",
+          [](EdgeBatch& batch, std::vector<std::vector<std::string>> rows,
+             const TextFormat& format) { return parse_rows(std::move(rows), format, batch); },
+          "rows"_a, "format"_a, nb::keep_alive<1, 3>(), WithoutGil())
+      .def("add_reverses", &EdgeBatch::add_reverses, WithoutGil())
+      .def(
+          "has_float_ids",
+          [](EdgeBatch& batch, size_t end) { return has_float_ids(ids_at(batch, end)); },
+          WithoutGil())
+      .def(
+          "has_only_whole_numbers",
+          [](EdgeBatch& batch, size_t end) { return are_whole_numbers(ids_at(batch, end)); },
+          WithoutGil())
+      .def(
+          "floats_to_integers",
+          [](EdgeBatch& batch, size_t end) { return floats_to_integers(ids_at(batch, end)); },
+          WithoutGil())
       .def(
           "add_numbers",
           [](EdgeBatch& batch, Vector<const uint64_t> sources, Vector<const uint64_t> destinations,
@@ -102,6 +151,7 @@ void bind_batches(nb::module_& module) {
            [](EdgeBatch& batch, Vector<const double> times) {
              batch.times.insert(batch.times.end(), times.data(), times.data() + times.size());
            })
+      .def("weights", [](const EdgeBatch& batch) { return to_numpy<float>(batch.weights); })
       .def("times", [](const EdgeBatch& batch) { return to_numpy<double>(batch.times); })
       .def("lots",
            [](const EdgeBatch& batch, uint64_t seed) {

@@ -1,6 +1,7 @@
 // Any bytes, in any format. The fast path must agree with the general one.
 #include <cmath>
 
+#include "../float_ids.h"
 #include "../node_features.h"
 #include "../parse.h"
 #include "checks.h"
@@ -25,16 +26,18 @@ std::string text_of(const EdgeBatch& batch) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   tests::Input input(data, size);
   TextFormat format;
-  format.separator = input.PickValueInArray({'\t', ',', ';', '|', ' ', '\x01'});
+  format.separator = input.PickValueInArray({'\t', ',', ';', '|', ' ', ':', '\x01'});
   if (input.ConsumeBool()) {
-    format.least_fields = format.most_fields = 3;
+    format.min_fields = format.max_fields = 3;
     format.weight = 2;
   }
   if (input.up_to(3) == 3) {
-    format.least_fields = input.up_to<size_t>(5);
-    format.most_fields = input.up_to<size_t>(5);
+    format.min_fields = input.up_to<size_t>(5);
+    format.max_fields = input.up_to<size_t>(5);
     format.source = input.up_to<size_t>(4);
-    format.where = {input.up_to<size_t>(4), "a"};
+    format.where = {{input.up_to<size_t>(4), {"=", "a"}}};
+    if (input.ConsumeBool()) format.where = {{input.up_to<size_t>(4), {">=", "2.5"}}};
+    format.partition = {"a"};
     format.header = {"a", "b"};
     if (input.ConsumeBool()) format.time = input.up_to<size_t>(4);
     format.takes_rest = input.ConsumeBool();
@@ -45,15 +48,17 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view block(bytes.data(), bytes.size());
 
   EdgeBatch batch;
-  LeftOut left_out;
-  if (!tests::is_accepted([&] { left_out = parse_edges(block, skip, format, batch); })) return 0;
+  RowCounts counts;
+  if (!tests::is_accepted([&] { counts = parse_edges(block, skip, format, batch); })) return 0;
   const size_t lines = count_lines(block) + 1;
   CHECK(lines == 1 + size_t(std::count(block.begin(), block.end(), '\n')));
-  CHECK(batch.sources.size() + left_out.bad + left_out.unwanted <= lines);
+  CHECK(batch.sources.size() + counts.bad + counts.filtered + counts.empty_id +
+            counts.negative_weight <=
+        lines);
   CHECK(batch.destinations.size() == batch.sources.size());
   CHECK(batch.weights.size() == (format.weight ? batch.sources.size() : 0));
   for (float weight : batch.weights) CHECK(std::isfinite(weight) && weight >= 0);
-  for (const BadLine& bad : left_out.examples) CHECK(skip <= bad.line && bad.line < lines);
+  for (const BadLine& bad : counts.examples) CHECK(skip <= bad.line && bad.line < lines);
 
   CHECK(batch.times.size() == (format.time ? batch.sources.size() : 0));
   if (format.takes_rest) {
@@ -69,8 +74,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // With its ends swapped, no line takes the fast path.
   std::swap(format.source, format.destination);
   EdgeBatch swapped;
-  CHECK(parse_edges(block, skip, format, swapped).bad == left_out.bad);
+  CHECK(parse_edges(block, skip, format, swapped).bad == counts.bad);
   std::swap(swapped.sources, swapped.destinations);
   CHECK(text_of(swapped) == text_of(batch) && swapped.weights == batch.weights);
+
+  CHECK(floats_to_integers(batch.sources).has_value() == has_float_ids(batch.sources));
+  format.is_adjacency = true;
+  EdgeBatch lists;
+  parse_edges(block, skip, format, lists);
+  CHECK(lists.sources.size() == lists.destinations.size());
   return 0;
 }

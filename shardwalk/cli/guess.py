@@ -1,151 +1,261 @@
-"""Guesses, from a data file alone, which relations it holds."""
+"""Works out, for `shardwalk init`, what each data file is and which relations it holds.
 
+The readers' rules choose the columns. This adds the node types, the event column and the time.
+"""
+
+import os
 import re
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import PurePath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
 
 import numpy as np
 
+from shardwalk._native import NO_ROW, parse_time
+from shardwalk.config.reading import Format, ReadOptions
 from shardwalk.config.schema import NodeType, Relation
-from shardwalk.data.columns import (
-    DESTINATION_NAMES,
-    SOURCE_NAMES,
-    WEIGHT_NAMES,
-    ColumnSpec,
-    Head,
-    is_id_name,
-    is_number,
-    is_time,
-    stem,
-)
-from shardwalk.data.sources import plain_reading
+from shardwalk.config.where import Condition
+from shardwalk.data import column_names as vocabulary
+from shardwalk.data.archives import list_parts
+from shardwalk.data.column_names import ITEM_NAMES, USER_NAMES, family, is_id_name, stem, words
+from shardwalk.data.columns import INIT_KEY, ColumnSpec
+from shardwalk.data.head import Head, is_number
 from shardwalk.data.tables import TableEdges
 from shardwalk.errors import UserError
 from shardwalk.ids import Ids
 
+Role = Literal["edges", "test", "labels", "names", "unused"]
+
 _MAX_EVENTS = 12
-_EVENT_NAME = re.compile(r"(event|action|behaviou?r|interaction|relation|edge)?_?(type)?")
-_WHO = {"user", "customer", "visitor", "member", "account", "session", "u"}
-_WHAT = {"item", "product", "movie", "film", "sku", "track", "video", "article", "i"}
+_MAX_TABLES = 50
+_SAMPLE_BATCHES = 40
+_EVENT_NAME = re.compile(r"(event|action|behaviou?r|interaction|relation|edge)?(type|name)?")
+# The first word of a file's name that is found here gives its role.
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(
+        ("valid", "validation", "val", "dev", "split", "feature", "features"), "unused"
+    ),
+    **dict.fromkeys(("nodes", "meta", "metadata", "schema"), "unused"),
+    **dict.fromkeys(("test", "held", "heldout", "holdout"), "test"),
+    **dict.fromkeys(("label", "labels"), "labels"),
+    **dict.fromkeys(("names", "titles"), "names"),
+}
+# These name a kind of code, which makes a poor name for a node type.
+_TYPE_OF_CODE = {"u": "user", "cust": "customer"} | dict.fromkeys(
+    ("i", "sku", "asin", "isbn", "stock", "stockcode", "prod"), "item"
+)
 
 
 @dataclass(frozen=True)
 class Guess:
+    """One relation, with the settings that read it."""
+
     relation: Relation
     path: str
-    columns: tuple[str, ...]
-    where: str | None
+    spec: ColumnSpec
     time: str | None
 
 
-def guess_relations(path: str, encoding: str) -> list[Guess]:
-    head = _read(path, encoding, "1", "2").head
-    if head is None:
-        raise UserError(path, "there is no edge here", "Name a file or a folder that holds some.")
-    names = [stem(name) for name in head.names] or [""] * head.width
-    # pandas and R write their row numbers in a column with no name.
-    free = [
-        at
-        for at in range(head.width)
-        if not head.names or re.sub(r"^Unnamed: 0$|^__index.*", "", head.names[at])
-    ]
-    event = next((at for at in free if len(free) > 2 and _is_event(head, at)), None)
-    time = next((at for at in free if len(free) > 2 and is_time(head, at, by_value=at > 1)), None)
-    free = [at for at in free if at not in (event, time)]
-    ends = _ends(head, names, free, path)
-    weights = [
-        at
-        for at in free
-        if at not in ends and (names[at] in WEIGHT_NAMES or (not head.names and len(free) == 3))
-    ]
-    weights = [
-        at
-        for at in weights
-        if all(is_number(one) and not one.startswith("-") for one in head.values(at))
-    ]
+@dataclass(frozen=True)
+class Inspector:
+    """Looks into files, with the reading flags of the command."""
 
-    def column(at: int) -> str:
-        return (
-            head.names[at]
-            if head.names and not head.names[at].isdecimal() and "=" not in head.names[at]
-            else str(at + 1)
-        )
+    options: ReadOptions
+    columns: Sequence[str] = ()
+    format: Format | None = None
 
-    relation = _relation(path, [names[at] for at in ends])
-    columns, when = (
-        tuple(map(column, [*ends, *weights[:1]])),
-        None if time is None else column(time),
-    )
-    if event is None:
-        return [Guess(relation, path, columns, None, when)]
-    return [
-        Guess(
-            Relation(relation.source, name_part(value) or "event", relation.destination),
-            path,
-            columns,
-            f"{column(event)}={value}",
-            when,
+    def tables_in(self, path: str) -> list[str]:
+        """Splits a folder or a zip file that holds several tables. A table's parts stay one."""
+        parts = [part.path for part in list_parts(path, self.format)]
+        if len(parts) < 2 or not all(part.startswith(path) for part in parts):
+            return [path]
+        folder = parts[0]
+        while not all(part.startswith(f"{folder}/") for part in parts):
+            folder = folder.rpartition("/")[0]
+        names = sorted({part[len(folder) + 1 :].partition("/")[0] for part in parts})
+        if len(names) > _MAX_TABLES or any("=" in name for name in names):
+            return [path]
+        tables = [f"{folder}/{name}" for name in names]
+        if any(_role_by_name(table) or _relation_by_name(table) for table in tables):
+            return tables
+        if len({re.sub(r"\d.*", "", name) for name in names}) == 1:
+            return [path]
+        heads = filter(None, map(self._head, tables))
+        return tables if len({(*sorted(h.names), h.width) for h in heads}) > 1 else [path]
+
+    def role(self, path: str) -> Role:
+        """Tells edges from the other tables that come with them."""
+        if _relation_by_name(path):
+            return "edges"
+        if role := _role_by_name(path):
+            return role
+        if (head := self._head(path)) is None:
+            return "unused"
+        names = [head.all_names[at] for at in head.data_columns]
+        if vocabulary.ordered_pair(names) or all(
+            one in map(family, names) for one in (USER_NAMES, ITEM_NAMES)
+        ):
+            return "edges"
+        keys = head.values(head.data_columns[0])
+        if len(set(keys)) < len(keys):
+            return "edges"
+        # Each row describes another node.
+        if head.has_names:
+            has_names = any(words(name)[-1:] in (["name"], ["title"]) for name in names)
+        else:
+            has_names = 2 * sum(" " in value for value in head.values(1)) > len(keys)
+        if has_names:
+            return "names"
+        return "unused" if len(names) > 2 + (not head.has_names) else "edges"
+
+    def relations(self, path: str) -> list[Guess]:
+        if (head := self._head(path)) is None:
+            remedy = "Name a file or a folder that holds some."
+            raise UserError(path, "there is no edge here", remedy)
+        asked = ColumnSpec(INIT_KEY, ("user", "item"), self.columns, format=self.format)
+        ends = self.read(path, asked).columns.used if self.columns else []
+        event = next((at for at in _event_columns(head) if at not in ends), None)
+        if ends:
+            asked = replace(asked, types=_types(head, ends[:2], self.format))
+        else:
+            asked = replace(asked, types=_types(head, _ends(head, event), self.format))
+        relation = _relation_by_name(path)
+        if relation and not (ends or head.has_names):
+            asked = replace(asked, types=(relation.source, relation.destination))
+        if event is not None:
+            some = Condition(head.reference(event), "=", head.values(event)[0])
+            asked = replace(asked, where=(some,))
+        chosen = self.read(path, asked).columns
+        if relation is None:
+            source, destination = (_TYPE_OF_CODE.get(one, name_part(one)) for one in asked.types)
+            relation = Relation(NodeType(source or "user"), "", NodeType(destination or "item"))
+        used = [at for at in (chosen.source, chosen.destination, chosen.weight) if at is not None]
+        is_plain = not head.names and used == list(range(head.width))
+        spec = replace(
+            asked,
+            columns=() if is_plain or self.format == "adjacency" else [*map(head.reference, used)],
+            where=[condition for at, condition in chosen.where if at != event],
         )
-        for value in _events(path, encoding, event, ends[0])
-    ]
+        time = next((head.reference(at) for at in _time_columns(head) if at not in used), None)
+        if event is None:
+            return [Guess(relation, path, spec, time)]
+        values = self._events(path, head.reference(event), head.reference(chosen.source))
+        if len(values) < 2:
+            return [Guess(relation, path, spec, time)]
+        return [
+            Guess(
+                replace(relation, verb=name_part(value) or "event"),
+                path,
+                replace(spec, where=[Condition(head.reference(event), "=", value), *spec.where]),
+                time,
+            )
+            for value in values
+        ]
+
+    def read(self, path: str, spec: ColumnSpec) -> TableEdges:
+        return TableEdges(path, spec, self.options)
+
+    def first_ids(self, path: str, spec: ColumnSpec) -> list[Ids]:
+        """The distinct ids at each end of a table's first few million rows."""
+        batches = [make() for _, make in islice(self.read(path, spec).batches(), _SAMPLE_BATCHES)]
+        ends = ([Ids.of([]), *(Ids(*batch.ids(end)) for batch in batches)] for end in (0, 1))
+        return [Ids.join(pieces).distinct()[0] for pieces in ends]
+
+    def _head(self, path: str) -> Head | None:
+        return self.read(path, ColumnSpec(INIT_KEY, ("user", "item"), format=self.format)).head
+
+    def _events(self, path: str, event: str, other: str) -> list[str]:
+        """The kinds of event, commonest first, or none if there are too many to be kinds."""
+        counts = Counter[str]()
+        # The whole table is read, because it may be sorted by event.
+        spec = ColumnSpec("columns", ("event", "node"), (event, other), format=self.format)
+        for _, make in self.read(path, spec).batches():
+            values, places = Ids(*make().ids(0)).distinct()
+            counts.update(dict(zip(values, np.bincount(places).tolist(), strict=True)))
+            if len(counts) > 100 * _MAX_EVENTS:
+                return []
+        return [value for value, _ in counts.most_common(_MAX_EVENTS)]
+
+
+def share_among(ids: Ids, known: Ids) -> float:
+    return float(np.mean(known.positions_of(ids) != NO_ROW)) if len(ids) else 0.0
+
+
+def title(path: str) -> str:
+    return os.path.basename(path.rstrip("/")).partition(".")[0]
 
 
 def name_part(text: str) -> str:
-    """What a relation's name can hold of it."""
+    """As much of the text as a relation's name can hold."""
     return re.sub(r"\W+", "_", text.replace("2", "two")).strip("_")[:60]
 
 
-def _read(path: str, encoding: str, *columns: str) -> TableEdges:
-    return TableEdges(
-        path, ColumnSpec("columns", ("user", "item"), columns), plain_reading(encoding)
-    )
+def _role_by_name(path: str) -> Role | None:
+    return next((_ROLES[word] for word in words(title(path)) if word in _ROLES), None)
 
 
-def _is_event(head: Head, at: int) -> bool:
-    values = set(head.values(at))
-    if head.names:
-        return bool(_EVENT_NAME.fullmatch(head.names[at].lower())) and len(values) <= _MAX_EVENTS
-    return (
-        at > 1
-        and len(values) <= _MAX_EVENTS
-        and not any(map(is_number, values))
-        and not is_time(head, at, True)
-    )
+def _relation_by_name(path: str) -> Relation | None:
+    is_relation = re.fullmatch(r"[^\W\d]{1,64}(2[^\W\d]{1,64}){1,2}", title(path))
+    return Relation.parse(title(path)) if is_relation else None
 
 
-def _ends(head: Head, names: list[str], free: list[int], path: str) -> list[int]:
-    if len(free) < 2:
-        raise UserError(path, "there is no second column", "An edge needs two ids.")
-    ends = [
-        next((at for at in free if names[at] in usual), None)
-        for usual in (_WHO | SOURCE_NAMES, _WHAT | DESTINATION_NAMES)
+def _event_columns(head: Head) -> list[int]:
+    def is_event(at: int) -> bool:
+        values, name = set(head.values(at)), head.all_names[at]
+        if not 0 < len(values) <= _MAX_EVENTS:
+            return False
+        if head.has_names or at >= head.width:
+            return bool(name and _EVENT_NAME.fullmatch("".join(words(name))))
+        is_few = 2 * len(values) < len(head.rows)
+        return at > 1 and is_few and not any(map(is_number, values)) and not head.holds_times(at)
+
+    columns = [*head.data_columns, *range(head.width, len(head.all_names))]
+    return list(filter(is_event, columns)) if len(columns) > 2 else []
+
+
+def _time_columns(head: Head) -> list[int]:
+    return [
+        at
+        for at, name in enumerate(head.all_names)
+        if (vocabulary.is_time_name(name) if head.has_names else at > 1)
+        and head.holds_times(at)
+        and all(parse_time(value) is not None for value in head.values(at))
     ]
-    others = sorted(
-        (at for at in free if at not in ends),
-        key=lambda at: not (head.names and is_id_name(head.names[at])),
+
+
+def _ends(head: Head, event: int | None) -> list[int]:
+    """The two columns whose names give the node types, or none if that is not clear."""
+    names = head.all_names
+    own = [
+        at
+        for at in head.data_columns
+        if at != event
+        and not (vocabulary.is_time_name(names[at]) or vocabulary.is_weight_name(names[at]))
+        and not vocabulary.is_outcome_name(names[at])
+    ]
+    every = [*own, *range(head.width, len(names))]
+    users, items = (
+        [at for at in every if family(names[at]) is one and words(names[at])[-1] != "name"]
+        for one in (USER_NAMES, ITEM_NAMES)
     )
-    return [others.pop(0) if end is None else end for end in ends]
+    if len(users) == len(items) == 1:
+        return users + items
+    if pair := vocabulary.ordered_pair([names[at] for at in own]):
+        return [own[at] for at in pair]
+    ids = [at for at in every if is_id_name(names[at]) or at in users + items]
+    found = next((one for one in (own, ids) if len(one) == 2), [])
+    return sorted(found, key=lambda at: at not in users)
 
 
-def _relation(path: str, names: list[str]) -> Relation:
-    """The file's name may say it, or else its header."""
-    title = PurePath(path).name.partition(".")[0]
-    if "2" in title:
-        try:
-            return Relation.parse(title)
-        except UserError:
-            pass
-    source, destination = (name_part(name.rstrip("0123456789")) for name in names)
-    if source in SOURCE_NAMES or destination in DESTINATION_NAMES:
-        source = destination = "node"
-    return Relation(NodeType(source or "user"), "", NodeType(destination or "item"))
-
-
-def _events(path: str, encoding: str, event: int, other: int) -> list[str]:
-    """The commonest first. The whole table is read, for it may be sorted by event."""
-    counts = Counter[str]()
-    for _, make in _read(path, encoding, str(event + 1), str(other + 1)).batches():
-        values, places = Ids(*make().ids(0)).distinct()
-        counts.update(dict(zip(values, np.bincount(places).tolist(), strict=True)))
-    return [value for value, _ in counts.most_common(_MAX_EVENTS)]
+def _types(head: Head, ends: list[int], given: Format | None) -> tuple[str, str]:
+    if not ends or not head.has_names or given == "adjacency":
+        return "user", "item"
+    names = [head.all_names[at] for at in ends]
+    if vocabulary.names_one_type(names):
+        nouns = [vocabulary.noun(name) for name in names if stem(name) not in vocabulary.PEER_NAMES]
+        shared = next(filter(None, nouns), "node")
+        return shared, shared
+    source, destination = (vocabulary.noun(name) or stem(name) for name in names)
+    return source, destination

@@ -1,78 +1,92 @@
-"""`shardwalk init`: a commented config for some data files."""
+"""`shardwalk init` writes a commented config for some data files, or for a folder of them."""
 
-import dataclasses
+import contextlib
 import importlib.util
+import logging
 import os
+import re
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from shardwalk.cli.guess import Guess, guess_relations, name_part
+from shardwalk.cli.guess import Guess, Inspector, Role, name_part, share_among, title
 from shardwalk.config.loading import locate_input, make_config
-from shardwalk.diagnostics.profile import DataProfile, profile_data
+from shardwalk.config.schema import NodeType
+from shardwalk.data.column_names import USER_NAMES, family
+from shardwalk.data.columns import INIT_KEY, ColumnSpec
+from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError
 from shardwalk.events import log
+from shardwalk.ids import Ids
 from shardwalk.paths import is_url
 
-_MAX_LIGHTGCN_EDGES = 20_000_000
 _MAX_HELD_OUT_EDGES = 1_000_000
+_PURCHASE = re.compile(r"buy|bought|purchas|order|transaction", re.IGNORECASE)
 _COMMENTS = {
-    "model": (
-        "metapath2vec and deepwalk are the fastest. lightgcn ranks items best, and needs torch."
-    ),
+    "model": "metapath2vec and deepwalk are the fastest. lightgcn ranks items best.",
     "etype2files": "Each relation, as srctype2dsttype or srctype2name2dsttype, and its edges.\n"
     "Check the types: if both columns hold one kind of node, write the same type twice.",
+    "format": "How the files are read.",
     "columns": "The source, the destination and perhaps a weight.",
-    "where": "Each relation's rows of the table.",
-    "encoding": "Of the data files.",
-    "eval": "These edges are kept out of training, to score the result on.",
-    "embed_size": "Values in a vector.",
+    "where": "The rows that each relation takes.",
+    "encoding": "The encoding of the data files.",
+    "eval": "The result is scored on this data, which training does not see.",
+    "label_type": "The node type that the labels belong to.",
+    "names": "The report shows these names beside the ids.",
+    "embed_size": "The number of values in a vector.",
     "output_format": "tsv, npy, parquet or word2vec.",
-    "gate": "A result that has shrunk this much since the last one is not published.",
 }
 
 
-def init(paths: Sequence[str], output: Path, encoding: str) -> None:
+def init(
+    paths: Sequence[str],
+    output: Path,
+    encoding: str,
+    columns: str | None = None,
+    file_format: str | None = None,
+) -> None:
     if output.exists():
         raise UserError(output, "this file exists", "Remove it, or choose another with --output.")
-    # Refuses an unknown encoding before a file is read with it.
-    make_config(
-        {"model": "deepwalk", "etype2files": {"a2b": "-"}, "encoding": encoding},
+    # The flags are checked as config keys, before any file is read with them.
+    given = {"columns": columns, "format": file_format}
+    flags = make_config(
+        {"model": "deepwalk", "etype2files": {"a2b": "-"}, "encoding": encoding}
+        | {key: {"a2b": value} for key, value in given.items() if value},
         Path(),
-        lambda _: "--encoding",
+        lambda key: f"--{key.partition('.')[0]}",
     )
-    located = dict.fromkeys(locate_input(path, [Path()]) for path in paths)
-    guesses = _named_apart([guess for path in located for guess in guess_relations(path, encoding)])
-    settings = _reading(guesses, output, encoding)
+    inspector = Inspector(flags, flags.columns.get("a2b", ()), flags.format.get("a2b"))
+    with _quietly():
+        located = dict.fromkeys(locate_input(path, [Path()]) for path in paths)
+        draft = _Draft(
+            inspector, [t for path in located for t in inspector.tables_in(path)], output
+        )
+    reading = draft.reading()
     profile = profile_data(
-        make_config({"model": "deepwalk"} | settings, output.parent, lambda _: str(output))
+        make_config({"model": "deepwalk"} | reading, output.parent, lambda _: str(output))
     )
     log.info("%s", profile)
+    edges = {name: found.edges for name, found in profile.relations.items()}
+    with _quietly():
+        settings = {"model": _model(draft.guesses)} | reading | draft.scoring(edges) | draft.names()
+    settings |= {"embed_size": 64, "output_format": "tsv"}
 
-    choices = {
-        "embed_size": 64,
-        "output_format": "tsv",
-        "gate": {"min_node_ratio": 0.8, "min_edge_ratio": 0.8},
-    }
-    settings = (
-        {"model": _model(guesses, profile)}
-        | settings
-        | {"eval": _scoring(guesses, profile)}
-        | choices
-    )
-    notes = [f"{name}: {found.edges:,} edges" for name, found in profile.relations.items()]
-    blocks = [
-        _comment(
-            "\n".join([*notes, *(f"Likely mistake: {one}" for one in profile.likely_mistakes)])
-        )
+    notes = [f"{name}: {count:,} edges" for name, count in edges.items()]
+    notes += [f"Likely mistake: {one}" for one in profile.likely_mistakes]
+    if unused := draft.unused():
+        notes.append(f"Not used: {', '.join(unused)}")
+        log.info("%s", notes[-1])
+    blocks = [_comment("\n".join(notes))] + [
+        _comment(_COMMENTS[key])
+        + yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000)
+        for key, value in settings.items()
     ]
-    for key, value in settings.items():
-        blocks.append(
-            _comment(_COMMENTS[key])
-            + yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000)
-        )
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text("\n".join(blocks), encoding="utf-8")
     log.info(
@@ -82,59 +96,162 @@ def init(paths: Sequence[str], output: Path, encoding: str) -> None:
     )
 
 
+class _Draft:
+    """Gives each table its place in the config."""
+
+    def __init__(self, inspector: Inspector, tables: list[str], output: Path) -> None:
+        self._inspector, self._tables, self._output = inspector, tables, output
+        self._by_role: dict[Role, list[str]] = defaultdict(list)
+        for path in tables:
+            self._by_role[inspector.role(path) if tables[1:] else "edges"].append(path)
+        if not self._by_role["edges"]:
+            remedy = "Run `shardwalk init` on the file of edges alone."
+            raise UserError(os.path.dirname(tables[0]), "no table here looks like edges", remedy)
+        self.guesses = _named_apart(
+            [guess for path in self._by_role["edges"] for guess in inspector.relations(path)]
+        )
+        self._used: set[str] = set()
+
+    def reading(self) -> dict[str, Any]:
+        specs = {str(guess.relation): guess.spec for guess in self.guesses}
+        columns = {
+            name: [int(one) if one.isdecimal() else one for one in spec.columns]
+            for name, spec in specs.items()
+            if spec.columns
+        }
+        first = next(iter(columns.values()), None)
+        encoding = self._inspector.options.encoding
+        settings = {
+            "etype2files": {str(one.relation): self._use(one.path) for one in self.guesses},
+            "format": {name: spec.format for name, spec in specs.items() if spec.format},
+            "columns": first if all(columns.get(name) == first for name in specs) else columns,
+            "where": {
+                n: " and ".join(map(str, spec.where)) for n, spec in specs.items() if spec.where
+            },
+            "encoding": encoding if encoding != "utf-8" else None,
+        }
+        return {key: value for key, value in settings.items() if value}
+
+    def scoring(self, edges: dict[str, int]) -> dict[str, Any]:
+        """Scores on a test file and on labels where there are some, or else on held-out edges."""
+        scoring: dict[str, Any] = self._test(edges)
+        settings: dict[str, Any] = {"eval": scoring}
+        for path in self._by_role["labels"][:1] if importlib.util.find_spec("sklearn") else []:
+            if node_type := self._type_of(path, "label"):
+                scoring["labels"] = self._use(path)
+                settings |= {"label_type": str(node_type)} if len(self._ids) > 1 else {}
+        if not scoring:
+            scored = _most_wanted(self.guesses, edges)
+            share = min(0.05, _MAX_HELD_OUT_EDGES / edges[str(scored.relation)])
+            scoring |= {"etype": str(scored.relation), "hold_out": float(f"{share:.1g}")}
+            if scored.time and all(guess.time == scored.time for guess in self.guesses):
+                scoring["time_column"] = scored.time
+        return settings
+
+    def names(self) -> dict[str, Any]:
+        paths = {self._type_of(path, "name"): path for path in self._by_role["names"]}
+        names = {str(node_type): self._use(path) for node_type, path in paths.items() if node_type}
+        return {"names": names} if names else {}
+
+    def unused(self) -> list[str]:
+        return [os.path.basename(path) for path in self._tables if path not in self._used]
+
+    def _test(self, edges: dict[str, int]) -> dict[str, Any]:
+        """Finds the relation whose nodes the test file's pairs are, if it can be read as pairs."""
+        for path in self._by_role["test"]:
+            shares = {}
+            for guess in self.guesses:
+                known = [self._ids[guess.relation.source], self._ids[guess.relation.destination]]
+                with contextlib.suppress(UserError):
+                    ends = self._inspector.first_ids(path, replace(guess.spec, is_inherited=True))
+                    shares[guess.relation] = min(map(share_among, ends, known))
+            if (best := max(shares.values(), default=0)) > 0:
+                fitting = [guess for guess in self.guesses if shares.get(guess.relation) == best]
+                return {
+                    "etype": str(_most_wanted(fitting, edges).relation),
+                    "test": self._use(path),
+                }
+        return {}
+
+    def _type_of(self, path: str, value: str) -> NodeType | None:
+        """Finds the node type that a table of labels or names describes."""
+        scores = {}
+        for node_type, known in self._ids.items():
+            spec = ColumnSpec(INIT_KEY, (node_type, value), kind="values")
+            with contextlib.suppress(UserError):
+                ids = self._inspector.first_ids(path, spec)[0]
+                table = self._inspector.read(path, spec)
+                header = table.head.names if table.head else ()
+                is_named = node_type in " ".join([title(path), *header]).lower()
+                # Types that are both numbered from 1 share ids, so each side must cover the other.
+                if cover := share_among(ids, known) * share_among(known, ids):
+                    scores[node_type] = cover + is_named
+        return max(scores, key=scores.__getitem__, default=None)
+
+    @cached_property
+    def _ids(self) -> dict[NodeType, Ids]:
+        found = defaultdict(list)
+        for guess in self.guesses:
+            sources, destinations = self._inspector.first_ids(guess.path, guess.spec)
+            found[guess.relation.source].append(sources)
+            found[guess.relation.destination].append(destinations)
+        return {node_type: Ids.join(ids).distinct()[0] for node_type, ids in found.items()}
+
+    def _use(self, path: str) -> str:
+        """Marks a table as used, and returns its path as the config should spell it."""
+        self._used.add(path)
+        is_beside = not is_url(path) and Path(path).is_relative_to(self._output.absolute().parent)
+        return os.path.relpath(path, self._output.parent) if is_beside else path
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides the readers' lines while files are tried in ways that the config will not use."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def _comment(text: str) -> str:
     return "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in text.splitlines())
 
 
 def _named_apart(guesses: list[Guess]) -> list[Guess]:
-    """Relations that would have one name take their files' names."""
+    """Adds the file's name to each relation that would have the same name as another."""
     named: dict[str, Guess] = {}
     for guess in guesses:
         relation = guess.relation
         if sum(other.relation == relation for other in guesses) > 1:
-            title = name_part(Path(guess.path).name.partition(".")[0])
-            relation = dataclasses.replace(
-                relation, verb="_".join(filter(None, [relation.verb, title]))[:50]
-            )
+            verb = "_".join(filter(None, [relation.verb, name_part(title(guess.path))]))
+            relation = replace(relation, verb=verb[:50])
         while str(relation) in named:
-            relation = dataclasses.replace(relation, verb=f"{relation.verb}_")
-        named[str(relation)] = dataclasses.replace(guess, relation=relation)
+            relation = replace(relation, verb=f"{relation.verb}_")
+        named[str(relation)] = replace(guess, relation=relation)
     return list(named.values())
 
 
-def _reading(guesses: list[Guess], output: Path, encoding: str) -> dict[str, object]:
-    def shown(path: str) -> str:
-        beside = not is_url(path) and Path(path).is_relative_to(output.absolute().parent)
-        return os.path.relpath(path, output.parent) if beside else path
-
-    columns = {str(guess.relation): list(guess.columns) for guess in guesses}
-    settings = {
-        "etype2files": {str(guess.relation): shown(guess.path) for guess in guesses},
-        "columns": list(guesses[0].columns)
-        if len({guess.columns for guess in guesses}) == 1
-        else columns,
-        "where": {str(guess.relation): guess.where for guess in guesses if guess.where},
-        "encoding": encoding * (encoding != "utf-8"),
-    }
-    return {key: value for key, value in settings.items() if value}
-
-
-def _model(guesses: list[Guess], profile: DataProfile) -> str:
+def _model(guesses: list[Guess]) -> str:
     if all(guess.relation.source == guess.relation.destination for guess in guesses):
         return "deepwalk"
-    is_small = sum(found.edges for found in profile.relations.values()) <= _MAX_LIGHTGCN_EDGES
-    return "lightgcn" if is_small and importlib.util.find_spec("torch") else "metapath2vec"
+    return "lightgcn" if importlib.util.find_spec("torch") else "metapath2vec"
 
 
-def _scoring(guesses: list[Guess], profile: DataProfile) -> dict[str, object]:
-    """Of several events, the rarest is mostly the one that matters, as a purchase does."""
-    edges = {guess: profile.relations[str(guess.relation)].edges for guess in guesses}
-    scored = min(
-        (one for one in edges if 100 * edges[one] >= max(edges.values())), key=edges.__getitem__
-    )
-    scoring: dict[str, object] = {
-        "etype": str(scored.relation),
-        "hold_out": float(f"{min(0.05, _MAX_HELD_OUT_EDGES / edges[scored]):.1g}"),
-    }
-    is_timed = scored.time and all(guess.time == scored.time for guess in guesses)
-    return scoring | ({"time_column": scored.time} if is_timed else {})
+def _most_wanted(guesses: list[Guess], edges: dict[str, int]) -> Guess:
+    """Chooses the relation to score: purchases, or else the main table's rarest common event."""
+
+    def count(guess: Guess) -> int:
+        return edges[str(guess.relation)]
+
+    def is_ranking(guess: Guess) -> bool:
+        return (
+            family(guess.relation.source) is USER_NAMES
+            and family(guess.relation.destination) is not USER_NAMES
+        )
+
+    main = max(guesses, key=lambda guess: (is_ranking(guess), count(guess)))
+    purchases = [guess for guess in guesses if _PURCHASE.search(guess.relation.verb)]
+    events = [one for one in guesses if one.path == main.path and 100 * count(one) >= count(main)]
+    return max(purchases, key=count) if purchases else min(events, key=count)

@@ -3,15 +3,17 @@
 import codecs
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from shardwalk.config.keys import OPERATIONAL, Settings
+from shardwalk.config.where import parse_where
 from shardwalk.errors import UserError, excerpt, nearest_hint
 
-Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive"]
-# In the order of trial. The later ones are more likely to stand inside an id or a number.
+Separator = Literal["tab", "comma", "semicolon", "pipe", "space", "hive", "double_colon"]
+# They are tried in this order, because the later ones more often stand inside an id or a number.
 SEPARATORS: dict[Separator, str] = {
     "hive": "\x01",
     "tab": "\t",
@@ -19,10 +21,24 @@ SEPARATORS: dict[Separator, str] = {
     "comma": ",",
     "pipe": "|",
     "space": " ",
+    "double_colon": "::",
 }
+Format = Literal["text", "adjacency", "jsonl", "mtx", "networkx", "parquet", "xlsx", "zip", "delta"]
+_FORMAT_SPELLINGS = {
+    **dict.fromkeys(("csv", "tsv"), "text"),
+    **dict.fromkeys(("json", "ndjson"), "jsonl"),
+    "adjlist": "adjacency",
+    "edgelist": "networkx",
+    "matrix_market": "mtx",
+}
+# These keys hold a value for each relation, and may be given one value for all of them.
+_PER_RELATION = ("columns", "where", "format")
+_ALL = "*"
 
 
 class Evaluation(Settings, frozen=True):
+    """The keys under `eval`, which name the data that a result is scored on."""
+
     test: Annotated[
         str | None, Meta(description="Held-out edges, in the form of an edge file.")
     ] = None
@@ -59,6 +75,8 @@ class Evaluation(Settings, frozen=True):
 
 
 class ReadOptions(Settings, frozen=True, kw_only=True):
+    """Everything that a reader needs to turn input files into edges."""
+
     etype2files: Annotated[
         dict[str, str],
         Meta(
@@ -70,6 +88,14 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
     ]
     ntype2files: Annotated[
         dict[str, str], Meta(description="Each node type's node file.", extra=OPERATIONAL)
+    ] = {}
+    format: Annotated[
+        dict[str, Format],
+        Meta(
+            description="Each relation's file format, where the name and the first bytes do not "
+            "say. A single value serves every relation.",
+            extra=OPERATIONAL,
+        ),
     ] = {}
     encoding: Annotated[
         str, Meta(description="The text encoding of data files.", extra=OPERATIONAL)
@@ -96,7 +122,8 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
     where: Annotated[
         dict[str, str],
         Meta(
-            description="Each relation's rows of a shared table, as `column=value`.",
+            description="The rows that each relation takes, such as `event=buy and quantity>0`. "
+            "A single value serves every relation.",
             extra=OPERATIONAL,
         ),
     ] = {}
@@ -109,6 +136,7 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = 0
+    symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
     eval: Annotated[
         Evaluation | None,
         Meta(description="Held-out data to score the result on.", extra=OPERATIONAL),
@@ -122,13 +150,56 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
     ] = None
 
 
+Options = TypeVar("Options", bound=ReadOptions)
+
+
+def expand_short_forms(document: dict[str, Any]) -> dict[str, Any]:
+    """Rewrites the reading keys into their declared types. Call for_each_relation afterwards."""
+    document = dict(document)
+    if isinstance(separator := document.get("separator"), str):
+        names = {mark: name for name, mark in SEPARATORS.items()}
+        escapes = {"\\t": "tab", "\\x01": "hive", "\\001": "hive"}
+        document["separator"] = (names | escapes).get(separator, separator)
+    for key in _PER_RELATION:
+        value = document.get(key)
+        # Text that starts with a relation's name and a colon is a mapping on one line.
+        if not value or (isinstance(value, str) and re.match(r"\s*\w+2\w+\s*:", value)):
+            continue
+        values = value if isinstance(value, dict) else {_ALL: value}
+        document[key] = {name: _expanded(key, one) for name, one in values.items()}
+    return document
+
+
+def _expanded(key: str, value: Any) -> Any:
+    if key == "where" and isinstance(value, list | tuple):
+        return " and ".join(map(str, value))
+    if key == "format" and isinstance(value, str):
+        return _FORMAT_SPELLINGS.get(value.lower(), value)
+    if key == "columns" and isinstance(value, list | tuple):
+        return [str(one) if isinstance(one, int) else one for one in value]
+    return value
+
+
+def for_each_relation(options: Options) -> Options:
+    """Gives each relation the values that were set once for all of them."""
+    shared = {key: getattr(options, key).get(_ALL) for key in _PER_RELATION}
+    changes = {
+        key: dict.fromkeys(options.etype2files, one)
+        | {name: own for name, own in getattr(options, key).items() if name != _ALL}
+        for key, one in shared.items()
+        if one
+    }
+    return replace(options, **changes)
+
+
 def check_reading(config: ReadOptions, place_of: Callable[[str], str]) -> None:
+    """Refuses reading keys that cannot be right, whatever the files hold."""
     try:
         "".encode(codecs.lookup(config.encoding).name)
     except (LookupError, UnicodeError):
         cause = f"{excerpt(config.encoding)} is not a text encoding"
         raise UserError(place_of("encoding"), cause, "Try utf-16, cp1252 or gb18030.") from None
-    for key in ("columns", "where"):
+    for key in _PER_RELATION:
         for name in getattr(config, key).keys() - config.etype2files.keys():
             cause = f"{key} is set for {excerpt(name)}, which is not in etype2files"
             hint = nearest_hint(name, config.etype2files)
@@ -140,8 +211,5 @@ def check_reading(config: ReadOptions, place_of: Callable[[str], str]) -> None:
         if len(columns) not in (2, 3):
             remedy = "Write [source, destination] or [source, destination, weight]."
             raise UserError(place_of(key), f"{key} lists {len(columns)}", remedy)
-    for name, condition in config.where.items():
-        if not re.fullmatch(r"[^=]*[^=!<>\s]\s*=\s*[^=\s].*", condition):
-            cause = f"where.{name} is {excerpt(condition)}"
-            remedy = "Write column=value, such as event=click or 3=click."
-            raise UserError(place_of(f"where.{name}"), cause, remedy)
+    for name, conditions in config.where.items():
+        parse_where(conditions, place_of(f"where.{name}"))

@@ -1,5 +1,7 @@
-"""Turns Arrow's record batches, from Parquet or from a data frame, into edges."""
+"""Turns Arrow's record batches into edges, by the same rules as the text parser."""
 
+import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,60 +9,63 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, EdgeBatch, parse_time
-from shardwalk.data.bad_rows import Parsed
-from shardwalk.data.columns import TIME_REMEDY, Columns, Head
+from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, BadLine, EdgeBatch, parse_time
+from shardwalk.config.where import Condition
+from shardwalk.data.bad_rows import BAD_VALUES, Parsed
+from shardwalk.data.columns import Columns
+from shardwalk.data.float_ids import inexact_id
+from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt
-
-BATCH_ROWS = 1 << 16
-SAMPLE_ROWS = 100
-_BAD_TIME = "the time cannot be read"
 
 Flags = NDArray[np.bool_]
 
 
-def head_of(names: list[str], first_rows: Any) -> Head:
+def head_of(names: list[str], first_rows: Any, partition: Mapping[str, str]) -> Head:
     shown = [_shown(column) for column in first_rows.columns] if first_rows else []
-    return Head(names, list(zip(*shown, strict=True)), len(names))
+    return Head(names, list(zip(*shown, strict=True)), len(names), partition=partition)
 
 
 @dataclass(frozen=True)
 class ArrowRows:
+    """Parses the record batches of one table."""
+
     place: str
     head: Head
 
     def names(self, columns: Columns) -> list[str]:
-        """Of the columns that parse() needs."""
-        if max(columns.used) >= self.head.width:
-            raise UserError(self.place, "there is no second column", "Add the ids.")
-        used = range(self.head.width) if columns.takes_rest else columns.used
-        return sorted({self.head.names[column] for column in used})
+        """The names of the file's columns that parse() needs."""
+        own = enumerate(self.head.names)
+        return sorted({name for at, name in own if columns.takes_rest or at in columns.used})
 
     def parse(self, batch: Any, first_row: int, columns: Columns) -> Parsed:
+        # Each step takes some rows out of `keep`, in the order that the text parser checks them.
+        keep = np.ones(len(batch), bool)
+        faults: dict[BadLine.Cause, Flags] = {}
+
+        def take_out(rows: Any) -> Flags:
+            rows = rows & keep
+            keep[rows] = False
+            return rows
+
+        filtered = 0
+        if columns.where:
+            holds = np.array([self._holds(batch, at, one) for at, one in columns.where])
+            filtered = int(take_out((holds == 0).any(axis=0)).sum())
+            faults[BadLine.Cause.NOT_COMPARABLE] = take_out((holds < 0).any(axis=0))
         ends = [self._ids(batch, column) for column in (columns.source, columns.destination)]
-        faults: dict[str, Flags] = {
-            "an id is missing": _missing(ends[0]) | _missing(ends[1]),
-            f"an id is longer than {LONGEST_ID:,} bytes": _long(ends[0]) | _long(ends[1]),
-        }
-        weights: NDArray[Any] = np.empty(0, np.float32)
-        if columns.weight is not None:
-            weights = self._weights(batch, columns.weight)
-            cause = "the weight is not a finite number of 0 or more"
-            faults[cause] = ~(np.isfinite(weights) & (weights >= 0))
+        empty_id = np.count_nonzero(take_out(_missing(ends[0]) | _missing(ends[1])))
+        faults[BadLine.Cause.LONG_ID] = take_out(_long(ends[0]) | _long(ends[1]))
         times: NDArray[np.float64] = np.empty(0)
         if columns.time is not None:
             times = self._times(batch, columns.time)
-            faults[_BAD_TIME] = ~np.isfinite(times)
+            faults[BadLine.Cause.BAD_TIME] = take_out(~np.isfinite(times))
+        weights: NDArray[Any] = np.empty(0, np.float32)
+        if columns.weight is not None:
+            weights = self._weights(batch, columns.weight)
+            faults[BadLine.Cause.BAD_WEIGHT] = take_out(~np.isfinite(weights))
+        negative = np.count_nonzero(take_out(weights < 0)) if len(weights) else 0
         if columns.takes_rest:
             ends[1] = self._rest(batch, columns)
-        bad = np.logical_or.reduce(list(faults.values()))
-        wanted = np.ones(len(batch), bool)
-        if columns.where:
-            values = self._ids(batch, columns.where[0]).cast(pa.large_string())
-            wanted = _equal(values, columns.where[1])
-            faults["a value is missing"] = _missing(values)
-            bad = bad & wanted | _missing(values)
-        keep = wanted & ~bad
         if not keep.all():
             ends = [ids.filter(keep) for ids in ends]
             weights, times = (one[keep] if len(one) else one for one in (weights, times))
@@ -70,31 +75,46 @@ class ArrowRows:
             _add_ids(edges, end, ids)
         edges.add_weights(weights)
         edges.add_times(times)
+        bad = np.flatnonzero(np.logical_or.reduce(list(faults.values())))
         examples = [
-            UserError(
-                f"{self.place}, row {first_row + row + 1}",
-                cause,
-                TIME_REMEDY if cause == _BAD_TIME else "Correct or remove the row.",
-            )
-            for row in np.flatnonzero(bad)[:BAD_LINE_EXAMPLES].tolist()
-            for cause in [next(cause for cause, rows in faults.items() if rows[row])]
+            UserError(f"{self.place}, row {first_row + row + 1}", *BAD_VALUES[cause])
+            for row in bad[:BAD_LINE_EXAMPLES].tolist()
+            for cause, rows in faults.items()
+            if rows[row]
         ]
-        bad_rows = int(np.count_nonzero(bad))
-        return Parsed(edges, len(batch) - len(edges) - bad_rows, bad_rows, examples)
+        return Parsed(edges, filtered, int(empty_id), int(negative), len(bad), examples)
+
+    def _column(self, batch: Any, column: int) -> Any:
+        if column >= self.head.width:
+            return pa.repeat(self.head.partition[self.head.all_names[column]], len(batch))
+        return _plain(batch.column(self.head.names[column]))
+
+    def _holds(self, batch: Any, column: int, condition: Condition) -> NDArray[np.int8]:
+        values = self._cast(self._column(batch, column), column, pa.large_string(), "values")
+        values = values.fill_null("")
+        return condition.comparison.holds_each(_bytes(values), _offsets(values))
 
     def _ids(self, batch: Any, column: int) -> Any:
-        """As integers, or else as text."""
-        ids = _plain(batch.column(self.head.names[column]))
+        """Returns an array of integers, or else of text."""
+        ids = self._column(batch, column)
         if pa.types.is_integer(ids.type):
             return ids
         if pa.types.is_floating(ids.type):
-            # As pandas would write them. Arrow would drop the `.0`.
             numbers = ids.to_numpy(zero_copy_only=False)
-            return pa.array(numbers.astype(str), pa.large_string(), mask=np.isnan(numbers))
-        return self._cast(ids, column, pa.large_string(), "ids")
+            missing = np.isnan(numbers)
+            whole = np.where(missing, 0, numbers)
+            if (whole != np.trunc(whole)).any():
+                return pa.array(numbers.astype(str), pa.large_string(), mask=missing)
+            if (largest := float(np.abs(whole).max())) >= 2 << np.finfo(whole.dtype).nmant:
+                raise inexact_id(self.place, str(largest))
+            return pa.array(whole.astype(np.int64), mask=missing)
+        ids = self._cast(ids, column, pa.large_string(), "ids")
+        if _bytes(ids).max(initial=0) > 127:  # Parquet's reader does not check that text is UTF-8.
+            ids.validate(full=True)
+        return ids
 
     def _weights(self, batch: Any, column: int) -> NDArray[np.float32]:
-        values = self._cast(batch.column(self.head.names[column]), column, pa.float64(), "weights")
+        values = self._cast(self._column(batch, column), column, pa.float64(), "weights")
         with np.errstate(over="ignore"):
             return values.to_numpy(zero_copy_only=False).astype(np.float32)
 
@@ -106,8 +126,8 @@ class ArrowRows:
             raise UserError(self.place, cause, "Choose others with `columns`.") from None
 
     def _times(self, batch: Any, column: int) -> NDArray[np.float64]:
-        """NaN for one that cannot be read."""
-        values = _plain(batch.column(self.head.names[column]))
+        """Returns NaN for a time that cannot be read."""
+        values = self._column(batch, column)
         if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
             since = values.to_numpy(zero_copy_only=False) - np.datetime64(0, "s")
             return since / np.timedelta64(1, "s")
@@ -121,7 +141,7 @@ class ArrowRows:
         import pyarrow.compute as pc
 
         def text(column: int) -> Any:
-            values = _plain(batch.column(self.head.names[column]))
+            values = self._column(batch, column)
             if pa.types.is_nested(values.type):
                 values = pc.binary_join(
                     self._cast(values, column, pa.list_(pa.string()), "features"), ","
@@ -135,14 +155,31 @@ class ArrowRows:
 
 
 def _plain(values: Any) -> Any:
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    """Decodes a dictionary, and spells UUIDs as text."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if values.type == pa.binary(16):
+        coded = values.dictionary_encode()
+        texts = [str(uuid.UUID(bytes=one)) for one in coded.dictionary.to_pylist()]
+        return pa.array(texts, pa.large_string()).take(coded.indices)
+    return values
 
 
 def _shown(values: Any) -> list[str]:
     """A column's first values, roughly as a text file would have them."""
-    if pa.types.is_temporal(values.type):
-        return ["1970-01-01"] * len(values)
-    return ["" if value is None else str(value) for value in values.to_pylist()]
+    try:
+        values = _plain(values)
+        if pa.types.is_temporal(values.type):
+            values = values.cast(pa.string())
+        return ["" if value is None else str(value) for value in values.to_pylist()]
+    except (pa.ArrowException, ValueError, OverflowError):
+        return ["?"] * len(values)  # A column that is not used may hold anything.
+
+
+def _bytes(texts: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(texts.buffers()[2] or b"", np.uint8)
 
 
 def _flags(values: Any) -> Flags:
@@ -150,7 +187,7 @@ def _flags(values: Any) -> Flags:
 
 
 def _equal(texts: Any, text: str) -> Flags:
-    import pyarrow.compute as pc  # Slow to import, and not needed for whole integer columns.
+    import pyarrow.compute as pc  # It is slow to import, and integer columns do not need it.
 
     return _flags(pc.equal(texts, text))
 
@@ -180,4 +217,4 @@ def _add_ids(edges: EdgeBatch, end: int, ids: Any) -> None:
     elif pa.types.is_integer(ids.type):
         edges.add_unsigned(end, ids.to_numpy().astype(np.uint64, copy=False))
     else:
-        edges.add_texts(end, np.frombuffer(ids.buffers()[2], np.uint8), _offsets(ids))
+        edges.add_texts(end, _bytes(ids), _offsets(ids))

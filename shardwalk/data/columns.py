@@ -1,228 +1,445 @@
-"""Chooses the columns of a table that hold the source, the destination and the weight."""
+"""Chooses a table's columns, by one set of rules for edges, nodes, labels and names.
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+The config decides first. Otherwise names decide under a header, and positions without one. What
+that leaves open is refused, with the first rows and a line for the config.
+"""
 
-from shardwalk.config.reading import Separator
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import yaml
+
+from shardwalk.config.reading import Format
+from shardwalk.config.where import Condition
+from shardwalk.data import column_names as vocabulary
+from shardwalk.data.column_names import direction, family, folded, is_id_name, stem
+from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt, nearest_hint
 
-SOURCE_NAMES = {"source", "src", "from", "head", "start", "follower"}
-DESTINATION_NAMES = {"destination", "dest", "dst", "target", "tgt", "to", "tail", "followee"}
-WEIGHT_NAMES = {"weight", "weights", "w", "count", "cnt", "rating", "score", "value"}
-TIME_REMEDY = "Write times as numbers, or with the year first, such as 2024-01-31 13:45."
-_TYPE_NAMES = {"type", "ntype", "nodetype"}
+# As a ColumnSpec's key, this makes refusals suggest flags of `shardwalk init`, not config lines.
+INIT_KEY = "--columns"
 
-_TIME_NAME = re.compile(r"(.*_)?(ts|dt|date|datetime|day|timestamp)|.*_at|time|timestamp.*")
-_TIME_VALUE = re.compile(
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?([T ].*)?|\d\d?[-/.]\d\d?[-/.]\d{2,4}( .*)?|\d\d?:\d\d.*"
-    r"|(19|20)\d\d[01]\d[0-3]\d(\d\d){0,3}"  # 20240131, perhaps with the time.
-    r"|([5-9]\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?"  # Since 1970, in seconds down to nanoseconds.
-    r"|1\.\d+[eE]\+?(09|9|12|15|18)"
-)
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?")
-_FLOAT_ID = re.compile(r"-?\d+\.0|-?\d\.\d+[eE]\+\d\d")
+_GENERIC_TYPES = {"user", "u", "item", "i"}
+_YES_AND_NO = ({"yes", "y", "t"}, {"no", "n", "f"})
+_BINARY = {"0", "1", "-1", "0.0", "1.0", "-1.0", "true", "false"}
 
 
 @dataclass(frozen=True)
 class ColumnSpec:
-    """What the config says of one input."""
+    """What the config says about one input."""
 
     key: str
-    """The setting that chooses its columns."""
+    """The config key that chooses the columns or, if there is none, that names the input."""
     types: tuple[str, str]
+    """The node types of an edge's ends. For values: the node type, and `label` or `name`."""
     columns: Sequence[str] = ()
-    where: tuple[str, str] | None = None
-    is_nodes: bool = False
+    where: Sequence[Condition] = ()
+    kind: Literal["edges", "nodes", "features", "values"] = "edges"
     time: str | None = None
-    takes_features: bool = False
+    format: Format | None = None
+    relation: str = ""
+    """Set if the config has several relations, so that a suggested line must name this one."""
+    is_inherited: bool = False
+    """The columns and conditions are another file's, so plain pairs need not have them."""
+
+    @property
+    def is_nodes(self) -> bool:
+        return self.kind in ("nodes", "features")
 
     @property
     def names(self) -> list[str]:
         """The columns that are asked for by name."""
         return [folded(column) for column in self.columns if not column.isdecimal()]
 
+    def line(self, key: str, value: object) -> str:
+        """The line of YAML that sets `columns`, `where` or `format` for this input."""
+        if self.key == INIT_KEY:
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            return f"--{key} {shlex.quote(text)}"
+        if self.relation and not (key == "columns" and self.key == "eval.columns"):
+            value = {self.relation: value}
+        text = yaml.safe_dump({key: value}, default_flow_style=True, allow_unicode=True, width=9999)
+        return text.strip()[1:-1]
 
-@dataclass(frozen=True)
-class Head:
-    """A table's names, if it has any, and its first rows."""
+    def advice(self, head: Head, condition: str, *lines: str) -> str:
+        """A remedy that shows the first rows, and the lines to add if `condition` is true."""
+        place = "the command" if self.key == INIT_KEY else "the config"
+        if self.key == "eval.columns" and lines[0].startswith("columns"):
+            place += ", under `eval`"
+        added = "".join(f"\n  {line}" for line in lines)
+        return f"It starts:{head.shown()}\nIf {condition}, add this to {place}:{added}"
 
-    names: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    width: int
-    separator: Separator | None = None
+    def adjacency_advice(self, head: Head) -> str:
+        condition = "each line is a source and then its destinations"
+        return self.advice(head, condition, self.line("format", "adjacency"))
 
-    def values(self, column: int) -> list[str]:
-        found = (row[column] for row in self.rows if column < len(row))
-        return [value for value in found if value not in ("", "\\N")]
-
-    def label(self, column: int) -> str:
-        return excerpt(self.names[column]) if self.names else f"column {column + 1}"
+    def columns_line(self, head: Head, columns: Iterable[int]) -> str:
+        references = map(head.reference, columns)
+        return self.line("columns", [int(one) if one.isdecimal() else one for one in references])
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions, from 0."""
+    """The positions that were chosen in a Head."""
 
     source: int
     destination: int
     weight: int | None = None
-    where: tuple[int, str] | None = None
-    doubts: tuple[str, ...] = ()
     time: int | None = None
+    where: tuple[tuple[int, Condition], ...] = ()
     takes_rest: bool = False
     """The destination is all the other columns, joined by tabs."""
+    by_elimination: bool = False
+    """An end was chosen only because no other column was left."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def used(self) -> list[int]:
-        chosen = [
-            self.source,
-            self.destination,
-            self.weight,
-            self.where and self.where[0],
-            self.time,
-        ]
-        return [column for column in chosen if isinstance(column, int)]
+        chosen = [self.source, self.destination, self.weight, self.time]
+        return [at for at in chosen if at is not None] + [at for at, _ in self.where]
+
+    def moved(self, move: Callable[[int], int]) -> "Columns":
+        return replace(
+            self,
+            source=move(self.source),
+            destination=move(self.destination),
+            weight=None if self.weight is None else move(self.weight),
+            time=None if self.time is None else move(self.time),
+            where=tuple((move(at), condition) for at, condition in self.where),
+        )
 
     def describe(self, head: Head) -> str:
         weight = "no weight" if self.weight is None else f"weight {head.label(self.weight)}"
         ends = f"source {head.label(self.source)}, destination {head.label(self.destination)}"
-        return f"{ends}, {weight}"
+        rows = " and ".join(str(condition) for _, condition in self.where)
+        return f"{ends}, {weight}" + (f", rows with {excerpt(rows)}" if rows else "")
 
 
-def folded(name: str) -> str:
-    return name.lstrip("#%").strip().casefold()
+def choose_columns(head: Head, spec: ColumnSpec, place: str) -> Columns:
+    if head.width + len(head.partition) < 2:
+        raise UserError(place, "there is no second column", f"It starts:{head.shown()}")
+    chooser = _Chooser(head, spec, place)
+    if spec.is_nodes:
+        return chooser.nodes()
+    return chooser.values() if spec.kind == "values" else chooser.edges()
 
 
-def stem(name: str) -> str:
-    """`user` for `User ID`, `userId` and `user_id`, and `from` for `FromNodeId`."""
-    return re.sub(
-        r"(?<=.)(node)?(ids?|idx|name)?$", "", re.sub(r"[\W_]", "", folded(name)), count=1
-    )
+class _Chooser:
+    """Applies the rules to one table. `free` holds the file's columns that have no role yet."""
 
+    def __init__(self, head: Head, spec: ColumnSpec, place: str) -> None:
+        self.head, self.spec, self.place = head, spec, place
+        self.names = head.all_names
+        self.free = head.data_columns
+        self.partitions = list(range(head.width, len(self.names)))
+        self.warnings: list[str] = []
+        self.by_elimination = False
 
-def is_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text))
-
-
-def is_id_name(name: str) -> bool:
-    return bool(re.search(r"(?i:(^|[_ .])id)$|[a-z]I[dD]$", name))
-
-
-def choose_columns(head: Head, wanted: ColumnSpec, place: str) -> Columns:
-    if wanted.is_nodes:
-        return _node_columns(head, wanted)
-    where = wanted.where and (_find(head, wanted.where[0], "where", place), wanted.where[1])
-    time = _find(head, wanted.time, "eval.time_column", place) if wanted.time else None
-    doubts: list[str] = []
-    if wanted.columns:
-        chosen = [_find(head, column, wanted.key, place) for column in wanted.columns]
-        if len(set(chosen)) < len(chosen):
-            raise UserError(place, f"{wanted.key} names one column twice", "Name each once.")
-    else:
-        free = [column for column in range(head.width) if column not in (where and where[0], time)]
-        chosen, doubts = _guess(head, wanted, free, place)
-    for column in chosen[:2]:
-        values = head.values(column)
-        floats = [value for value in values if _FLOAT_ID.fullmatch(value)]
-        if 2 * len(floats) > len(values):
-            doubts.append(
-                f"the ids in {head.label(column)} look like floats, such as {floats[0]}. They are "
-                "kept as written, and large ones may have lost digits. In pandas, give the column "
-                "the Int64 type, and in a spreadsheet, format it as text"
-            )
-    return Columns(
-        chosen[0], chosen[1], chosen[2] if chosen[2:] else None, where, tuple(doubts), time
-    )
-
-
-def _node_columns(head: Head, wanted: ColumnSpec) -> Columns:
-    """A node file is read as edges from each id to itself, where the type is the wanted one."""
-    type_is_second = wanted.types[0] in set(head.values(1)) - set(head.values(0))
-    named = (at for at, name in enumerate(head.names) if stem(name) in _TYPE_NAMES)
-    kind = next(named, int(type_is_second and len(set(head.values(1))) < len(set(head.values(0)))))
-    others = [at for at in range(max(2, head.width)) if at != kind]
-    node = next((at for at in others if head.names[at:] and is_id_name(head.names[at])), others[0])
-    return Columns(node, node, None, (kind, wanted.types[0]), takes_rest=wanted.takes_features)
-
-
-def _find(head: Head, column: str, key: str, place: str) -> int:
-    if column.isdecimal():
-        if len(column) > 9 or not 1 <= int(column) <= head.width:
-            cause = f"{key} asks for column {excerpt(column)}, but there are {head.width}"
-            raise UserError(place, cause, "Columns count from 1.")
-        return int(column) - 1
-    found = [at for at, name in enumerate(head.names) if name == column] or [
-        at for at, name in enumerate(head.names) if folded(name) == folded(column)
-    ]
-    if len(found) == 1:
-        return found[0]
-    cause = f"{key} asks for the column {excerpt(column)}, but {len(found) or 'none'} of its "
-    remedy = "Choose columns by position, such as [1, 2]."
-    if head.names and not found:
-        remedy = nearest_hint(column, [name[:80] for name in head.names[:100]])
-    cause += "columns have that name" if head.names else "lines is a header with that name"
-    raise UserError(place, cause, remedy)
-
-
-def _guess(
-    head: Head, wanted: ColumnSpec, free: list[int], place: str
-) -> tuple[list[int], list[str]]:
-    def unclear(cause: str) -> UserError:
-        remedy = f"Choose them with `{wanted.key}: [source, destination]`, by name or position."
-        return UserError(place, f"{cause}, so it is not clear which columns hold the edges", remedy)
-
-    if head.names:
-        # pandas and R write their row numbers in a column with no name.
-        free = [at for at in free if not re.fullmatch(r"|Unnamed: 0|__index.*", head.names[at])]
-    if len(free) < 2:
-        raise UserError(place, "there is no second column", "An edge needs two ids.")
-    names = {at: stem(head.names[at]) if head.names else "" for at in free}
-    weight = next((at for at in free if names[at] in WEIGHT_NAMES and len(free) > 2), None)
-    ends = _named_ends(names, wanted.types)
-    others = [at for at in free if at not in ends and at != weight]
-    missing = ends.count(None)
-    # Without a name to say so, large numbers at the front are ids rather than times.
-    times = [at for at in others if is_time(head, at, by_value=at not in others[:missing])]
-    if len(others) - len(times) < missing:
-        times = []
-    others = [at for at in others if at not in times]
-    if len(others) > missing and missing:
-        in_order = all(end in (None, at) for end, at in zip(ends, free, strict=False))
-        third_is_last = len(others) == missing + 1 and weight is None
-        if not (in_order and others[0] in free[:2] and (third_is_last or weight == free[2])):
-            raise unclear(f"it has {head.width} columns")
-    chosen = [others.pop(0) if end is None else end for end in ends]
-
-    if weight is None and len(others) == 1:
-        third, values = others[0], head.values(others[0])
-        numeric = 2 * sum(map(is_number, values)) >= len(values)
-        if not head.names and not numeric:
-            raise unclear(f"{head.label(third)} holds text such as {excerpt(values[0])}")
-        if not head.names or (values and numeric and not is_id_name(head.names[third])):
-            weight = third
-    doubts = []
-    if weight is None and times:
-        doubts.append(
-            f"{head.label(times[0])} looks like a time, so it is not taken as the weight. Set "
-            f"`{wanted.key}: [{chosen[0] + 1}, {chosen[1] + 1}]` to agree, or add "
-            f"{times[0] + 1} to weigh by it"
+    def edges(self) -> Columns:
+        head, spec = self.head, self.spec
+        if spec.is_inherited and head.width == 2 and not self._has_inherited_columns():
+            return _Chooser(head, replace(spec, columns=(), where=()), self.place).edges()
+        where = [(self._find(one.column, "where"), one) for one in spec.where]
+        time = self._find(spec.time, "eval.time_column") if spec.time else None
+        if spec.columns:
+            chosen = [self._find(column, spec.key) for column in spec.columns]
+            if len(set(chosen)) < len(chosen):
+                raise UserError(self.place, f"{spec.key} names one column twice", "Name each once.")
+        else:
+            # A column that is compared for order, as in `rating>=4`, may still be the weight.
+            taken = [time, *(at for at, condition in where if condition.sign in ("=", "!="))]
+            untaken = [at for at in self.free if at not in taken]
+            if head.has_names:
+                chosen = self._edges_by_name(untaken)
+            else:
+                chosen = self._edges_by_position(untaken if len(untaken) > 1 else self.free)
+        where += self._outcome([*chosen, *(at for at, _ in where)])
+        if spec.format is None and head.separator and head.holds_lists(chosen[1]):
+            cause = f"{head.label(chosen[1])} holds lists (if each is one id, set `format: text`)"
+            raise UserError(self.place, cause, spec.adjacency_advice(head))
+        weight = chosen[2] if chosen[2:] else None
+        return Columns(
+            *(chosen[0], chosen[1], weight, time, tuple(where)),
+            by_elimination=self.by_elimination,
+            warnings=tuple(self.warnings),
         )
-    return chosen if weight is None else [*chosen, weight], doubts
+
+    def nodes(self) -> Columns:
+        """A node file is read as edges from each id to itself, where the type is the wanted one."""
+        head, node_type = self.head, self.spec.types[0]
+        form = "A line is the type, a tab and the id. Under a header, name them `type` and `id`."
+        kind = self._named(vocabulary.TYPE_NAMES, self.free + self.partitions)
+        if kind is None:
+            first, second = (set(head.values(at)) for at in [*self.free, 1][:2])
+            is_second = node_type in second - first and len(second) < len(first)
+            kind = [*self.free, 1][is_second]
+        others = [at for at in self.free if at != kind]
+        node = self._id_column(others) if head.has_names else None
+        if node is None:
+            # After the id come only features, which start with `s ` or `f `.
+            later = [value for at in others[1:] for value in head.values(at)]
+            is_doubtful = head.has_names or (kind == 1 and head.starts_with_row_numbers())
+            if not others or (is_doubtful and any(one[:2] not in ("s ", "f ") for one in later)):
+                raise self._refusal("it is not clear which column holds the ids", form)
+            node = others[0]
+        where = ((kind, Condition(head.reference(kind), "=", node_type)),)
+        return Columns(node, node, where=where, takes_rest=self.spec.kind == "features")
+
+    def values(self) -> Columns:
+        """A labels file or a names file is read as edges from each id to its value."""
+        head, what = self.head, self.spec.types[1]
+        form = f"Keep only the id and the {what}, or name those two columns `id` and `{what}`."
+        if not head.has_names:
+            if len(self.free) > 2 and head.starts_with_row_numbers() and head.integers(0)[0] == 0:
+                raise self._refusal("its first column may hold row numbers", form)
+            columns = self.free + self.partitions
+            return Columns(columns[0], columns[1])
+        value = None
+        for names in vocabulary.VALUE_NAMES[what]:
+            ends_so = [at for at in self.free if set(vocabulary.words(self.names[at])[-1:]) & names]
+            is_so = [at for at in self.free + self.partitions if folded(self.names[at]) in names]
+            if found := is_so or ends_so:
+                value = _only(found)
+                break
+        node = self._id_column([at for at in self.free if at != value])
+        others = [at for at in self.free if at not in (node, value)]
+        if len(others) == (node is None) + (value is None):
+            node = others.pop(0) if node is None else node
+            value = others.pop(0) if value is None else value
+        if node is None or value is None:
+            cause = f"its names do not say which columns hold the id and the {what}"
+            raise self._refusal(cause, form)
+        return Columns(node, value)
+
+    def _edges_by_name(self, untaken: list[int]) -> list[int]:
+        candidates = [at for at in untaken if not self._has_other_role(at)]
+        ends = self._ends_by_type()
+        if None in ends:
+            ends = self._ends_by_direction(ends, candidates)
+        weights = self._weights([at for at in untaken + self.partitions if at not in ends])
+        source, destination = ends
+        if source is None or destination is None:
+            cause = "its names do not say which columns hold the source and the destination"
+            raise self._unclear(cause, self._likely_ends(ends, candidates) + weights[:1])
+        if len(weights) > 1:
+            cause = f"{' or '.join(map(self.head.label, weights))} may be the weight"
+            raise self._unclear(cause, [source, destination, weights[0]])
+        others = [at for at in candidates if at not in ends and not is_id_name(self.names[at])]
+        if len(self.free) == 3 and others and not weights and self.head.holds_numbers(others[0]):
+            self._warn_of_no_weight("has no weight's name", [source, destination], others[0])
+        return [source, destination, *weights]
+
+    def _ends_by_type(self) -> list[int | None]:
+        """Finds the columns that are named after the node types, or after a user or an item."""
+        types = [stem(name) for name in self.spec.types]
+        if types[0] == types[1]:
+            return [None, None]
+        ends = []
+        for node_type, other in (types, types[::-1]):
+            alike = (family(node_type) or set()) - {other}
+            if family(node_type) is family(other):
+                alike = set()
+            elif node_type not in _GENERIC_TYPES:
+                alike &= _GENERIC_TYPES
+            searches = (
+                self._all_named(names, among)
+                for names in ({node_type}, alike)
+                for among in (self.free, self.partitions)
+            )
+            ends.append(_only(next(filter(None, searches), [])))
+        return ends
+
+    def _ends_by_direction(self, ends: list[int | None], free: list[int]) -> list[int | None]:
+        """Completes `ends` from names such as `source`, or else from the only two candidates."""
+        types, names = self.spec.types, self.names
+        for among in (free, free + self.partitions):
+            if pair := vocabulary.ordered_pair([names[at] for at in among]):
+                found: list[int | None] = [among[at] for at in pair]
+                # A partition such as `source=web` is not an end beside two other columns.
+                is_apt = among is free or (len(free) == 1 and free[0] in found)
+                if is_apt and all(end in (None, at) for end, at in zip(ends, found, strict=True)):
+                    return found
+        ids = [at for at in self.partitions if is_id_name(names[at]) or family(names[at])]
+        candidates = sorted({*free, *ids, *(end for end in ends if end is not None)})
+        if len(candidates) == 2:
+            forwards, backwards = (
+                sum(self._fit(at, end) for end, at in enumerate(order))
+                for order in (candidates, candidates[::-1])
+            )
+            if forwards != backwards or types[0] == types[1]:
+                self.by_elimination = True
+                return [*(candidates if forwards >= backwards else candidates[::-1])]
+        if types[0] == types[1]:
+            own = self._named({stem(types[0])}, free)
+            return [own, self._named(vocabulary.PEER_NAMES - {stem(types[0])}, free)]
+        if ends == [None, None] and not any(map(family, types)):
+            return [
+                self._named(one, free) for one in (vocabulary.USER_NAMES, vocabulary.ITEM_NAMES)
+            ]
+        return ends
+
+    def _fit(self, column: int, end: int) -> int:
+        """How strongly the column's name speaks for that end."""
+        name, node_type = self.names[column], self.spec.types[end]
+        is_alike = family(name) is not None and family(name) is family(node_type)
+        has_word = stem(node_type) == vocabulary.noun(name)
+        return 3 * (stem(name) == stem(node_type)) + is_alike + has_word + (direction(name) == end)
+
+    def _weights(self, among: list[int]) -> list[int]:
+        ranks = (
+            [at for at in columns if vocabulary.is_weight_name(self.names[at], rank)]
+            for columns in ([at for at in among if at < self.head.width], among)
+            for rank in range(len(vocabulary.WEIGHT_NAMES))
+        )
+        return next(filter(None, ranks), [])
+
+    def _has_other_role(self, column: int) -> bool:
+        name = self.names[column]
+        is_outcome = self._positive(column) is not None
+        return is_outcome or vocabulary.is_weight_name(name) or vocabulary.is_time_name(name)
+
+    def _likely_ends(self, ends: list[int | None], candidates: list[int]) -> list[int]:
+        """The ends to suggest in a refusal. Nothing is read by them."""
+        others = sorted(
+            (at for at in self.free + self.partitions if at not in ends),
+            key=lambda at: (
+                at not in candidates,
+                not family(self.names[at]),
+                not is_id_name(self.names[at]),
+            ),
+        )
+        return [others.pop(0) if end is None else end for end in ends]
+
+    def _edges_by_position(self, free: list[int]) -> list[int]:
+        head = self.head
+        ends = self._ends_by_type()
+        if ends != [None, None] or len(free) < 2:
+            # A partition column is named after one of the ends.
+            likely = self._likely_ends(ends, free)
+            if len(free) != ends.count(None):
+                raise self._unclear("it has no header, and is partitioned by an id", likely)
+            return likely
+        times = [at for at in free[2:] if head.holds_times(at)]
+        chosen = [at for at in free if at not in times]
+        if len(free) > 2 and free[0] == 0 and head.starts_with_row_numbers():
+            is_weight = head.holds_numbers(free[2]) and max(head.integers(free[2]), default=0) <= 10
+            if not is_weight and free[2] not in times:
+                raise self._unclear("its first column may hold row numbers", free[1:3])
+        if len(chosen) > 3:
+            raise self._unclear(f"it has {head.width} columns and no header", chosen[:2])
+        if len(chosen) == 3 and not head.holds_numbers(chosen[2]):
+            cause = (
+                f"{head.label(chosen[2])} holds text such as {excerpt(head.values(chosen[2])[0])}"
+            )
+            is_triple = 2 * len(set(head.values(chosen[1]))) < len(set(head.values(chosen[2])))
+            raise self._unclear(cause, [chosen[0], chosen[1 + is_triple]])
+        if chosen == [0, 1, 2] and head.holds_triples():
+            raise self._unclear("its rows may be triples of node, relation and node", [0, 2])
+        if len(chosen) == 2 and times:
+            self._warn_of_no_weight("looks like a time", chosen, times[0])
+        return chosen
+
+    def _outcome(self, used: list[int]) -> list[tuple[int, Condition]]:
+        """Keeps only the positive rows of an impression log, unless the config chose otherwise."""
+        found = [(at, one) for at in self.free if (one := self._positive(at)) is not None]
+        mentioned = {folded(condition.column) for condition in self.spec.where}
+        if not found or any(at in used or folded(self.names[at]) in mentioned for at, _ in found):
+            return []
+        line = self.spec.line("where", " and ".join(map(str, [*self.spec.where, found[0][1]])))
+        labels = " and ".join(self.head.label(at) for at, _ in found)
+        if self.spec.columns and self.spec.key == "columns":
+            self.warnings.append(
+                f"every row is an edge, whatever it has in {labels}. To take only the positive "
+                f"rows, add `{line}`"
+            )
+            return []
+        if len(found) > 1 and self.spec.key != INIT_KEY:
+            remedy = self.spec.advice(self.head, "the first is meant", line)
+            raise UserError(self.place, f"{labels} each say whether a row is an edge", remedy)
+        return found[:1]
+
+    def _positive(self, column: int) -> Condition | None:
+        """The condition for a positive row, if the column holds an outcome such as a click."""
+        if not vocabulary.is_outcome_name(self.names[column]):
+            return None
+        values, name = sorted(set(self.head.values(column))), self.head.reference(column)
+        seen = {value.lower() for value in values}
+        if seen and seen <= _BINARY:
+            return Condition(name, ">", "0")
+        if seen and seen <= set.union(*_YES_AND_NO):
+            return Condition(
+                name, "=" if values[-1].lower() in _YES_AND_NO[0] else "!=", values[-1]
+            )
+        return None
+
+    def _id_column(self, among: list[int]) -> int | None:
+        node_type = stem(self.spec.types[0])
+        searches = (
+            self._all_named({node_type}, among),
+            self._all_named(vocabulary.NODE_NAMES, among),
+            self._all_named(family(node_type) or set(), among),
+            [at for at in among if is_id_name(self.names[at]) and family(self.names[at])],
+            [at for at in among if is_id_name(self.names[at])],
+            [at for at in among if family(self.names[at])],
+        )
+        return _only(next(filter(None, searches), []))
+
+    def _all_named(self, stems: set[str], among: list[int]) -> list[int]:
+        found = [at for at in among if stem(self.names[at]) in stems]
+        # `product_id` wins over `product_name`.
+        return [at for at in found if not folded(self.names[at]).endswith("name")] or found
+
+    def _named(self, stems: set[str], among: list[int]) -> int | None:
+        own = self._all_named(stems, [at for at in among if at < self.head.width])
+        return _only(own or self._all_named(stems, among))
+
+    def _has_inherited_columns(self) -> bool:
+        asked = [*self.spec.columns, *(condition.column for condition in self.spec.where)]
+        return {"1", "2", *map(folded, self.names)} >= set(map(folded, asked))
+
+    def _find(self, column: str, key: str) -> int:
+        head = self.head
+        if column.isdecimal():
+            if len(column) > 9 or not 1 <= int(column) <= head.width:
+                cause = f"{key} asks for column {excerpt(column)}, but there are {head.width}"
+                raise self._refusal(cause, "Columns count from 1.")
+            return int(column) - 1
+        searches = (
+            [at for at in among if spell(self.names[at]) == spell(column)]
+            for among in (range(head.width), self.partitions)
+            for spell in (str, folded)
+        )
+        found: list[int] = next(filter(None, searches), [])
+        if len(found) == 1:
+            return found[0]
+        cause = f"{key} asks for the column {excerpt(column)}, but {len(found) or 'none'} of its "
+        cause += "columns have that name" if head.names else "lines is a header with that name"
+        remedy = "Choose columns by position, such as [1, 2]."
+        if head.names and not found:
+            remedy = nearest_hint(column, [name[:80] for name in self.names[:100]])
+        raise UserError(self.place, cause, f"{remedy} It starts:{head.shown()}")
+
+    def _warn_of_no_weight(self, reason: str, ends: list[int], column: int) -> None:
+        agree, weigh = (self.spec.columns_line(self.head, one) for one in (ends, [*ends, column]))
+        self.warnings.append(
+            f"{self.head.label(column)} {reason}, so it is not taken as the weight. Set `{agree}` "
+            f"to agree, or `{weigh}` to weigh by it"
+        )
+
+    def _unclear(self, cause: str, likely: list[int]) -> UserError:
+        roles = zip(("source", "destination", "weight"), likely, strict=False)
+        reading = " and ".join(f"{self.head.label(at)} is the {role}" for role, at in roles)
+        lines = [self.spec.columns_line(self.head, likely)]
+        outcomes = [one for at in self.free if (one := self._positive(at)) is not None]
+        if outcomes and self.spec.key == "columns" and not self.spec.where:
+            lines.append(self.spec.line("where", str(outcomes[0])))
+        return UserError(self.place, cause, self.spec.advice(self.head, reading, *lines))
+
+    def _refusal(self, cause: str, remedy: str) -> UserError:
+        return UserError(self.place, cause, f"It starts:{self.head.shown()}\n{remedy}")
 
 
-def _named_ends(names: dict[int, str], types: tuple[str, str]) -> list[int | None]:
-    """The source's and the destination's columns, where a name picks out just one."""
-    ends: list[int | None] = []
-    for node_type, usual in zip(types, (SOURCE_NAMES, DESTINATION_NAMES), strict=True):
-        own = [at for at in names if names[at] == stem(node_type) and types[0] != types[1]]
-        found = own or [at for at in names if names[at] in usual]
-        ends.append(found[0] if len(found) == 1 and found[0] not in ends else None)
-    return ends
-
-
-def is_time(head: Head, column: int, by_value: bool) -> bool:
-    if head.names and _TIME_NAME.fullmatch(folded(head.names[column])):
-        return True
-    values = head.values(column)
-    return by_value and 2 * sum(bool(_TIME_VALUE.fullmatch(one)) for one in values) > len(values)
+def _only(found: list[int]) -> int | None:
+    return found[0] if len(found) == 1 else None

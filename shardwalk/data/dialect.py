@@ -6,20 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
-from shardwalk._native import first_rows
+from shardwalk._native import count_lines, first_rows
 from shardwalk.config.reading import SEPARATORS, Separator
-from shardwalk.data import columns
-from shardwalk.data.columns import ColumnSpec, Head, folded, is_id_name, is_number, stem
+from shardwalk.data.column_names import KNOWN_NAMES, folded, is_id_name, stem
+from shardwalk.data.columns import ColumnSpec
+from shardwalk.data.files import InputFile
+from shardwalk.data.head import SAMPLE_ROWS, Head, is_number
 from shardwalk.errors import UserError
 
-_SAMPLE_ROWS = 100
 _MAX_TITLES = 30
-_USUAL_NAMES = {
-    *columns.SOURCE_NAMES,
-    *columns.DESTINATION_NAMES,
-    *columns.WEIGHT_NAMES,
-    *("user", "item", "uid", "iid", "id", "type", "ntype", "nodetype", "timestamp"),
-} - {"w"}
 # Ids that a program writes for "no value", and that no one gives to a column.
 _NOT_NAMES = {"na", "n/a", "nan", "null", "none", "\\n"}
 _NAME = re.compile(r"[#%:]? ?[^\W\d][\w .:/#%()\[\]-]*")
@@ -29,68 +24,97 @@ Row = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class TextDialect:
-    separator: Separator
+    """How a text file starts, and where its data begins."""
+
     head: Head
     skip: int
     """The lines before the first row of data."""
     header_line: int | None = None
     """From 1."""
     is_guess: bool = False
-    """Only its difference from the rows below makes the header one."""
+    """The header has no known names, and only differs from the rows below it."""
 
     def __str__(self) -> str:
         header = f"header on line {self.header_line}" if self.header_line else "no header"
-        return f"separator {self.separator}, {header}"
+        return f"separator {self.head.separator}, {header}"
 
 
-def find_layout(
+def find_dialect(
     text: str,
-    place: str,
-    wanted: ColumnSpec,
+    file: InputFile,
+    spec: ColumnSpec,
     separator: Separator | None,
     header: bool | None,
     lead: Head | None,
 ) -> TextDialect:
-    """`lead` is of another part of the same input. No rows in the result means none in `text`."""
-    separator = separator or _find_separator(text, lead.separator if lead else None, place)
-    found = first_rows(text, SEPARATORS[separator], _SAMPLE_ROWS)
+    """`lead` is another part's head. The result has no rows if `text` holds no data."""
+    # These comments are taken off first, because there may be more of them than the sample holds.
+    notes = re.match(r"(?:(?:%[% ].*|%|# .*|#|)\n)*+", text)
+    assert notes is not None
+    text, above = text[notes.end() :], count_lines(notes[0])
+    separator = separator or _find_separator(text, lead.separator if lead else None, file.path)
+    found = [(above + line, fields) for line, fields in _first_rows(text, separator)]
     rows = [(line, _filled(fields) or [""]) for line, fields in found]
-    width = _usual_width(rows)
-    comments = _leading_comments(rows, width)[: _SAMPLE_ROWS - 2]
-    skip, rows = comments[-1][0] + 1 if comments else 0, rows[len(comments) :]
+    # Where the folders give one end of each edge, the file may hold only the other.
+    width = _usual_width(rows, default=1 if file.partitions else 2)
+    comments = _leading_comments(rows, width)[: SAMPLE_ROWS - 2]
+    skip, rows = comments[-1][0] + 1 if comments else above, rows[len(comments) :]
     at, is_guess = None, False
     if header is not False:
-        at, is_guess = _find_header(rows, wanted, lead.names if lead else (), width)
+        at, is_guess = _find_header(rows, spec, lead.names if lead else (), width)
     if header and at is None and rows:
         at = next((i for i, row in enumerate(rows[:_MAX_TITLES]) if len(row[1]) >= width), 0)
     if at is None:
-        if wanted.columns:
-            # The last columns may be empty in most rows, and still be columns.
-            width = _usual_width(found)
-        return TextDialect(
-            separator, Head((), [fields for _, fields in rows], width, separator), skip
-        )
+        found = found[len(comments) :]
+        # A column may be empty in most rows, as the ids of guests are, and still be a column.
+        if spec.columns or width < 2:
+            width = _usual_width(found, width)
+        head = Head((), [fields for _, fields in rows], width, separator, file.partitions)
+        if spec.kind == "edges" and spec.format is None:
+            _refuse_lists(head, found, spec, file.path)
+        return TextDialect(head, skip)
     line, names = rows[at]
     below = [fields for _, fields in rows[at + 1 :]]
-    head = Head(names, [row for row in below if row != names] or below, len(names), separator)
+    below = [row for row in below if row != names] or below
+    head = Head(names, below, len(names), separator, file.partitions)
     skip = line + 1 + sum(name.count("\n") for name in names)
-    return TextDialect(separator, head, skip, line + 1, is_guess and not header)
+    return TextDialect(head, skip, line + 1, is_guess and not header)
+
+
+def _first_rows(text: str, separator: Separator) -> list[Row]:
+    return first_rows(text, SEPARATORS[separator][0], SAMPLE_ROWS)
+
+
+def _refuse_lists(head: Head, rows: list[Row], spec: ColumnSpec, place: str) -> None:
+    """Lines of many different lengths are an adjacency list, not a table with a few bad lines."""
+    widths = Counter(len(fields) for _, fields in rows)
+    if len(widths) > 2 and max(widths.values()) < 0.7 * len(rows) and len(rows) > 5:
+        cause = f"its lines have from {min(widths)} to {max(widths):,} fields"
+        raise UserError(place, cause, spec.adjacency_advice(head))
 
 
 def _find_separator(text: str, likely: Separator | None, place: str) -> Separator:
-    """Of those that split most rows, the one that splits them most evenly."""
+    """Of the separators that split most rows, finds the one that splits them most evenly."""
     shares: dict[Separator, tuple[float, float]] = {}
     for name in sorted(SEPARATORS, key=lambda name: name != likely or name == "space"):
-        shares[name] = _split_shares(first_rows(text, SEPARATORS[name], _SAMPLE_ROWS))
+        shares[name] = _split_shares(_first_rows(text, name))
         if shares[name][0] > 0.5 and name in ("hive", "tab", likely) and name != "space":
             return name
+    # An id such as `std::map` holds `::` too, but it does not start with a number.
+    colons = shares.pop("double_colon")
+    starts = [fields[0] for _, fields in _first_rows(text, "double_colon")]
+    if colons[0] > 0.5 and (
+        colons[1] > max(even for _, even in shares.values())
+        or all(map(str.isdecimal, starts[1:] or starts))
+    ):
+        return "double_colon"
     marks = [name for name in shares if name != "space" and shares[name][0] > 0.5]
     if not marks:
         return max(shares, key=lambda name: (shares[name][0], name == "tab"))
     best: list[Separator] = [
         name for name in marks if shares[name][1] == max(shares[mark][1] for mark in marks)
     ]
-    lines = [",".join(fields) for _, fields in first_rows(text, ",", _SAMPLE_ROWS)]
+    lines = [",".join(fields) for _, fields in _first_rows(text, "comma")]
     if len(best) > 1 and not any(re.search(r"\D,|,\D", line) for line in lines):
         best = [name for name in best if name != "comma"]  # They are decimal commas.
     if best == ["comma"] and all(re.fullmatch(r"([^\s,]+ +){2}\d+(,\d+)?", one) for one in lines):
@@ -119,9 +143,9 @@ def _filled(fields: list[str]) -> list[str]:
     return list(dropwhile(lambda field: not field, reversed(fields)))[::-1]
 
 
-def _usual_width(rows: list[Row]) -> int:
+def _usual_width(rows: list[Row], default: int) -> int:
     widths = Counter(len(fields) for _, fields in rows[len(rows) // 3 :] if len(fields) > 1)
-    return widths.most_common(1)[0][0] if widths else 2
+    return widths.most_common(1)[0][0] if widths else default
 
 
 def _leading_comments(rows: list[Row], width: int) -> list[Row]:
@@ -135,22 +159,24 @@ def _leading_comments(rows: list[Row], width: int) -> list[Row]:
 
 
 def _find_header(
-    rows: list[Row], wanted: ColumnSpec, known_names: Sequence[str], width: int
+    rows: list[Row], spec: ColumnSpec, known_names: Sequence[str], width: int
 ) -> tuple[int | None, bool]:
-    """The row, and whether it is a guess. Only titles may stand above a header."""
+    """Returns the row, and whether it is a guess. Only titles may stand above a header."""
     guess, after_data = None, False
     for at, (line, fields) in enumerate(rows[:_MAX_TITLES]):
         # Rows that could be data are titles only if an empty line sets the header apart.
         if after_data and line == rows[at - 1][0] + 1:
             continue
-        if fields == list(known_names) and not after_data:
+        if sorted(fields) == sorted(known_names) and not after_data:
             return at, False
         below = [row for _, row in rows[at + 1 :] if row != fields and len(row) >= width]
         # `user<TAB>ann` is a node, unless the rows below give their type second.
-        is_node = wanted.is_nodes and fields[0] in set(wanted.types) - set(_column(below, 1))
+        is_node = spec.is_nodes and fields[0] in set(spec.types) - set(_column(below, 1))
+        if fields[2:] and fields == ["", *map(str, range(len(fields) - 1))]:
+            return at, False  # pandas wrote a frame whose columns have no names.
         if is_node or (is_number(fields[0]) and len(fields) >= width):
             break
-        if fields != list(known_names) and _has_known_names(fields, wanted):
+        if fields != list(known_names) and _has_known_names(fields, spec, width == 1):
             return at, False
         if guess is None and _stands_out(fields, below):
             guess = at
@@ -161,12 +187,15 @@ def _find_header(
     return guess, guess is not None
 
 
-def _has_known_names(fields: list[str], wanted: ColumnSpec) -> bool:
-    if wanted.names and set(wanted.names) <= set(map(folded, fields)):
+def _has_known_names(fields: list[str], spec: ColumnSpec, is_alone: bool) -> bool:
+    """`is_alone` says that the table has a single column."""
+    if spec.names and set(spec.names) <= set(map(folded, fields)):
         return True
     # A type's name of a letter or two is as likely to be an id.
-    usual = _USUAL_NAMES | {stem(name) for name in wanted.types if len(name) > 2}
+    usual = KNOWN_NAMES | {stem(name) for name in spec.types if len(name) > 2}
     known = sum(stem(field) in usual or is_id_name(field) for field in fields)
+    if len(fields) == 1:
+        return bool(known) and is_alone
     is_sentence = len(fields) > 2 * known + 2 and not any(map(is_id_name, fields))
     return known >= 2 and not is_sentence and not any(map(is_number, fields))
 

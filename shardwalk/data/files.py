@@ -1,48 +1,64 @@
 """Finds the files behind an input path, opens them, and tells when they have changed."""
 
 import contextlib
-import importlib
+import functools
+import io
 import os
 import re
 import stat
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, BinaryIO
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import fsspec
 import xxhash
 
-from shardwalk.errors import ShardwalkError, UserError
+from shardwalk.data import compression, lake_tables
+from shardwalk.errors import JobError, UserError
 from shardwalk.formats.summary import digest
-from shardwalk.paths import is_part, is_url, local_matches, reaching
+from shardwalk.paths import is_part, is_url, local_matches, reaching, retrying
+from shardwalk.redaction import without_secrets
 
+PARALLEL_REQUESTS = 8
 _SAMPLE_BYTES = 1 << 16
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-# Each one's open() reads joined members to the end, and refuses a stream that is cut short.
-_DECOMPRESSORS = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".bz2": "bz2",
-    ".xz": "lzma",
-    ".lz4": "lz4.frame",
-    ".zst": _ZSTD,
-    ".zstd": _ZSTD,
-}
+_REQUEST_BYTES = 1 << 24
+_NOT_DATA = re.compile(
+    r"(?i:(readme|licen[cs]e)([._-].*)?|thumbs\.db|desktop\.ini)|~\$.*|.*~"
+    r"|.*\.(md|crc|md5|sha1|sha256|tmp|temp|partial|crdownload|inprogress|bak)"
+)
+_TABLE_SUFFIXES = (".tsv", ".csv", ".txt", ".parquet", ".jsonl", ".json", ".xlsx", ".zip")
+
+Opener = Callable[[], AbstractContextManager[BinaryIO]]
 
 
 @dataclass(frozen=True)
 class InputFile:
-    system: Any
+    """A file on a disk, in an object store or inside an archive."""
+
     key: str
-    """Its name within the file system."""
+    """Its name within its file system, without a URL's query."""
     path: str
-    """Its name in messages."""
+    """Its name in messages, which holds no password or signature."""
     size: int
     version: str
-    """Changes whenever the file is written."""
+    """Changes whenever the file is written. It is empty if the store has no such mark."""
+    open: Opener = field(compare=False, repr=False)
+    """Gives the bytes as they are stored, with seek()."""
+    fetch: Callable[[int, int], bytes] | None = field(default=None, compare=False, repr=False)
+    """Gets a range of bytes in one request, on any thread. Only an object store's files have it."""
+    member: str = ""
+    """The file or sheet inside it that the input's path names, if any."""
+    is_sheet: bool = False
+    """It is a workbook's sheet, which is given as UTF-8 CSV whatever the config says of text."""
+
+    @property
+    def is_versioned(self) -> bool:
+        return bool(self.version)
 
     @property
     def suffix(self) -> str:
@@ -50,115 +66,232 @@ class InputFile:
 
     @cached_property
     def partitions(self) -> dict[str, str]:
-        """The values of the `key=value` folders that it lies in."""
+        """The names and values of the `key=value` folders that it lies in."""
         pairs = (folder.partition("=") for folder in self.key.split("/")[:-1])
-        return {key.casefold(): unquote(value) for key, equals, value in pairs if equals}
+        return {
+            unquote(key): "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for key, equals, value in pairs
+            if equals and key
+        }
+
+    def read(self, begin: int, end: int) -> bytes:
+        """Stored bytes, without the large block that an open remote file fetches."""
+        if self.fetch:
+            data = self.fetch(begin, end)
+            # A server that knows no ranges sends the whole file.
+            return data[begin:end] if len(data) == self.size else data
+        with self.reading(), self.open() as stored:
+            stored.seek(begin)
+            return stored.read(end - begin)
 
     @contextlib.contextmanager
-    def stored(self) -> Iterator[BinaryIO]:
+    def reading(self) -> Iterator[None]:
+        """Names the file if its disk or store fails."""
         try:
-            with reaching(self.path), self.system.open(self.key, "rb") as file:
-                yield file
+            with reaching(self.path):
+                yield
         except OSError as error:
             remedy = "Check that the file is there, and may be read."
             raise UserError(self.path, f"cannot be read: {error.strerror}", remedy) from None
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-        """Gives the decompressed stream, and the stored one to tell progress by."""
-        with self.stored() as stored:
-            if self.suffix not in _DECOMPRESSORS:
-                yield stored, stored
-                return
-            decompressor = importlib.import_module(_DECOMPRESSORS[self.suffix])
-            try:
-                yield decompressor.open(stored, "rb"), stored
-            except (ShardwalkError, MemoryError):
-                raise
-            except Exception as error:
-                remedy = "Check that the file is whole, and compressed as its name says."
-                if self.suffix == ".lz4":
-                    remedy += " Hadoop's .lz4 is not an lz4 frame: write gzip or Parquet there."
-                raise UserError(self.path, f"cannot be read: {error}", remedy) from None
-
-    def sample(self) -> str:
-        """A digest of the size and both ends, which is the same for any copy."""
-        ends = b"".join(
-            self.read(begin, min(self.size, begin + _SAMPLE_BYTES))
-            for begin in (0, max(_SAMPLE_BYTES, self.size - _SAMPLE_BYTES))
-            if begin < self.size
-        )
-        return xxhash.xxh3_64_hexdigest(ends, seed=self.size)
-
-    def read(self, begin: int, end: int) -> bytes:
-        """Stored bytes, without the read-ahead that an open remote file makes."""
-        if is_url(self.path):
-            with reaching(self.path):
-                return self.system.cat_file(self.key, start=begin, end=end)
-        with self.stored() as file:
-            file.seek(begin)
-            return file.read(end - begin)
 
 
 def list_files(path: str) -> list[InputFile]:
     """The file itself, the parts anywhere under a folder, or what a glob matches, in order."""
     try:
-        with reaching(path):
-            files = list(_remote_files(path) if is_url(path) else _local_files(path))
+        files = retrying(path, lambda: _remote_files(path) if is_url(path) else _local_files(path))
     except OSError as error:
         remedy = "Check that it is there, and may be read."
         raise UserError(error.filename, f"cannot be read: {error.strerror}", remedy) from None
+    return checked_parts(files, path)
+
+
+def is_data(relative: str) -> bool:
+    """Whether a file in a folder is a part, and not a marker, a note or an unfinished copy."""
+    return is_part(relative) and not _NOT_DATA.fullmatch(relative.rpartition("/")[2])
+
+
+def checked_parts(files: list[InputFile], path: str) -> list[InputFile]:
+    """Sorts the files, and refuses two that are the same part in different forms."""
     if not files:
-        cause = "this folder holds no data file"
-        raise UserError(path, cause, "Names that start with `.` or `_` are passed over.")
-    return sorted({file.key: file for file in files}.values(), key=lambda file: file.key)
+        remedy = "Notes, temporary files and names that start with `.` or `_` are passed over."
+        raise UserError(path, "this folder holds no data file", remedy)
+    by_stem: dict[str, InputFile] = {}
+    for file in sorted(files, key=lambda file: file.key):
+        stem = file.key
+        while stem.lower().endswith(compression.SUFFIXES + _TABLE_SUFFIXES):
+            stem = stem.rpartition(".")[0]
+        if (twin := by_stem.setdefault(stem, file)).key != file.key:
+            cause = f"{twin.path} lies beside it, so the same rows may be read twice"
+            remedy = "Remove or rename one of them, or choose the files with a glob."
+            raise UserError(file.path, cause, remedy)
+    return list(by_stem.values())
 
 
 def content_digest(files: list[InputFile]) -> str:
-    """Cheap, and alike for copies on different machines."""
-    return digest(sorted(file.sample() for file in files))
+    """A cheap digest of the files, which is the same for copies on different machines."""
+    return digest(sorted(_samples(files)))
 
 
 def version_digest(files: list[InputFile]) -> str:
-    """Differs once any of the files has been written, even to the same size and date."""
-    return digest([(file.path, file.size, file.version, file.sample()) for file in files])
+    """A digest that changes once any of the files is written, even to the same size and date."""
+    # An object's ETag already depends on its content, so it needs no request.
+    samples = _samples([file for file in files if not file.version.startswith("etag")])
+    return digest([[(file.key, file.member, file.size, file.version) for file in files], samples])
 
 
-def _local_files(path: str) -> Iterator[InputFile]:
+def _samples(files: list[InputFile]) -> list[str]:
+    if not all(file.fetch for file in files):
+        return list(map(_sample, files))
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(pool.map(_remote_sample, files))
+
+
+def _remote_sample(file: InputFile) -> str:
+    return (_remembered_sample if file.version.startswith("etag") else _sample)(file)
+
+
+def _sample(file: InputFile) -> str:
+    """A digest of the file's size and both its ends."""
+    ranges = [(0, _SAMPLE_BYTES), (file.size - _SAMPLE_BYTES, file.size)]
+    if file.size <= 2 * _SAMPLE_BYTES:
+        ranges = [(0, file.size)] if file.size else []
+    ends = b"".join(file.read(begin, end) for begin, end in ranges)
+    return xxhash.xxh3_64_hexdigest(ends, seed=file.size)
+
+
+_remembered_sample = functools.lru_cache(1 << 16)(_sample)
+
+
+def _local_files(path: str) -> list[InputFile]:
     matches = local_matches(path)
     if not matches:
+        archive = path
+        while not os.path.exists(archive):
+            archive = os.path.dirname(archive) or os.curdir
+        if os.path.isfile(archive):
+            return [replace(_local_files(archive)[0], member=os.path.relpath(path, archive))]
         remedy = "A relative path is looked for beside the config, then in the working folder."
         raise UserError(path, "no such file or folder", remedy)
-    system, folders = fsspec.filesystem("file"), set()
+    is_named = matches == [path] and os.path.isfile(path)
+    if matches != [path]:
+        matches = [name for name in matches if is_data(os.path.basename(name))]
+    tops = [name if os.path.isdir(name) else os.path.dirname(name) for name in matches]
+    files, folders = {}, set()
     while matches:
         found = os.stat(name := matches.pop())
         if stat.S_ISREG(found.st_mode):
             version = f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}"
-            yield InputFile(system, name, name, found.st_size, version)
+            files[name] = InputFile(name, name, found.st_size, version, partial(_open_local, name))
         elif not stat.S_ISDIR(found.st_mode):
             cause = "this is a pipe or a device, and inputs are read more than once"
             raise UserError(name, cause, "Write the data to a file.")
         elif (found.st_dev, found.st_ino) not in folders:  # A link may lead back.
             folders.add((found.st_dev, found.st_ino))
-            matches += [os.path.join(name, part) for part in os.listdir(name) if is_part(part)]
+            matches += [os.path.join(name, part) for part in os.listdir(name) if is_data(part)]
+    if is_named:
+        return list(files.values())
+    return [files[key] for key in lake_tables.live_files(fsspec.filesystem("file"), tops, files)]
 
 
-def _remote_files(url: str) -> Iterator[InputFile]:
+def _open_local(name: str) -> BinaryIO:
+    return open(name, "rb")
+
+
+def _remote_files(url: str) -> list[InputFile]:
     system, root = fsspec.core.url_to_fs(url)
     system.invalidate_cache()
-    if system.exists(root):
+    try:
         matches = {root: system.info(root)}
-    else:
+    except FileNotFoundError as error:
+        if error.__cause__ and root.startswith("http") and "*" not in root:
+            raise
         fixed = re.split(r"[^/]*[*?[]", root)[0]
         found = system.glob(root, detail=True).items()
-        matches = {key: info for key, info in found if is_part(key.removeprefix(fixed))}
+        matches = {key: info for key, info in found if is_data(key.removeprefix(fixed))}
     if not matches:
         raise UserError(url, "no such file or folder", "Check the URL.")
+    if root in matches and matches[root]["type"] != "directory":
+        return [_remote_file(system, root, matches[root])]
+    parts: dict[str, dict[str, Any]] = {}
+    tops = []
     for match, described in matches.items():
         is_folder = described["type"] == "directory"
-        parts = system.find(match, detail=True) if is_folder else {match: described}
-        for key, info in parts.items():
-            if not key.endswith("/") and is_part(key.removeprefix(match)):
-                marks = ("ETag", "etag", "mtime", "LastModified", "last_modified", "created")
-                version = " ".join(str(info.get(mark)) for mark in marks)
-                yield InputFile(system, key, system.unstrip_protocol(key), info["size"], version)
+        tops.append(match if is_folder else match.rpartition("/")[0])
+        found = (system.find(match, detail=True) if is_folder else {match: described}).items()
+        parts |= {k: v for k, v in found if not k.endswith("/") and is_data(k.removeprefix(match))}
+    live = lake_tables.live_files(system, tops, parts)
+    return [_remote_file(system, key, parts[key]) for key in live]
+
+
+def _remote_file(system: Any, name: str, info: dict[str, Any]) -> InputFile:
+    path = without_secrets(system.unstrip_protocol(name))
+    key = name
+    if name.startswith(("http://", "https://")):
+        url = urlsplit(name)
+        key = url.netloc.rpartition("@")[2] + url.path
+    if info.get("size") is None:
+        return _downloaded(system, name, key, path)
+    etag = info.get("ETag") or info.get("etag")
+    marks = ("mtime", "LastModified", "last_modified", "Last-Modified", "created")
+    dates = [str(info[mark]) for mark in marks if info.get(mark)]
+    version = f"etag {etag}" if etag else " ".join(dates)
+    if not system.async_impl:
+        return InputFile(key, path, info["size"], version, partial(system.open, name, "rb"))
+
+    def fetch(begin: int, end: int) -> bytes:
+        return retrying(path, lambda: system.cat_file(name, start=begin, end=end))
+
+    def opened() -> BinaryIO:
+        return io.BufferedReader(_RangeReader(fetch, info["size"], path))
+
+    return InputFile(key, path, info["size"], version, opened, fetch)
+
+
+def _downloaded(system: Any, name: str, key: str, path: str) -> InputFile:
+    """Copies a file whose server gives no length, since readers need its size and must seek."""
+    copy = tempfile.NamedTemporaryFile(prefix="shardwalk-")  # noqa: SIM115
+    content = xxhash.xxh3_64()
+    with system.open(name, "rb", block_size=0) as stream:
+        while data := stream.read(_REQUEST_BYTES):
+            content.update(data)
+            copy.write(data)
+    copy.flush()
+    # The copy is deleted when the last reference to this function goes.
+    return InputFile(key, path, copy.tell(), content.hexdigest(), lambda: _open_local(copy.name))
+
+
+class _RangeReader(io.RawIOBase):
+    """Reads an object in large ranges, each one request that can be repeated if it fails."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int, path: str) -> None:
+        self._fetch, self._size, self._path, self._position = fetch, size, path, 0
+        self._blocks: dict[int, bytes] = {}
+        self._block_bytes = _REQUEST_BYTES
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._size)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        begin = self._position - self._position % self._block_bytes
+        end = min(self._size, begin + self._block_bytes)
+        block = self._blocks.pop(begin, None) or self._fetch(begin, end)
+        if len(block) == self._size:  # A server that knows no ranges sends the whole file.
+            begin, self._block_bytes = 0, self._size
+        elif len(block) != end - begin:
+            remedy = "Run again once it is complete."
+            raise JobError(self._path, "the file changed while it was being read", remedy)
+        # Parquet reads several columns side by side, so the last few blocks are kept.
+        self._blocks = dict([*self._blocks.items(), (begin, block)][-4:])
+        data = memoryview(block)[self._position - begin :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

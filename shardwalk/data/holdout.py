@@ -4,17 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk._native import EdgeBatch
+from shardwalk.data.batches import EdgeSource
 from shardwalk.errors import UserError
 from shardwalk.parallel import Pool
-
-if TYPE_CHECKING:
-    from shardwalk.data.sources import EdgeSource
 
 Rule = Callable[[EdgeBatch], NDArray[np.bool_]]
 """Which of a batch's edges are held out."""
@@ -25,7 +22,9 @@ _MAX_TIMES = 1 << 20
 
 @dataclass(frozen=True)
 class FilteredSource:
-    whole: "EdgeSource"
+    """The edges of a source that a rule holds out, or all the others."""
+
+    whole: EdgeSource
     rule: Rule
     keeps_held: bool
 
@@ -36,6 +35,10 @@ class FilteredSource:
     @property
     def weighted(self) -> bool:
         return self.whole.weighted
+
+    @property
+    def left_out(self) -> int:
+        return self.whole.left_out
 
     def __str__(self) -> str:
         return f"{self.whole}, {'within' if self.keeps_held else 'outside'} eval.hold_out"
@@ -50,12 +53,12 @@ class FilteredSource:
 
 
 def at_random(share: float) -> Rule:
-    """All the copies of a pair fall on one side."""
+    """Holds out random pairs. All the copies of a pair fall on the same side."""
     return lambda batch: batch.lots(_SEED) < share
 
 
-def latest(share: float, source: "EdgeSource", pool: Pool) -> Rule:
-    """Reads the source, and finds the time from a sample that does not depend on its order."""
+def latest(share: float, source: EdgeSource, pool: Pool) -> Rule:
+    """Holds out the latest edges. The cut comes from a sample that ignores the rows' order."""
     sampled, pieces = 1.0, [np.empty((2, 0))]
 
     def times_of(pending: tuple[int, Callable[[], EdgeBatch]]) -> NDArray[np.float64]:

@@ -1,46 +1,46 @@
-"""A table as Parquet."""
+"""Reads a Parquet file in batches of rows, and only the columns that are needed."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwalk.data.arrow_rows import BATCH_ROWS, SAMPLE_ROWS, ArrowRows, head_of
-from shardwalk.data.bad_rows import Parsed
+from shardwalk.data.arrow_rows import ArrowRows, head_of
+from shardwalk.data.bad_rows import Parsed, Piece
 from shardwalk.data.columns import Columns
 from shardwalk.data.files import InputFile
+from shardwalk.data.head import SAMPLE_ROWS
 from shardwalk.errors import UserError
 
+BATCH_ROWS = 1 << 16
 _BUFFER_BYTES = 1 << 20
 
 
 class ParquetTable:
-    def __init__(self, file: InputFile) -> None:
+    """One reading of a Parquet file."""
+
+    def __init__(self, file: InputFile, stored: BinaryIO) -> None:
         self.file = file
-        self.doubts: list[str] = []
-        self._open = contextlib.ExitStack()
+        self.warnings: list[str] = []
         with self._reading():
             self._parquet = pq.ParquetFile(
-                self._open.enter_context(file.stored()),
-                # Otherwise a whole row group is read at once.
+                stored,
+                # Without a buffer size, a whole row group is read at once.
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
             first = next(self._parquet.iter_batches(SAMPLE_ROWS, use_threads=False), None)
-            self.head = head_of(self._parquet.schema_arrow.names, first)
+            self.head = head_of(self._parquet.schema_arrow.names, first, file.partitions)
         self._rows = ArrowRows(file.path, self.head)
 
     def __str__(self) -> str:
         return "Parquet"
 
-    def close(self) -> None:
-        self._open.close()
-
-    def pieces(self, columns: Columns) -> Iterator[tuple[int, Callable[[], Parsed]]]:
+    def pieces(self, columns: Columns) -> Iterator[Piece]:
         names = self._rows.names(columns)
         rows, size, row = self._parquet.metadata.num_rows, self.file.size, 0
         with self._reading():

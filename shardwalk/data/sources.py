@@ -1,19 +1,23 @@
-"""Where a load's edges and nodes come from."""
+"""Makes the sources of edges, nodes, labels and names that a config describes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from shardwalk._native import EdgeBatch, NodeBatch
+from shardwalk.config.graph import GraphOptions
+from shardwalk.config.reading import ReadOptions
 from shardwalk.config.schema import NodeType, Relation
-from shardwalk.config.settings import Config
+from shardwalk.config.where import parse_where
 from shardwalk.data import holdout
+from shardwalk.data.batches import EdgeSource as EdgeSource
+from shardwalk.data.batches import Source
 from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import list_files, version_digest
+from shardwalk.data.head import Head
 from shardwalk.data.tables import TableEdges, TableNodes
 from shardwalk.errors import UserError
 from shardwalk.formats.summary import digest
@@ -21,36 +25,24 @@ from shardwalk.ids import Ids
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
 
-Batch = TypeVar("Batch", EdgeBatch, NodeBatch, covariant=True)
-
-
-class Source(Protocol, Generic[Batch]):
-    """Can be read again, and gives the same each time."""
-
-    @property
-    def size(self) -> int:
-        """In any unit. It only drives the progress bar."""
-
-    def batches(self) -> Iterator[tuple[int, Callable[[], Batch]]]:
-        """Each batch's share of the size, and a call that makes it on any thread."""
-
-
-class EdgeSource(Source[EdgeBatch], Protocol):
-    @property
-    def weighted(self) -> bool: ...
+# Raise this whenever the same files and keys come to give other edges. It is part of the shard
+# cache's key, so that a graph that was read by older rules is read again.
+_RULES_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Everything that one load reads."""
+
     edges: dict[Relation, EdgeSource]
     nodes: dict[NodeType, Source[NodeBatch]] = field(default_factory=dict)
     features: dict[NodeType, EdgeSource] = field(default_factory=dict)
-    """Each as edges from a node to the rest of its line."""
+    """Each is read as edges from a node to the rest of its line."""
 
 
 @dataclass(frozen=True)
 class Chained:
-    """Several sources as one."""
+    """Reads several sources as one."""
 
     parts: Sequence[EdgeSource]
 
@@ -61,6 +53,10 @@ class Chained:
     @property
     def weighted(self) -> bool:
         return any(part.weighted for part in self.parts)
+
+    @property
+    def left_out(self) -> int:
+        return sum(part.left_out for part in self.parts)
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.parts))
@@ -77,66 +73,72 @@ def _weighing_one(make: Callable[[], EdgeBatch]) -> EdgeBatch:
     return batch
 
 
-def reading_settings(config: Config) -> dict[str, str]:
-    """Every key that changes how the same files are read."""
-    keys = ("encoding", "separator", "header", "columns", "where", "max_bad_lines")
-    values = {key: getattr(config, key) for key in keys}
-    if config.eval and config.eval.hold_out:
+def reading_settings(options: ReadOptions) -> dict[str, str]:
+    """Everything that changes how the same files are read."""
+    keys = ("format", "encoding", "separator", "header", "columns", "where", "max_bad_lines")
+    values = {key: getattr(options, key) for key in keys} | {"reading rules": _RULES_VERSION}
+    if options.eval and options.eval.hold_out:
         values |= {
-            f"eval.{key}": getattr(config.eval, key) for key in ("hold_out", "time_column", "etype")
+            f"eval.{key}": getattr(options.eval, key)
+            for key in ("hold_out", "time_column", "etype")
         }
     return {
         key: msgspec.json.encode(value, order="sorted").decode() for key, value in values.items()
     }
 
 
-def edge_source(path: str, config: Config, relation: str = "") -> EdgeSource:
+def edge_source(path: str, options: ReadOptions, relation: str = "") -> EdgeSource:
     """Reads `path` with that relation's columns and rows, by default those of its own relation."""
-    own = (name for name, files in config.etype2files.items() if files == path)
-    relation = relation or next(own, next(iter(config.etype2files)))
-    return TableEdges(path, wanted_of(config, relation), config)
+    own = (name for name, files in options.etype2files.items() if files == path)
+    relation = relation or next(own, next(iter(options.etype2files)))
+    return TableEdges(path, _spec_of(options, relation), options)
 
 
-def held_out_source(config: Config, relation: Relation) -> EdgeSource:
+def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
     """Held-out edges are read as their relation's are, unless they have columns of their own."""
-    assert config.eval is not None
-    if config.eval.test is None:
-        whole = edge_source(config.etype2files[str(relation)], config, str(relation))
-        return holdout.FilteredSource(whole, _hold_out_rule(config), keeps_held=True)
-    wanted = replace(wanted_of(config, str(relation)), key="eval.columns")
-    if config.eval.columns:
-        wanted = replace(wanted, columns=config.eval.columns, where=None)
-    return TableEdges(config.eval.test, wanted, config)
+    assert options.eval is not None
+    if options.eval.test is None:
+        whole = edge_source(options.etype2files[str(relation)], options, str(relation))
+        return holdout.FilteredSource(whole, _hold_out_rule(options), keeps_held=True)
+    spec = replace(_spec_of(options, str(relation)), key="eval.columns", is_inherited=True)
+    if options.eval.columns:
+        spec = replace(spec, columns=options.eval.columns, where=(), is_inherited=False)
+    return TableEdges(options.eval.test, spec, options)
 
 
-def inputs_of(config: Config, whole: bool = False) -> Inputs:
+def inputs_of(options: GraphOptions, whole: bool = False) -> Inputs:
     """With `whole`, the edges of eval.hold_out are not taken out."""
     edges = {
-        Relation.parse(name): edge_source(path, config, name)
-        for name, path in config.etype2files.items()
+        Relation.parse(name): edge_source(path, options, name)
+        for name, path in options.etype2files.items()
     }
-    if config.eval and config.eval.hold_out and not whole:
+    if options.eval and options.eval.hold_out and not whole:
+        rule = _hold_out_rule(options)
         # Any relation's later edges would give the held-out ones away.
-        for relation in edges if config.eval.time_column else [_scored(config)]:
-            edges[relation] = holdout.FilteredSource(
-                edges[relation], _hold_out_rule(config), keeps_held=False
-            )
-    nodes = config.ntype2files.items()
+        for relation in edges if options.eval.time_column else [_scored(options)]:
+            edges[relation] = holdout.FilteredSource(edges[relation], rule, keeps_held=False)
+    nodes = options.ntype2files.items()
     return Inputs(
         edges,
-        {NodeType(name): TableNodes(path, name, config) for name, path in nodes},
-        feature_sources(config),
+        {NodeType(name): TableNodes(path, name, options) for name, path in nodes},
+        feature_sources(options),
     )
 
 
-def feature_sources(config: Config) -> dict[NodeType, EdgeSource]:
-    files = config.ntype2files if config.has_features else {}
-    return {NodeType(name): feature_source(path, name, config) for name, path in files.items()}
+def feature_sources(options: GraphOptions) -> dict[NodeType, EdgeSource]:
+    files = options.ntype2files if options.has_features else {}
+    return {NodeType(name): feature_source(path, name, options) for name, path in files.items()}
 
 
-def feature_source(path: str, node_type: str, config: Config) -> EdgeSource:
-    wanted = ColumnSpec("ntype2files", (node_type, node_type), is_nodes=True, takes_features=True)
-    return TableEdges(path, wanted, config)
+def feature_source(path: str, node_type: str, options: ReadOptions) -> EdgeSource:
+    spec = ColumnSpec("ntype2files", (node_type, node_type), kind="features")
+    return TableEdges(path, spec, options)
+
+
+def head_of(path: str, options: ReadOptions) -> Head | None:
+    """An input's column names and first rows, or None if it has no rows. It chooses no columns."""
+    given = next((options.format.get(k) for k, v in options.etype2files.items() if v == path), None)
+    return TableEdges(path, ColumnSpec("columns", ("user", "item"), format=given), options).head
 
 
 def pairs_in(source: EdgeSource) -> tuple[Ids, Ids]:
@@ -146,51 +148,51 @@ def pairs_in(source: EdgeSource) -> tuple[Ids, Ids]:
     return Ids.join([end for end, _ in ends]), Ids.join([end for _, end in ends])
 
 
-def plain_reading(encoding: str) -> Config:
-    """For a file that no config describes."""
-    return Config(model="deepwalk", etype2files={}, encoding=encoding)
-
-
-def two_columns(path: str, encoding: str, key: str, second: str) -> tuple[Ids, Ids]:
-    """A file that gives each id something, such as a label or a name."""
-    wanted = ColumnSpec(key, ("id", second), columns=("1", "2"))
-    ids, values = pairs_in(TableEdges(path, wanted, plain_reading(encoding)))
+def two_columns(
+    path: str, encoding: str, key: str, second: str, node_type: str = "id"
+) -> tuple[Ids, Ids]:
+    """Reads a file that gives each id a `second` value, which is its `label` or its `name`."""
+    spec = ColumnSpec(key, (node_type, second), kind="values")
+    ids, values = pairs_in(TableEdges(path, spec, ReadOptions(etype2files={}, encoding=encoding)))
     if not len(ids):
-        raise UserError(
-            path, f"there is no {second} here", f"A line is an id, a tab and its {second}."
-        )
+        remedy = f"A line is an id, a tab and its {second}."
+        raise UserError(path, f"there is no {second} here", remedy)
     return ids, values
 
 
-def wanted_of(config: Config, name: str) -> ColumnSpec:
+def _spec_of(options: ReadOptions, name: str) -> ColumnSpec:
     relation = Relation.parse(name)
-    column, _, value = config.where.get(name, "").partition("=")
-    where = (column.strip(), value.strip()) if column else None
-    types = (relation.source, relation.destination)
-    time = config.eval.time_column if config.eval else None
-    return ColumnSpec("columns", types, config.columns.get(name, ()), where, time=time)
+    return ColumnSpec(
+        "columns",
+        (relation.source, relation.destination),
+        options.columns.get(name, ()),
+        parse_where(options.where.get(name, "")),
+        time=options.eval.time_column if options.eval else None,
+        format=options.format.get(name),
+        relation=name if len(options.etype2files) > 1 else "",
+    )
 
 
-def _scored(config: Config) -> Relation:
-    assert config.eval is not None
-    return Relation.parse(config.eval.etype or next(iter(config.etype2files)))
+def _scored(options: ReadOptions) -> Relation:
+    assert options.eval is not None
+    return Relation.parse(options.eval.etype or next(iter(options.etype2files)))
 
 
 # Finding a cut in time takes a pass over the files, so the last one is kept.
 _last_rule: dict[str, holdout.Rule] = {}
 
 
-def _hold_out_rule(config: Config) -> holdout.Rule:
-    assert config.eval is not None and config.eval.hold_out is not None
-    if not config.eval.time_column:
-        return holdout.at_random(config.eval.hold_out)
-    name = str(_scored(config))
-    path = config.etype2files[name]
-    key = digest([version_digest(list_files(path)), reading_settings(config)])
+def _hold_out_rule(options: ReadOptions) -> holdout.Rule:
+    assert options.eval is not None and options.eval.hold_out is not None
+    if not options.eval.time_column:
+        return holdout.at_random(options.eval.hold_out)
+    name = str(_scored(options))
+    path = options.etype2files[name]
+    key = digest([version_digest(list_files(path)), name, reading_settings(options)])
     if key not in _last_rule:
         _last_rule.clear()
-        with Pool(config.threads or allowed_cores()) as pool:
+        with Pool(options.threads or allowed_cores()) as pool:
             _last_rule[key] = holdout.latest(
-                config.eval.hold_out, edge_source(path, config, name), pool
+                options.eval.hold_out, edge_source(path, options, name), pool
             )
     return _last_rule[key]

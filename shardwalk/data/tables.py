@@ -1,89 +1,94 @@
-"""Reads one input's files, of any format, as batches of edges."""
+"""Reads all the parts of one input, of any format, as batches of edges."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property, partial
 from logging import INFO, WARNING
-from typing import Protocol
 
 from shardwalk._native import EdgeBatch, NodeBatch
-from shardwalk.config.settings import Config
-from shardwalk.data.bad_rows import BadRowCounter, Parsed, Totals
-from shardwalk.data.columns import Columns, ColumnSpec, Head, choose_columns, folded
-from shardwalk.data.files import InputFile, list_files
-from shardwalk.data.text import TextTable
+from shardwalk.config.reading import ReadOptions
+from shardwalk.config.where import Condition
+from shardwalk.data.archives import list_parts
+from shardwalk.data.bad_rows import BadRowCounter, Totals
+from shardwalk.data.column_names import folded, stem
+from shardwalk.data.columns import Columns, ColumnSpec, choose_columns
+from shardwalk.data.file_formats import Table, open_table
+from shardwalk.data.files import PARALLEL_REQUESTS, InputFile
+from shardwalk.data.float_ids import with_integer_ids
+from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt
 from shardwalk.events import log
-from shardwalk.paths import missing_extra
+from shardwalk.redaction import without_secrets
 from shardwalk.units import plural
-
-
-class Table(Protocol):
-    """One reading of one file. Its str() says how the file is spelt."""
-
-    file: InputFile
-    head: Head
-    doubts: list[str]
-    """What may have been misread. Reading the pieces can add to it."""
-
-    def pieces(self, columns: Columns) -> Iterator[tuple[int, Callable[[], Parsed]]]: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class _Lead:
-    """The part that decides what the others are taken to hold."""
+    """The part that the input's other parts must agree with."""
 
     file: InputFile
     head: Head
-    columns: Columns
-    doubts: Sequence[str]
+    warnings: list[str]
 
 
 class TableEdges:
-    def __init__(self, path: str, wanted: ColumnSpec, config: Config) -> None:
-        self._config, self._name = config, path
-        self._files = [file for file in list_files(path) if file.size]
-        if wanted.where:
-            column, value = wanted.where
-            self._name = f"{path} where {column} is {excerpt(value)}"
-            if self._files and all(folded(column) in file.partitions for file in self._files):
-                self._files = [f for f in self._files if f.partitions[folded(column)] == value]
-                wanted = replace(wanted, where=None)
-        self._wanted = wanted
+    """The EdgeSource of a file, a folder, a glob or an archive."""
+
+    def __init__(self, path: str, spec: ColumnSpec, options: ReadOptions) -> None:
+        self._spec, self._options, self._name = spec, options, without_secrets(path)
+        if spec.where:
+            self._name += f" where {excerpt(' and '.join(map(str, spec.where)))}"
+        self._files = [
+            file
+            for file in list_parts(path, spec.format)
+            if all(_may_hold(condition, file) for condition in spec.where)
+        ]
         self._said: set[str] = set()
         self.size = sum(file.size for file in self._files)
+        self.left_out = 0
 
     def __str__(self) -> str:
         return self._name
 
     @property
     def weighted(self) -> bool:
-        return self._lead is not None and self._lead.columns.weight is not None
+        return self._lead is not None and self.columns.weight is not None
 
     @property
     def head(self) -> Head | None:
         """None for an input with no rows."""
         return self._lead.head if self._lead else None
 
+    @cached_property
+    def columns(self) -> Columns:
+        """The columns that are read from `head`, which must not be None."""
+        assert self._lead is not None
+        return choose_columns(self._lead.head, self._spec, self._lead.file.path)
+
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         if (lead := self._lead) is None:
             return
-        tally = BadRowCounter(self._config.max_bad_lines, self._report)
-        for doubt in lead.doubts:
-            self._say(WARNING, lead.file.path, f"{doubt}.")
-        for file in self._files:
-            with self._open(file, lead.head) as table:
-                if table.head.rows:
-                    columns = self._columns_like(lead, table)
-                    self._announce(table, columns)
-                    for size, parse in table.pieces(columns):
-                        yield size, tally.counted(parse)
-                    for doubt in table.doubts:
-                        self._say(WARNING, file.path, f"{doubt}.")
-        tally.close()
+        counter = BadRowCounter(self._options.max_bad_lines, self._report)
+        id_ends = (0, 1) if self._spec.kind == "edges" else (0,)
+        for warning in lead.warnings:
+            self._say(WARNING, lead.file.path, f"{warning}.")
+        for table in self._tables(lead.head):
+            if not table.head.rows:
+                continue
+            place, columns = table.file.path, self._columns_like(lead, table)
+            chosen = f"; {columns.describe(table.head)}" * (self._spec.kind == "edges")
+            self._say(INFO, place, f"{table}{chosen}.")
+            for warning in columns.warnings:
+                self._say(WARNING, place, f"{warning}.")
+            for size, parse in with_integer_ids(table.pieces(columns), id_ends, place):
+                yield size, counter.counted(parse)
+            for warning in table.warnings:
+                self._say(WARNING, place, f"{warning}.")
+        counter.close()
 
     @cached_property
     def _lead(self) -> _Lead | None:
@@ -91,68 +96,96 @@ class TableEdges:
         found: Table | None = None
         names: Head | None = None
         for file in self._files:
-            with self._open(file, names) as table:
+            with open_table(file, self._spec, self._options, names) as table:
                 if table.head.names and not table.head.rows:
                     names = table.head
                 if table.head.rows and (not found or len(table.head.rows) > 1):
                     found = table
                 if len(table.head.rows) > 1 or (table.head.rows and table.head.names):
                     break
-        if found is None:
-            return None
-        columns = choose_columns(found.head, self._wanted, found.file.path)
-        return _Lead(found.file, found.head, columns, found.doubts)
+        return _Lead(found.file, found.head, found.warnings) if found else None
 
-    def _open(self, file: InputFile, lead: Head | None) -> contextlib.closing[Table]:
-        # Hive's parts have no suffix.
-        if file.suffix != ".parquet" and file.read(0, 5) != b"PAR1\x15":
-            return contextlib.closing(TextTable(file, self._wanted, self._config, lead))
-        try:
-            from shardwalk.data.parquet import ParquetTable
-        except ImportError:
-            raise missing_extra(file.path, "parquet", "pyarrow") from None
-        return contextlib.closing(ParquetTable(file))
+    def _tables(self, lead: Head) -> Iterator[Table]:
+        """Opens each part in turn. In an object store, the next few are fetched meanwhile."""
+
+        def opened(file: InputFile) -> tuple[Table, contextlib.ExitStack]:
+            stack = contextlib.ExitStack()
+            return stack.enter_context(open_table(file, self._spec, self._options, lead)), stack
+
+        files = self._files
+        ahead: deque[Future[tuple[Table, contextlib.ExitStack]]] = deque()
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            for number, file in enumerate(files):
+                # The window grows from nothing, because some callers want only the first rows.
+                end = number + min(2 * number, PARALLEL_REQUESTS) if file.fetch else 0
+                ahead.extend(pool.submit(opened, one) for one in files[number + len(ahead) : end])
+                table, stack = ahead.popleft().result() if ahead else opened(file)
+                with stack:
+                    yield table
 
     def _columns_like(self, lead: _Lead, table: Table) -> Columns:
-        head = table.head
-        if (list(head.names), head.width) == (list(lead.head.names), lead.head.width):
-            return lead.columns
-        columns = choose_columns(head, self._wanted, table.file.path)
-        if (columns.weight is None) != (lead.columns.weight is None):
+        """Finds the lead's columns in a part by that part's own header."""
+        head, first, place = table.head, self.columns, table.file.path
+        names, lead_names = head.all_names, lead.head.all_names
+        if (names, head.width) == (lead_names, lead.head.width):
+            return first
+        if head.has_names and sorted(names) == sorted(lead_names) == sorted(set(names)):
+            return first.moved(lambda at: names.index(lead_names[at]))
+        columns = choose_columns(head, self._spec, place)
+        remedy = (
+            "Give all the parts the same columns, or name the right ones in the path, as in "
+            f"{os.path.dirname(place)}/{os.path.basename(lead.file.path)}."
+        )
+        if (columns.weight is None) != (first.weight is None):
             has = "no weights" if columns.weight is None else "weights"
-            remedy = f"Give all parts the same columns, or choose two with `{self._wanted.key}`."
-            raise UserError(table.file.path, f"it has {has}, unlike {lead.file.path}", remedy)
+            raise UserError(place, f"it has {has}, unlike {lead.file.path}", remedy)
+        ends = [(columns.source, first.source), (columns.destination, first.destination)]
+        is_by_position = self._spec.columns and not self._spec.names
+        is_unnamed = columns.by_elimination or first.by_elimination or is_by_position
+        for at, lead_at in ends if head.has_names and lead.head.has_names and is_unnamed else []:
+            if stem(names[at]) != stem(lead_names[lead_at]):
+                cause = f"it has {head.label(at)} where {lead.file.path} has "
+                raise UserError(place, cause + lead.head.label(lead_at), remedy)
         return columns
 
-    def _announce(self, table: Table, columns: Columns) -> None:
-        chosen = "" if self._wanted.is_nodes else f"; {columns.describe(table.head)}"
-        self._say(INFO, table.file.path, f"{table}{chosen}.")
-        for doubt in columns.doubts:
-            self._say(WARNING, table.file.path, f"{doubt}.")
-
     def _report(self, totals: Totals) -> None:
-        if totals.unwanted:
-            rows = plural(totals.taken + totals.unwanted, "row")
-            kind = f", for the type {self._wanted.types[0]}" * self._wanted.is_nodes
+        self.left_out = totals.empty_id + totals.negative_weight
+        rows = plural(totals.taken + totals.filtered + self.left_out + totals.bad, "row")
+        if totals.filtered:
+            kind = f", for the type {self._spec.types[0]}" * self._spec.is_nodes
             self._say(INFO, self._name, f"took {totals.taken:,} of {rows}{kind}.")
+        if self.left_out:
+            empty = "id" if self._spec.kind != "values" else f"id or {self._spec.types[1]}"
+            counts = {
+                f"an empty {empty}": totals.empty_id,
+                "a negative weight": totals.negative_weight,
+            }
+            causes = " and ".join(f"{n:,} with {cause}" for cause, n in counts.items() if n)
+            self._say(INFO, self._name, f"left out {self.left_out:,} of {rows}: {causes}.")
         if totals.bad:
             shown = "".join(f"\n  {bad.place}: {bad.cause}" for _, bad in totals.examples)
             self._say(WARNING, self._name, f"skipped {plural(totals.bad, 'bad line')}:{shown}")
 
     def _say(self, level: int, place: str, text: str) -> None:
-        """Once, however many parts it holds for and however often they are read."""
+        """Logs a text once, however many parts it holds for and however often they are read."""
         if text not in self._said:
             self._said.add(text)
             log.log(level, "%s: %s", place, text)
 
 
-class TableNodes:
-    """The nodes of one type in a file that may hold several."""
+def _may_hold(condition: Condition, file: InputFile) -> bool:
+    """False if a `key=value` folder rules out all the file's rows, so that it is never opened."""
+    values = [v for name, v in file.partitions.items() if folded(name) == folded(condition.column)]
+    return not values or condition.comparison.holds(values[-1]) is not False
 
-    def __init__(self, path: str, node_type: str, config: Config) -> None:
+
+class TableNodes:
+    """The nodes of one type, from an input that may hold several types."""
+
+    def __init__(self, path: str, node_type: str, options: ReadOptions) -> None:
         self._type = node_type
-        wanted = ColumnSpec("ntype2files", (node_type, node_type), is_nodes=True)
-        self._rows = TableEdges(path, wanted, config)
+        spec = ColumnSpec("ntype2files", (node_type, node_type), kind="nodes")
+        self._rows = TableEdges(path, spec, options)
         self.size = self._rows.size
 
     def __str__(self) -> str:

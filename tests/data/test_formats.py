@@ -10,9 +10,10 @@ import os
 import shutil
 import struct
 import sys
+import uuid
 from collections import Counter
 from decimal import Decimal
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import lz4.block
@@ -27,7 +28,7 @@ from hypothesis import strategies as st
 
 from shardwalk.data import parquet
 from shardwalk.errors import UserError
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 
 zstd = importlib.import_module(
     "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -39,11 +40,12 @@ COMPRESSORS = {
     ".lz4": lz4.frame.compress,
     ".zst": zstd.compress,
 }
+UUIDS = [uuid.UUID(int=2**128 - 1), uuid.UUID(int=7)]
 LINES = "".join(f"{n}\t{n * n}\n" for n in range(5000)).encode()
 
 
 def load(path, **keys):
-    return GraphClient.load(config_of(**{"etype2files": {"user2item": str(path)}} | keys))
+    return open_local_graph(config_of(**{"etype2files": {"user2item": str(path)}} | keys))
 
 
 def write_parquet(path="edges.parquet", **columns):
@@ -54,7 +56,7 @@ def write_parquet(path="edges.parquet", **columns):
 
 ids = (
     st.integers(-(2**64), 2**65).map(str)
-    | st.sampled_from(["007", "NA", "7.0", "商品", "#tag", "a b", "x,y", "p;q", "a|b", '5"'])
+    | st.sampled_from(["007", "NA", "7.5", "商品", "#tag", "a b", "x,y", "p;q", "a|b", '5"'])
     | st.text("ab01 ,;'\"-é", min_size=1, max_size=6)
 )
 
@@ -120,8 +122,29 @@ def test_a_compressed_file_that_is_cut_short_or_misnamed_is_an_error(suffix):
         with pytest.raises(UserError, match=r"cannot be read.*compressed as its name says"):
             load(f"edges{suffix.upper()}")
     Path("edges").write_bytes(whole)
-    with pytest.raises(UserError, match="A compressed file needs its suffix"):
-        load("edges")
+    assert load("edges").summary.edges == 5000
+
+
+# Past their first bytes, lz4 and zstd frames have no checksum by default.
+@pytest.mark.parametrize(
+    ("suffix", "place"),
+    [*((one, 0) for one in COMPRESSORS), *product([".gz", ".bz2", ".xz"], [12, 200])],
+)
+def test_damage_in_a_later_member_is_an_error(suffix, place):
+    first, second = (bytearray(COMPRESSORS[suffix](LINES)) for _ in range(2))
+    second[place] ^= 0xFF
+    Path(f"edges{suffix}").write_bytes(first + second)
+    with pytest.raises(UserError, match=r"cannot be read|not utf-8|line \d"):
+        load(f"edges{suffix}")
+
+
+def test_xz_padding_and_a_long_zstd_window_are_read():
+    Path("edges.xz").write_bytes((lzma.compress(LINES) + bytes(1 << 17)) * 2)
+    assert load("edges.xz").summary.edges == 10_000
+    frame = bytearray(b"\x28\xb5\x2f\xfd\x00")
+    frame += bytes([(31 - 10) << 3]) + (4 << 3 | 1).to_bytes(3, "little") + b"1\t2\n"
+    Path("edges.zst").write_bytes(frame)
+    assert edges_of(load("edges.zst")) == {("1", "2"): 1}
 
 
 def test_hadoops_lz4_is_told_from_a_frame():
@@ -182,13 +205,23 @@ def test_where_picks_a_partition_that_is_no_column():
         (pa.array(["007", " 商品 "]).dictionary_encode(), ["007", " 商品 "]),
         (pa.array([b"NA", b"7"]), ["NA", "7"]),
         (pa.array([Decimal(2**64), Decimal(5)], pa.decimal128(20, 0)), [str(2**64), "5"]),
-        (pa.array([123.0, 5.0]), ["123.0", "5.0"]),
+        (pa.array([123.0, 5.0]), ["123", "5"]),
+        (pa.array(["123.0", "5"]), ["123", "5"]),
+        (pa.array([1.5, 5.0]), ["1.5", "5.0"]),
+        (pa.array([one.bytes for one in UUIDS], pa.uuid()), list(map(str, UUIDS))),
+        (pa.array([one.bytes for one in UUIDS], pa.binary(16)), list(map(str, UUIDS))),
     ],
 )
-def test_parquet_ids_come_back_as_written(column, written, caplog):
+def test_parquet_ids_come_back_as_written(column, written):
     graph = load(write_parquet(item=["a", "b"], user=column))
     assert edges_of(graph) == Counter(zip(written, "ab", strict=True))
-    assert ("Int64" in caplog.text) == pa.types.is_floating(column.type)
+
+
+def test_parquet_text_that_is_not_utf8_matters_only_in_a_column_that_is_used():
+    broken = pa.array([b"\xff", b"b"]).view(pa.string())
+    assert load(write_parquet(user=[1, 2], item=[3, 4], note=broken)).summary.edges == 2
+    with pytest.raises(UserError, match="UTF8"):
+        load(write_parquet(user=[1, 2], item=broken))
 
 
 def test_parquet_takes_the_same_columns_rows_and_rules(caplog, monkeypatch):
@@ -201,18 +234,18 @@ def test_parquet_takes_the_same_columns_rows_and_rules(caplog, monkeypatch):
         n=[2.0, 1, 1, 1, float("nan"), 0, 1],
     )
     keys = {"columns": ["who", "what", "n"], "where": {"user2item": "kind=1"}}
-    with pytest.raises(UserError, match=r"edges\.parquet, row 3: an id is missing"):
+    with pytest.raises(UserError, match=r"edges\.parquet, row 5: the weight is not a finite"):
         load(path, **keys)
-    assert weighted_edges(load(path, max_bad_lines=4, **keys)) == [("a", "1", 2)]
-    assert "skipped 4 bad lines" in caplog.text and "row 5: the weight" in caplog.text
+    assert weighted_edges(load(path, max_bad_lines=1, **keys)) == [("a", "1", 2)]
+    assert "skipped 1 bad line" in caplog.text and "row 5: the weight" in caplog.text
 
 
 def test_parquet_nodes_and_times(caplog):
     times = pa.array([1], pa.timestamp("s"))
     nodes = write_parquet("nodes.parquet", type=["user", "item", "user"], id=[1, 2, 9])
-    graph = load(write_parquet(a=[1], b=[2], c=times), ntype2files={"user": nodes})
+    graph = load(write_parquet(**{"0": [1], "1": [2], "2": times}), ntype2files={"user": nodes})
     assert graph.summary.type("user").without_edges == 1
-    assert "'c' looks like a time" in caplog.text and not graph.summary.relations[0].weighted
+    assert "'2' looks like a time" in caplog.text and not graph.summary.relations[0].weighted
 
 
 def test_parquet_that_cannot_be_read_is_named(monkeypatch):

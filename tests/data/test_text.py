@@ -9,9 +9,9 @@ import pytest
 from graphs import edges_of, weighted_edges
 from harness import config_of, shardwalk, write_config
 
-from shardwalk.data import text
+from shardwalk.data import blocks
 from shardwalk.errors import UserError
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 
 EDGES = [("u1", "10", 1.0), ("u2", "11", 1.0), ("u1", "12", 1.0)]
 WEIGHTED = [("u1", "10", 1.5), ("u2", "11", 2.0), ("u1", "12", 1200.5)]
@@ -20,7 +20,7 @@ ROWS = "u1,10\nu2,11\nu1,12\n"
 
 def load(content, **settings):
     Path("edges.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return GraphClient.load(config_of(**{"etype2files": {"user2item": "edges.csv"}} | settings))
+    return open_local_graph(config_of(**{"etype2files": {"user2item": "edges.csv"}} | settings))
 
 
 def assert_holds(graph, edges):
@@ -32,7 +32,10 @@ def assert_holds(graph, edges):
 @pytest.mark.parametrize(
     "content",
     [
-        *(ROWS.replace(",", mark) for mark in ("\t", ";", " ", "\x01", "|", ", ", " \t ", "   ")),
+        *(
+            ROWS.replace(",", mark)
+            for mark in ("\t", ";", " ", "\x01", "|", "::", ", ", " \t ", "   ")
+        ),
         *(ROWS.replace("\n", end) for end in ("\r\n", "\r", ",\n", ",,\n", "\n\n", "\n \n,,\n")),
         "\ufeff" + ROWS,
         ROWS.rstrip(),
@@ -44,6 +47,7 @@ def assert_holds(graph, edges):
         "sep=,\nuser,item\n" + ROWS,
         "# Nodes: 5, Edges: 3\n# FromNodeId,ToNodeId\n#\n#made by hand\n" + ROWS,
         "% bip unweighted\n% 3\n" + ROWS.replace(",", " "),
+        "% a remark, of some length\n" * 300 + ROWS,
         "# a remark\n" * 300 + ROWS + "# the end, at last\n",
         "\ufeffuser,item\nu1,10\n\ufeffuser,item\nu2,11\nu1,12\n",
         "itemId,User ID\n10,u1\n11,u2\n12,u1\n",
@@ -64,8 +68,8 @@ def test_each_spelling_gives_the_same_edges(content):
         "u1\t10\t1.5\nu2\t11\t+2\nu1\t12\t1.2005E+03\n",
         "u1;10;1,5\nu2;11;2\nu1;12;1200,500\n",
         "weight,item,user\n1.5,10,u1\n2,11,u2\n1200.5,12,u1\n",
-        "a,b,plays\nu1,10,1.5\nu2,11,2\nu1,12,1200.5\n",
-        "a,b,weight,note\nu1,10,1.5,x\nu2,11,2,y\nu1,12,1200.5,z\n",
+        "user,b,plays\nu1,10,1.5\nu2,11,2\nu1,12,1200.5\n",
+        "src,dst,weight,note\nu1,10,1.5,x\nu2,11,2,y\nu1,12,1200.5,z\n",
         "u1 10 1.5 881250949\nu2 11 2 891717742\nu1 12 1200.5 878887116\n",
     ],
 )
@@ -83,6 +87,8 @@ def test_each_spelling_gives_the_same_weights(content):
         ("u1,B00X\nu2,5\nu3,6\n", [("u1", "B00X"), ("u2", "5"), ("u3", "6")]),
         ('"a, b"," c "\n"say ""x""",5" disk\n', [("a, b", " c "), ('say "x"', '5" disk')]),
         ('"Al" Y\t"open\nNew York\ta,b;c\n', [('"Al" Y', '"open'), ("New York", "a,b;c")]),
+        ("std::map,std::set\nab::cd,::ef\n", [("std::map", "std::set"), ("ab::cd", "::ef")]),
+        ('1::"Up" 2: More, More\n2::Heat\n', [("1", '"Up" 2: More, More'), ("2", "Heat")]),
         ('"a"\x01b c\n', [('"a"', "b c")]),
     ],
 )
@@ -95,19 +101,23 @@ def test_text_that_is_an_id_stays_one(content, edges):
     [
         ("Clicks of May\n" + ROWS, {}, "line 1: expected two ids .* if it is a title"),
         (ROWS + "u3\t13\n", {}, "line 4: expected two ids separated by commas"),
-        ("1::2\n3::4\n", {}, "line 1: expected two ids separated by tabs"),
+        ("1::2\n3::4\n5:6\n7::8\n", {}, "line 3: expected two ids separated by `::`"),
         ('user,item,note\nu1,1,"a\nb"\nu2,2\n', {}, "line 4: expected 3 fields"),
         (ROWS + '"u3,13\n' + ROWS, {}, "line 4: a quote does not close"),
         ("1;2;5\n1;3;1,234\n", {}, "line 2: the weight .* no thousands mark"),
         ("1 2 0,5\n3 4 1,5\n", {}, "by commas or by spaces. Set `separator`"),
         ("a;b,c\nd;e,f\n", {}, "by semicolons or by commas. Set `separator`"),
-        ("1,2,click\n3,4,buy\n", {}, "column 3 holds text such as 'click'.*`columns: "),
-        ("1,2,3,4\n5,6,7,8\n", {}, "it has 4 columns, so it is not clear"),
+        ("1,2,click\n3,4,buy\n", {}, "column 3 holds text such as 'click'.*columns: .1, 2."),
+        ("1,2,3,4\n5,6,7,8\n", {}, "it has 4 columns and no header"),
         ("user,item\n", {}, "there is no edge"),
         ("user,item\n" + ROWS, {"columns": ["usr", "item"]}, "'usr'.*Did you mean user"),
         (ROWS, {"columns": ["user", "item"]}, "none of its lines is a header"),
         (ROWS, {"columns": [0, 1]}, "Columns count from 1"),
-        (ROWS, {"where": {"user2item": "1=u9"}, "columns": [1, 2]}, "is 'u9': there is no edge"),
+        (
+            ROWS,
+            {"where": {"user2item": "1=u9"}, "columns": [1, 2]},
+            "where '1=u9': there is no edge",
+        ),
         (ROWS.encode("utf-16"), {}, "not utf-8 text. Set the `encoding` key"),
         (ROWS.encode("utf-16-le"), {}, "not utf-8 text. Set the `encoding` key"),
         ("é,1\n".encode("cp1252"), {}, "not utf-8 text. Set the `encoding` key"),
@@ -116,13 +126,21 @@ def test_text_that_is_an_id_stays_one(content, edges):
     ids=lambda value: str(value)[:30],
 )
 def test_what_is_wrong_or_unclear_is_named(content, settings, message):
-    with pytest.raises(UserError, match=rf"edges\.csv.*{message}"):
+    with pytest.raises(UserError, match=rf"(?s)edges\.csv.*{message}"):
         load(content, **settings)
 
 
 @pytest.mark.parametrize(
     "time",
-    ["1715000000", "1715000000123", "1715000000.5", "20240501", "2024-05-01 10:00:00", "5/1/24"],
+    [
+        "1715000000",
+        "1715000000123",
+        "1715000000.5",
+        "20240501",
+        "2024-05-01 10:00:00",
+        "5/1/24",
+        "45413",
+    ],
 )
 def test_a_time_is_no_weight_and_the_log_says_so(time, caplog):
     assert_holds(load(ROWS.replace("\n", f",{time}\n")), EDGES)
@@ -133,7 +151,7 @@ def test_the_config_overrules_each_guess(caplog):
     timed = load("1,2,1715000000\n", columns=[1, 2, 3])
     assert_holds(timed, [("1", "2", 1715000000)])
     assert ("cat", "dog") in edges_of(load("cat,dog\n1,2\n", header=False))
-    assert edges_of(load("who,whom\ncat,dog\n", header=True)) == {("cat", "dog"): 1}
+    assert edges_of(load("user,whom\ncat,dog\n", header=True)) == {("cat", "dog"): 1}
     assert edges_of(load("a;b,c\n", separator=",")) == {("a;b", "c"): 1}
     assert_holds(load(ROWS.encode("utf-16"), encoding="utf-16"), EDGES)
     assert_holds(load("a,10,u1,\nb,11,u2,x\nc,12,u1,\n", columns=[3, 2]), EDGES)
@@ -142,12 +160,14 @@ def test_the_config_overrules_each_guess(caplog):
 
 def test_the_log_says_what_was_taken_and_what_is_doubtful(caplog):
     caplog.set_level(logging.INFO)
-    graph = load("Title\nwho;what;n\n1.0;2;3\n4.0;5;6\n7.0;8;9\nTotal;15;18\n")
-    assert "separator semicolon, header on line 2; source 'who', destination 'what'" in caplog.text
-    assert caplog.text.count("line 2, 'who, what, n', is taken as a header") == 1
-    assert "look like floats, such as 1.0" in caplog.text and "Int64" in caplog.text
+    graph = load("Title\nuser;what;w\n1.0;2;3\n4.0;5;6\n7.0;8;9\nTotal;15;18\n")
+    assert "separator semicolon, header on line 2; source 'user', destination 'what'" in caplog.text
+    assert caplog.text.count("line 2, 'user, what, w', is taken as a header") == 1
     assert "'Total;15;18' looks like a total" in caplog.text
     assert ("1.0", "2") in edges_of(graph)
+    load("user,item,seconds\n1,2,3\n")
+    assert "'seconds' has no weight's name" in caplog.text
+    assert "`columns: [user, item, seconds]` to weigh by it" in caplog.text
 
 
 def test_an_event_table_is_split_into_relations(caplog):
@@ -160,12 +180,12 @@ def test_an_event_table_is_split_into_relations(caplog):
     )
     assert edges_of(graph, "u2click2i") == {("u1", "10"): 1, ("u2", "10"): 1}
     assert weighted_edges(graph, "u2buy2i") == [("u1", "11", 3)]
-    assert "where kind is 'pv': took 2 of 4 rows" in caplog.text
+    assert "where 'kind=pv': took 2 of 4 rows" in caplog.text
 
 
 @pytest.mark.parametrize("threads", [1, 4])
 def test_bad_lines_are_counted_and_shown_up_to_the_limit(threads, caplog, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 200)
     content = "".join(f"{n}\n" if n % 100 == 0 else f"{n},{n}\n" for n in range(1, 801))
     assert load(content, max_bad_lines=8, threads=threads).summary.edges == 792
     assert "skipped 8 bad lines" in caplog.text
@@ -177,7 +197,7 @@ def test_bad_lines_are_counted_and_shown_up_to_the_limit(threads, caplog, monkey
 def test_a_block_may_end_anywhere(monkeypatch):
     content = "# remark\n" * 9 + "user,item,note\n" + "\n" * 99 + ROWS.replace("\n", ',"a\nb\n"\n')
     for size in range(30, len(content), 7):
-        monkeypatch.setattr(text, "BLOCK_CHARACTERS", size)
+        monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", size)
         assert_holds(load(content), EDGES)
 
 

@@ -23,7 +23,7 @@ from shardwalk.formats.embeddings import (
     write_embeddings,
 )
 from shardwalk.formats.publishing import drafting, folder_at, publish, roll_back
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool
 
@@ -65,8 +65,8 @@ def test_a_job_reads_from_s3_and_writes_to_it(s3):
         "output_dir": "s3://shop/vectors",
     }
     assert (
-        GraphClient.load(config_of(**settings)).fingerprint
-        == GraphClient.load(config_of()).fingerprint
+        open_local_graph(config_of(**settings)).fingerprint
+        == open_local_graph(config_of()).fingerprint
     )
     result = shardwalk_json("run", "--conf", write_config(**settings))
     assert result["embeddings"] == "s3://shop/vectors/job"
@@ -80,7 +80,7 @@ def test_an_object_that_is_replaced_is_seen(s3):
         s3.pipe("shop/replaced/part", line)
         versions.add(version_digest(list_files("s3://shop/replaced")))
     assert len(versions) == 2
-    graph = GraphClient.load(config_of(etype2files={"a2b": "s3://shop/replaced"}))
+    graph = open_local_graph(config_of(etype2files={"a2b": "s3://shop/replaced"}))
     assert edges_of(graph) == {("1", "3"): 1}
 
 
@@ -129,7 +129,7 @@ def test_wrong_keys_are_named_with_no_traceback(s3):
 
 def test_any_other_file_system_of_fsspec_serves():
     fsspec.filesystem("memory").pipe("/logs/a.csv", b"1,2\n")
-    graph = GraphClient.load(config_of(etype2files={"a2b": "memory://logs/*.csv"}))
+    graph = open_local_graph(config_of(etype2files={"a2b": "memory://logs/*.csv"}))
     assert edges_of(graph) == {("1", "2"): 1}
     write(folder_at("memory://out", "job"))
     assert list(read_vectors(folder_at("memory://out", "job"), "u").ids) == ["a", "b"]
@@ -140,7 +140,7 @@ def test_any_other_file_system_of_fsspec_serves():
 def test_a_missing_extra_is_named():
     script = (
         "import sys; sys.modules['s3fs'] = None\n"
-        "from graph_server.files import list_files; list_files('s3://shop/a')"
+        "from shardwalk.data.files import list_files; list_files('s3://shop/a')"
     )
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "needs s3fs, which is not installed. Install Shardwalk with its `s3` extra" in said

@@ -1,0 +1,54 @@
+"""Reads ids such as `1304.0` as integers. pandas writes them when a column has a null."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from shardwalk._native import EdgeBatch
+from shardwalk.data.bad_rows import Parsed, Piece
+from shardwalk.errors import UserError, excerpt
+from shardwalk.ids import Ids
+
+
+def canonical_ids(ids: Ids) -> Ids:
+    """The same ids in the same order, with each exact whole float spelt as an integer."""
+    batch = EdgeBatch()
+    batch.add_texts(0, ids.text, ids.offsets)
+    batch.floats_to_integers(0)
+    return Ids(*batch.ids(0))
+
+
+def inexact_id(place: str, shown: str) -> UserError:
+    return UserError(
+        place,
+        f"the id {excerpt(shown)} is a float that has lost digits, or may have",
+        "Export the ids again as integers or as text. In pandas, give the column the Int64 type, "
+        "and in a spreadsheet, format it as text.",
+    )
+
+
+def with_integer_ids(pieces: Iterator[Piece], ends: Sequence[int], place: str) -> Iterator[Piece]:
+    """Converts the floats at those ends of a file's edges where all ids are whole numbers.
+
+    The file's first piece decides for a column, so that all its pieces are read alike.
+    """
+    first: Callable[[], Parsed] | None = None
+
+    @functools.cache
+    def starts_whole(end: int) -> bool | None:
+        assert first is not None
+        edges = first().edges
+        return edges.has_only_whole_numbers(end) if len(edges) else None
+
+    def convert(parse: Callable[[], Parsed]) -> Parsed:
+        parsed = parse()
+        for end in filter(parsed.edges.has_float_ids, ends):
+            is_whole = None if parse is first else starts_whole(end)
+            if is_whole is None:
+                is_whole = parsed.edges.has_only_whole_numbers(end)
+            if is_whole and (inexact := parsed.edges.floats_to_integers(end)):
+                raise inexact_id(place, inexact)
+        return parsed
+
+    for size, parse in pieces:
+        first = first or parse
+        yield size, functools.partial(convert, parse)
