@@ -218,12 +218,6 @@ def _check_files(config: Config, place_of: PlaceOf) -> None:
         if is_url(getattr(config, key) or ""):
             remedy = "Use a folder of this machine. Only inputs and output_dir may be URLs."
             raise UserError(place_of(key), f"{key} is a URL", remedy)
-    if (config.model == "custom") != bool(config.encoder):
-        raise UserError(
-            place_of("encoder"),
-            "`model: custom` and `encoder` go together",
-            "Set both, or neither.",
-        )
     if config.encoder and not re.fullmatch(r".+\.py:\w+", config.encoder):
         raise UserError(
             place_of("encoder"), f"encoder is {excerpt(config.encoder)}", "Write file.py:Class."
@@ -233,9 +227,6 @@ def _check_files(config: Config, place_of: PlaceOf) -> None:
         raise UserError(
             place, "features come from node files, and there are none", "Set ntype2files."
         )
-    if config.labels and not config.model.startswith("decoupled"):
-        remedy = "Use decoupled_gcn or decoupled_gat. To score on labels, set eval.labels."
-        raise UserError(place_of("labels"), f"{config.model} cannot learn from labels", remedy)
 
 
 def _check_scoring(config: Config, place_of: PlaceOf) -> None:

@@ -70,8 +70,6 @@ class Schema:
         metapaths = [
             _parse_metapath(text, directions, place_of("meta_path")) for text in config.meta_path
         ]
-        if not metapaths and config.model not in ("deepwalk", "node2vec"):
-            metapaths = list(Schema(tuple(relations), directions, ()).default_metapaths)
         schema = Schema(tuple(relations), directions, tuple(metapaths))
         for name in config.ntype2files.keys() - set(schema.types):
             cause = f"no relation has the node type {excerpt(name)}"

@@ -14,7 +14,7 @@ from shardwalk.errors import ShardwalkError
 from shardwalk.evaluation.queries import check_held_out
 from shardwalk.events import log
 from shardwalk.graph.connect import connect_graph
-from shardwalk.models.registry import require_trainable
+from shardwalk.models.registry import require_trainable, validate
 from shardwalk.rpc.client import ClusterConnector
 
 
@@ -43,7 +43,7 @@ class Checked(msgspec.Struct):
 
 
 def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
-    config = flags.config()
+    config = flags.config(check=validate)
     require_trainable(config)
     if (network := flags.resolve_cluster(config, search_folder=True)) is None:
         return Checked(True, profile_data(config), []), []

@@ -9,13 +9,14 @@ from shardwalk.config.loading import config_text, find_config, load_config
 from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Gate
 from shardwalk.errors import UserError
+from shardwalk.models.registry import validate
 
 HEAD = "model: deepwalk\netype2files: {u2i: edges.tsv}\n"
 
 
 def load(text, *overrides):
     Path("job.yaml").write_text(text)
-    return load_config(Path("job.yaml").absolute(), overrides)
+    return load_config(Path("job.yaml").absolute(), overrides, validate)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
         (HEAD + "\tseed: 1", "line 3: this is not YAML"),
         ("model: deepwork\netype2files: {u2i: a}", "Did you mean deepwalk?"),
         ("model: deepwalk\netype2files: {clicks: a}", "'clicks' is not a relation's name"),
+        (HEAD + "labels: a.tsv", "line 3: deepwalk takes no labels"),
         ("model: deepwalk", "etype2files is not set"),
         ("", "holds no settings"),
         ("a: " + "[" * 5000, "nests deeper"),

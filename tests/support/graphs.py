@@ -6,6 +6,7 @@ import numpy as np
 from harness import config_of, write_edges
 
 from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.registry import model_of
 from shardwalk.models.walks import WalkConfig
 
 
@@ -45,7 +46,7 @@ def edges_of(graph, direction=None):
 def walks_of(**settings):
     config = config_of(**settings)
     graph = open_local_graph(config)
-    walking = WalkConfig.of(config, graph.summary)
+    walking = WalkConfig.of(config, graph.summary, model_of(config).walks)
     nodes, lengths = graph.walks(walking.plan, range(walking.walks_per_epoch))
     names = np.array(names_of(graph))[nodes]
     return [walk.tolist() for walk in np.split(names, np.cumsum(lengths)[:-1])]
