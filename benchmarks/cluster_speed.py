@@ -28,7 +28,7 @@ from measure import (
     write_config,
 )
 
-from shardwalk.sizing import limits
+from shardwalk.models.skipgram.planning import min_episodes
 
 SETTINGS = {"model": "metapath2vec", "walk_times": 10, "walk_len": 24, "win_size": 5, "threads": 1}
 LINK_BYTES_PER_SECOND, MACHINE_CORES = 10e9 / 8, 32
@@ -85,7 +85,7 @@ def print_projection(result: dict[str, Any], alone: Timed) -> None:
     print_row(1, 0, f"{MACHINE_CORES / own_cpu / 1e6:.0f}", "")
     for count in (4, 16, 64):
         remote = (count - 1) / count
-        episodes = limits.least_episodes(count) / limits.least_episodes(2)
+        episodes = min_episodes(count) / min_episodes(2)
         traffic = questions * 2 * remote + walks * count / 2 + rows * episodes * (1 + count) / 3
         cpu = own_cpu + max(0.0, extra_cpu) * traffic / (questions + walks + rows)
         by_link = (

@@ -22,7 +22,7 @@ from measure import (
 )
 
 from shardwalk.config.settings import Config
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
 
@@ -101,7 +101,7 @@ def main(data: Path) -> None:
         show_run("Skip-gram, 5M nodes", run, "memory", 2 * 4 * DIM * rows)
 
         started = time.perf_counter()
-        GraphClient.load(Config(**large))
+        open_local_graph(Config(**large))
         seconds = time.perf_counter() - started
         show("Loading its edges", seconds, seconds, 0, "memory", edges.stat().st_size)
         for form in ("npy", "tsv"):

@@ -11,10 +11,11 @@ from generator import Shop
 from measure import PEERS, print_header, print_machine, print_ratio, print_row, spread, timed
 
 from shardwalk.config.settings import Config
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.registry import model_of
+from shardwalk.models.skipgram.planning import LOCAL_CHUNK_NODES
 from shardwalk.models.walks import WalkConfig
 from shardwalk.parallel import Pool, chunks
-from shardwalk.sizing.limits import LOCAL_CHUNK_NODES
 from shardwalk.units import parse_count
 
 WALK_LEN, WALKS = 80, 250_000
@@ -25,10 +26,10 @@ def ours(path: Path, threads: int, q: float) -> dict[str, float]:
     files = {"node2node": str(path)}
     config = Config(model="node2vec", etype2files=files, threads=threads, walk_len=WALK_LEN, q=q)
     started = time.perf_counter()
-    graph = GraphClient.load(config)
+    graph = open_local_graph(config)
     loaded = time.perf_counter()
     plan, batches = (
-        WalkConfig.of(config, graph.summary).plan,
+        WalkConfig.of(config, graph.summary, model_of(config).walks).plan,
         chunks(0, WALKS, LOCAL_CHUNK_NODES // WALK_LEN),
     )
     with Pool(threads) as pool:

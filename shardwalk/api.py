@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwalk.cli.run import check_job, run_alone
 from shardwalk.config.loading import make_config
 from shardwalk.data.frames import write_frame
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log, show_on_console
+from shardwalk.pipeline import Runner, check_job, run_job
 from shardwalk.serving.embeddings import Embeddings, load
 
 
@@ -42,7 +42,7 @@ def fit(
         )
         try:
             check_job(config)
-            return load(run_alone(config).embeddings)
+            return load(run_job(Runner(config)).embeddings)
         except ShardwalkError as error:
             place = error.place
             for path, name in spilled.items():

@@ -16,6 +16,14 @@ def checksum(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def file_checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def write_synced(path: Path, data: bytes) -> None:
     """Writes a file that takes its name only once it is whole. The caller syncs its folder."""
     partial = path.with_name(f".{path.name}.partial")
@@ -56,13 +64,20 @@ def locked(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
     If another holds it, this calls `when_busy`, which may raise, and then waits. Some file systems,
     such as Lustre by default, have no locks. There the work goes ahead without one.
     """
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            when_busy()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-        yield
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                when_busy()
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            # Each holder deletes the file as it leaves, so a lock on a deleted file is no lock.
+            if os.fstat(file.fileno()).st_nlink and path.exists():
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return

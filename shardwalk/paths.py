@@ -70,9 +70,7 @@ def reaching(path: str) -> Iterator[None]:
             raise UserError(path, f"cannot be opened: {error}", remedy) from None
         cause = f"cannot be reached: {str(error).rstrip('.') or type(error).__name__}"
         if _is_refusal(error):
-            remedy = (
-                "Check the URL, and the credentials and endpoint in this machine's environment."
-            )
+            remedy = "Check the URL, and the credentials and endpoint in the environment."
             raise UserError(path, cause, remedy) from None
         remedy = "The store or the network may be down. Check the endpoint, and run this again."
         raise StoreUnavailable(path, cause, remedy) from None

@@ -1,41 +1,55 @@
-"""From a checkpoint to a published folder: write it aside, score it, report, and pass the gate."""
+"""A whole job: load, train, export, evaluate and publish. `run_job` shows it from end to end.
+
+A `Runner` says where the first two steps happen: in this process, on a cluster, or earlier.
+"""
 
 import contextlib
+import functools
+import secrets
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Role
-from shardwalk.config.settings import Config, Gate, trained_with
+from shardwalk.command import note_toy_data, start_log
+from shardwalk.config.settings import Config, trained_with
 from shardwalk.errors import GateFailed, ShardwalkError, UserError
 from shardwalk.evaluation.evaluate import evaluate
-from shardwalk.evaluation.gate import shortfalls
+from shardwalk.evaluation.gate import count_shortfalls, score_shortfalls
+from shardwalk.evaluation.queries import check_held_out
 from shardwalk.evaluation.scores import Scores
 from shardwalk.events import log, measure
 from shardwalk.formats.checkpoint import Checkpoint
-from shardwalk.formats.embeddings import (
-    MANIFEST,
-    EmbeddingsManifest,
-    check_replaceable,
-    read_manifest,
-    seal,
-    write_embeddings,
-)
-from shardwalk.formats.publishing import drafting, publish, set_aside
+from shardwalk.formats.embeddings import seal, write_embeddings
+from shardwalk.formats.manifest import EmbeddingsManifest, manifest_in
+from shardwalk.formats.publishing import Output
+from shardwalk.formats.run_record import HELD_BACK, Run, remembered
 from shardwalk.graph.client import GraphClient
-from shardwalk.machine import Usage, allowed_cores, usage
-from shardwalk.models.base import GraphOpener
-from shardwalk.models.export import Export
+from shardwalk.graph.connect import connect_graph, open_local_graph
+from shardwalk.machine import Usage, usage
+from shardwalk.models.export import Export, GraphOpener
+from shardwalk.models.registry import history_of, model_of, require_trainable
 from shardwalk.parallel import Pool
+from shardwalk.report.names import read_names
 from shardwalk.report.page import write_report
 from shardwalk.report.sample import Sampler
 from shardwalk.result import RunResult
-from shardwalk.training.infer import describe, infer, output_folder
-from shardwalk.training.locate import locate_checkpoint
+from shardwalk.training.infer import describe
+from shardwalk.training.locate import (
+    find_checkpoints,
+    output_folder,
+    share_record_with,
+    task_folder,
+)
+from shardwalk.training.new_data import NewData, prune_new_data
 from shardwalk.training.warm.drift import warm_report
+from shardwalk.training.warm.source import check_source
+from shardwalk.training.worker import load_for_training, train_with_own_rows
+from shardwalk.units import duration_text
 
 if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
@@ -43,135 +57,288 @@ if TYPE_CHECKING:
 Usages = dict[Role, list[Usage]]
 
 
-@dataclass(frozen=True)
-class Finish:
-    config: Config
-    folder: Path
-    open_graph: GraphOpener
-    usages: Callable[[], Usages] = dict
-    """The servers'."""
-    always_scores: bool = True
-    """Otherwise only if the gate needs it."""
-    has_new_data: bool = False
+def run_job(runner: "Runner") -> RunResult:
+    config, output = runner.config, runner.output
 
-    def __call__(self, checkpoint: Checkpoint) -> RunResult:
-        config = self.config
-        check_replaceable(self.folder)
-        with drafting(self.folder) as draft, Pool(config.threads or allowed_cores()) as pool:
-            sampler = Sampler()
-            trained = trained_with(config, checkpoint.manifest.job.settings)
-            export = Export(trained, checkpoint, self.open_graph, pool, self.has_new_data)
-            pieces = map(sampler.watch, infer(export))
-            manifest = write_embeddings(draft, describe(checkpoint, config), pieces, pool)
-            if export.has_changed:
-                manifest = seal(draft, replace(manifest, graph=""))
-            scores, failure = self._score(draft, pool)
-            manifest = replace(manifest, scores=scores.headline)
-            measure(
-                checkpoint.manifest.pairs,
-                **{name.replace("@", "_at_"): score for name, score in manifest.scores.items()},
-            )
-            result = self._result(checkpoint, manifest, scores)
-            write_report(draft, config, checkpoint.manifest, manifest, result, scores, sampler)
-            self._publish(draft, seal(draft, manifest))
-        if failure:
-            raise failure
-        return result
+    open_graph = runner.load()
+    with (
+        runner.train(open_graph) as trained,
+        output.drafting() as draft,
+        Pool(config.thread_count) as pool,
+    ):
+        sampler = Sampler()
+        manifest = _export(runner, trained, open_graph, draft, sampler, pool)
+        evaluation = _evaluate(runner, trained, manifest, open_graph, draft, pool)
+        manifest = replace(manifest, scores=evaluation.headline)
+        result = _result(runner, trained.checkpoint, manifest, evaluation.scores)
+        write_report(
+            draft,
+            config,
+            trained.checkpoint.manifest,
+            manifest,
+            result,
+            evaluation.scores,
+            sampler,
+            evaluation.reasons,
+            runner.publish_anyway,
+        )
+        _publish(runner, trained, draft, seal(draft, manifest), evaluation.reasons)
+    if evaluation.failure:
+        raise evaluation.failure
+    return result
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A checkpoint, and what has come since it was trained."""
+
+    checkpoint: Checkpoint
+    new_data: NewData = field(default_factory=NewData)
+    files_changed: bool = False
+    replaces: EmbeddingsManifest | None = None
+    """The output that infer started from, which must still be the published one at its end."""
+
+
+@dataclass
+class Runner:
+    """Runs a job in this process."""
+
+    config: Config
+    command: str = "shardwalk infer"
+    """The infer command for this job, as the user would type it."""
+    network: "ClusterConnector | None" = None
+    folder: Path | None = None
+    """By default, the config's output folder."""
 
     @property
-    def _gate(self) -> Gate:
-        return self.config.gate or Gate()
+    def output(self) -> Output:
+        return Output(self.folder or output_folder(self.config))
 
-    def _score(self, draft: Path, pool: Pool) -> tuple[Scores, ShardwalkError | None]:
-        """Unless the gate needs a score, a fault in the held-out data does not cost the vectors."""
-        if not (self.config.eval and (self.always_scores or self._gate.needs_score)):
-            return Scores(), None
-        try:
-            scores = evaluate(self.config, draft, self.open_graph, pool)
-        except UserError as error:
-            if self._gate.needs_score:
-                raise
-            return Scores(), error
-        log.info("%s", scores)
-        return scores, None
+    @property
+    def publish_anyway(self) -> str:
+        return f"{self.command} --set gate=null"
 
-    def _publish(self, draft: Path, manifest: EmbeddingsManifest) -> None:
-        last = None
-        with contextlib.suppress(UserError):
-            last = read_manifest(self.folder)
-        if causes := "; ".join(shortfalls(self._gate, manifest, last)):
-            aside = set_aside(draft, self.folder, MANIFEST)
-            remedy = (
-                f"{self.folder} is unchanged, and this result is in {aside}. To publish it all the "
-                "same, run `shardwalk infer` with --set gate=null."
-            )
-            raise GateFailed("gate", causes, remedy)
-        publish(draft, self.folder, MANIFEST, self.config.keep_outputs)
-        counts = ", ".join(f"{count:,} {name}" for name, count in manifest.nodes.items())
-        log.info("Wrote vectors for %s to %s", counts, self.folder)
-        if inferred := [f"{count:,} {name}" for name, count in manifest.inferred.items()]:
-            log.info(
-                "Inferred and not trained, as the .inferred files list: %s", ", ".join(inferred)
-            )
-        if left_out := [f"{count:,} {name}" for name, count in manifest.left_out.items() if count]:
-            log.info("Left out, because no walk or edge reached them: %s", ", ".join(left_out))
-
-    def _result(
-        self, checkpoint: Checkpoint, manifest: EmbeddingsManifest, scores: Scores
-    ) -> RunResult:
-        used = self.usages()
-        servers = [one for of_role in used.values() for one in of_role]
-        return RunResult(
-            job_id=checkpoint.manifest.job_id,
-            checkpoint=str(checkpoint.folder),
-            embeddings=str(self.folder),
-            nodes={str(name): count for name, count in manifest.nodes.items()},
-            pairs=checkpoint.manifest.pairs,
-            # Every message has a server at one end, and only that end counts it.
-            wire_bytes=sum(one.sent_bytes + one.received_bytes for one in servers),
-            workers=list(checkpoint.manifest.workers.values()),
-            graph_servers=used.get(Role.GRAPH, []),
-            param_servers=used.get(Role.PARAMETERS, []),
-            run=usage(),
-            warm_start=warm_report(checkpoint),
-            eval=scores.as_json() or None,
-        )
-
-
-def graph_opener(config: Config, network: "ClusterConnector | None") -> GraphOpener:
-    """Files are read once at most, and only if the graph is needed."""
-    if network:
-        return lambda: GraphClient.connect(config, network, refresh=False)
-    return loaded_once(lambda: GraphClient.load(config))
-
-
-def loaded_once(load: Callable[[], GraphClient]) -> GraphOpener:
-    loaded: list[GraphClient] = []
+    def load(self) -> GraphOpener:
+        graph = load_for_training(self.config)
+        return lambda: contextlib.nullcontext(graph)
 
     @contextlib.contextmanager
-    def opened() -> Iterator[GraphClient]:
-        if not loaded:
-            loaded.append(load())
-        yield loaded[0]
+    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
+        with open_graph() as graph:
+            yield Trained(train_with_own_rows(self.config, graph, run=secrets.token_hex(8)))
 
-    return opened
+    def usages(self) -> Usages:
+        """What the servers have used."""
+        return {}
+
+
+@dataclass
+class ClusterRunner(Runner):
+    """Takes over a job that other processes have loaded and trained."""
+
+    used_before: Usages | None = None
+    """What standing servers had used when the job began."""
+
+    def load(self) -> GraphOpener:
+        return graph_opener(self.config, self.network)
+
+    @contextlib.contextmanager
+    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
+        with find_checkpoints(self.config, self.network, self.output) as checkpoints:
+            yield Trained(checkpoints.newest())
+
+    def usages(self) -> Usages:
+        from shardwalk.control import usages
+
+        now, before = usages(self.network) if self.network else {}, self.used_before
+        if before is None:
+            return now
+        return {role: list(map(Usage.since, now[role], before[role])) for role in now}
 
 
 def finish_on_cluster(
-    config: Config, network: "ClusterConnector", before: Usages | None = None
+    config: Config,
+    network: "ClusterConnector | None",
+    before: Usages | None = None,
+    command: str = Runner.command,
 ) -> RunResult:
-    """`before` is what standing servers had used when the job began."""
-    from shardwalk.control import usages
+    """Exports, evaluates and publishes the job that a launcher's workers have just finished."""
+    return run_job(ClusterRunner(config, command, network, used_before=before))
 
-    def used() -> Usages:
-        now = usages(network)
-        return (
-            {role: list(map(Usage.since, now[role], before[role])) for role in now}
-            if before
-            else now
-        )
 
-    with locate_checkpoint(config, network, None) as checkpoint:
-        return Finish(config, output_folder(config), graph_opener(config, network), used)(
-            checkpoint
+def check_job(config: Config) -> None:
+    """Fails now on whatever would otherwise fail after training."""
+    require_trainable(config)
+    check_source(config)
+    output = Output(output_folder(config))
+    output.check_writable()
+    output.record()
+    check_held_out(config)
+    for node_type, path in config.names.items():
+        read_names(path, config.encoding, node_type)
+
+
+def launched(config: Config, run: Callable[[], RunResult]) -> RunResult:
+    """Wraps any way of starting a job in its log file, its checks and its last line."""
+    started = time.monotonic()
+    start_log(config, "run")
+    note_toy_data(config)
+    check_job(config)
+    result = run()
+    note_toy_data(config)
+    result.seconds = time.monotonic() - started
+    log.info(
+        "Done in %s. The embeddings are in %s", duration_text(result.seconds), result.embeddings
+    )
+    return result
+
+
+def graph_opener(config: Config, network: "ClusterConnector | None") -> GraphOpener:
+    """Opens the graph only if it is needed, and reads its files at most once."""
+    if network:
+        return lambda: connect_graph(config, network, refresh=False)
+    return _loaded_once(lambda: open_local_graph(config))
+
+
+def _loaded_once(load: Callable[[], GraphClient]) -> GraphOpener:
+    cached = functools.cache(load)
+    return lambda: contextlib.nullcontext(cached())
+
+
+def _export(
+    runner: Runner,
+    trained: Trained,
+    open_graph: GraphOpener,
+    draft: Path,
+    sampler: Sampler,
+    pool: Pool,
+) -> EmbeddingsManifest:
+    checkpoint, new_data = trained.checkpoint, trained.new_data
+    config = trained_with(runner.config, checkpoint.manifest.job.settings)
+    if new_data:
+        open_graph = _loaded_once(lambda: new_data.graph(config))
+    log.info("Reading checkpoint %s", checkpoint.folder)
+    export = Export(config, checkpoint, open_graph, pool, bool(new_data) or trained.files_changed)
+    described = replace(
+        describe(checkpoint, config), chosen=dict(history_of(config, checkpoint.manifest).choices)
+    )
+    try:
+        pieces = map(sampler.watch, model_of(config).exporter(export))
+        manifest = write_embeddings(draft, described, pieces, pool)
+    except GateFailed as error:
+        runner.output.hold_back(Run.of(described), [error.cause], None)
+        share_record_with(config, runner.network, runner.output)
+        raise
+    graph = "" if export.has_changed else manifest.graph
+    return seal(draft, replace(manifest, graph=graph, new_data=new_data.store(config)))
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    scores: Scores
+    headline: dict[str, float]
+    reasons: list[str]
+    """Why the gate holds the result back, if it does."""
+    failure: UserError | None
+    """A fault in the held-out data, which does not cost the vectors if the gate can do without."""
+
+
+def _evaluate(
+    runner: Runner,
+    trained: Trained,
+    manifest: EmbeddingsManifest,
+    open_graph: GraphOpener,
+    draft: Path,
+    pool: Pool,
+) -> _Evaluation:
+    config, gate, output = runner.config, runner.config.gate, runner.output
+    record = output.record()
+    # Deleting the output folder starts the task anew.
+    last = record.current if manifest_in(output.readable()) or record.rollback_target else None
+    before = record.last_scores if last else None
+    # The published job has passed already. Only edges that have changed under it can spoil it.
+    is_refresh = last is not None and last.job_id == manifest.job_id
+    settings = trained_with(config, trained.checkpoint.manifest.job.settings)
+    may_be_spoilt = gate and trained.files_changed and model_of(settings).export_needs_graph
+    scores, failure, reasons = Scores(), None, []
+    if config.eval and (may_be_spoilt or not is_refresh):
+        ks = [int(name.partition("@")[2]) for name in before or () if name.startswith("recall@")]
+        try:
+            scores = evaluate(config, draft, open_graph, pool, ks, allow_leak=True)
+        except UserError as error:
+            failure = error
+        if gate and failure and (gate.needs_score or (before and gate.min_recall_ratio != 0)):
+            reasons.append(f"it could not be scored: {failure.place}: {failure.cause}")
+        elif gate:
+            reasons += score_shortfalls(gate, scores, before)
+    if gate and last:
+        reasons += count_shortfalls(gate, Run.of(manifest), last)
+    if last and is_refresh:
+        return _Evaluation(Scores(), last.scores, reasons, None)
+    if config.eval and config.eval.hold_out and scores.edges:
+        with open_graph() as graph:
+            # These vectors may have seen today's held-out edges, so only the gate may use them.
+            scores = scores if manifest.graph == graph.fingerprint else Scores()
+    if scores.headline:
+        log.info("%s", scores)
+        figures = {name.replace("@", "_at_"): score for name, score in scores.headline.items()}
+        measure(trained.checkpoint.manifest.pairs, **figures)
+    return _Evaluation(scores, scores.headline, reasons, failure)
+
+
+def _publish(
+    runner: Runner, trained: Trained, draft: Path, manifest: EmbeddingsManifest, reasons: list[str]
+) -> None:
+    config, output = runner.config, runner.output
+    if reasons:
+        output.hold_back(Run.of(manifest), reasons, draft)
+    else:
+        output.publish(draft, config.keep_outputs, trained.replaces)
+    after_change(config, runner.network, output)
+    if reasons:
+        remedy = (
+            f"{output.folder} is unchanged, and this result is in {output.slot(HELD_BACK)}. "
+            f"To publish it all the same, run: {runner.publish_anyway}"
         )
+        raise GateFailed("gate", "; ".join(reasons), remedy)
+    for text, counts in (
+        (f"Wrote to {output.folder} the vectors of", manifest.nodes),
+        ("Inferred and not trained, as the .inferred files list:", manifest.inferred),
+        ("Left out, because no walk or edge reached them:", manifest.left_out),
+    ):
+        if shown := ", ".join(f"{count:,} {name}" for name, count in counts.items() if count):
+            log.info("%s %s", text, shown)
+
+
+def after_change(config: Config, network: "ClusterConnector | None", output: Output) -> None:
+    """Tells the keepers of the checkpoints what is published now, and drops unused new data."""
+    try:
+        # The change has happened, so a server that has gone must not hold the command up.
+        once = network and network.retrying_for(0)
+        share_record_with(config, once, output)
+        records = [output.record(), *remembered(task_folder(config))]
+        prune_new_data(config, {run.new_data for one in records for run in one.runs_in_use})
+    except (ShardwalkError, OSError) as error:
+        log.info("The next job will update the record beside the checkpoints. %s", error)
+
+
+def _result(
+    runner: Runner, checkpoint: Checkpoint, manifest: EmbeddingsManifest, scores: Scores
+) -> RunResult:
+    used = runner.usages()
+    servers = [one for of_role in used.values() for one in of_role]
+    return RunResult(
+        job_id=checkpoint.manifest.job_id,
+        checkpoint=str(checkpoint.folder),
+        embeddings=str(runner.folder or output_folder(runner.config)),
+        nodes={str(name): count for name, count in manifest.nodes.items()},
+        pairs=checkpoint.manifest.pairs,
+        # Every message has a server at one end, and only that end counts it.
+        wire_bytes=sum(one.sent_bytes + one.received_bytes for one in servers),
+        workers=list(checkpoint.manifest.workers.values()),
+        graph_servers=used.get(Role.GRAPH, []),
+        param_servers=used.get(Role.PARAMETERS, []),
+        run=usage(),
+        warm_start=warm_report(checkpoint),
+        eval=scores.as_json() or None,
+    )

@@ -73,9 +73,9 @@ def ssh(
     **shared: Any,
 ) -> None:
     """On the hosts of an ip_list.txt, through the system's ssh and its config."""
-    from shardwalk.cli.run import launched
     from shardwalk.cluster.ip_list import DEFAULT_LIST
     from shardwalk.launch.ssh import plan
+    from shardwalk.pipeline import launched
 
     shared["ip_config"] = shared["ip_config"] or DEFAULT_LIST
     flags = Flags(**shared)
@@ -92,8 +92,8 @@ def ssh(
 @json_flag
 def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """On Ray, in one placement group."""
-    from shardwalk.cli.run import launched
     from shardwalk.launch import on_ray
+    from shardwalk.pipeline import launched
 
     job, counts = _job_from(given)
     if dry_run:
@@ -176,8 +176,8 @@ def srun(
     conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | None, memory: int
 ) -> None:
     """Run the job inside a Slurm allocation. The batch script calls this."""
-    from shardwalk.cli.run import launched
     from shardwalk.launch.slurm import plan_in_allocation
+    from shardwalk.pipeline import launched
 
     flags = Flags(conf, overrides, ip_config)
     planned = plan_in_allocation(flags, flags.config(), workers, memory)
@@ -190,8 +190,8 @@ def srun(
 @click.option("--run_id", required=True)
 def finish(run_id: str, **shared: Any) -> None:
     """Wait for a run's workers, and publish their result. The infer pod calls this."""
-    from shardwalk.cli.run import launched
     from shardwalk.launch.kubernetes import finish_after
+    from shardwalk.pipeline import launched
 
     flags = Flags(**shared)
     config = flags.config()

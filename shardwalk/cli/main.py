@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -10,6 +10,9 @@ from shardwalk.cli.flags import graph_counts, json_flag, print_result, role_coun
 from shardwalk.cli.launch import launch
 from shardwalk.command import CONTEXT, PATH, Flags, cluster_flags, config_flags, run_command
 from shardwalk.units import parse_size
+
+if TYPE_CHECKING:
+    from shardwalk.config.settings import Config
 
 _LIST_LENGTH = click.IntRange(1, 10_000)
 
@@ -20,12 +23,12 @@ def shardwalk() -> None:
     """Turn edge files into node embeddings, in one process or on a cluster."""
 
 
-@shardwalk.command()
+@shardwalk.command("run")
 @config_flags()
 @role_counts()
 @cluster_flags()
 @json_flag
-def run(
+def run_job(
     graph_servers: int | None,
     param_servers: int | None,
     workers: int | None,
@@ -37,15 +40,19 @@ def run(
     By default this is one process. With counts of roles it starts that cluster on this machine.
     With --ip_config it uses servers that are running already.
     """
-    from shardwalk.cli.run import RoleCounts, run_job
+    from shardwalk.cli.run import RoleCounts, run
 
-    result = run_job(Flags(**shared), RoleCounts(graph_servers, param_servers, workers))
+    result = run(Flags(**shared), RoleCounts(graph_servers, param_servers, workers))
     print_result(result, as_json, quiet=True)
 
 
 @shardwalk.command()
 @config_flags()
-@click.option("--infer_from", type=PATH, help="A checkpoint. By default, the task's newest.")
+@click.option(
+    "--infer_from",
+    type=PATH,
+    help="A checkpoint. By default, the task's newest that was not rejected.",
+)
 @click.option("--output_dir", help="Override the config's output_dir.")
 @click.option("--save_dir", "folder", help="The output folder itself, as in Graph4Rec.")
 @click.option("--format", "output_format", help="Override the config's output_format.")
@@ -55,6 +62,9 @@ def run(
 @click.option(
     "--new_nodes", multiple=True, metavar="TYPE=PATH", help="A node file with new nodes' features."
 )
+@click.option(
+    "--drop_new", is_flag=True, help="Drop the edges and nodes that earlier infers added."
+)
 @cluster_flags()
 def infer(
     infer_from: Path | None,
@@ -63,16 +73,31 @@ def infer(
     output_format: str | None,
     new_edges: tuple[str, ...],
     new_nodes: tuple[str, ...],
+    drop_new: bool,
     **shared: Any,
 ) -> None:
     """Turn a checkpoint's part files into embeddings, also for nodes that are new since."""
-    from shardwalk.cli.run import infer_job
-    from shardwalk.training.new_data import NewData
+    from shardwalk.cli.infer import InferRunner, infer
+    from shardwalk.formats.folders import named_folder
 
-    flags = Flags(**shared)
     chosen = {"output_dir": output_dir, "output_format": output_format}
-    config = flags.config(*(f"{key}={json.dumps(value)}" for key, value in chosen.items() if value))
-    infer_job(flags, config, infer_from, folder, NewData(new_edges, new_nodes))
+    shared["overrides"] += tuple(
+        f"{key}={json.dumps(value)}" for key, value in chosen.items() if value
+    )
+    flags = Flags(**shared)
+    config = _config(flags)
+    infer(
+        InferRunner(
+            config,
+            flags.command_line("shardwalk infer"),
+            flags.resolve_cluster(config),
+            named_folder(folder) if folder else None,
+            infer_from,
+            new_edges,
+            new_nodes,
+            drop_new,
+        )
+    )
 
 
 @shardwalk.command("eval")
@@ -81,9 +106,16 @@ def infer(
 @json_flag
 def evaluate(as_json: bool, **shared: Any) -> None:
     """Score the embeddings on the config's held-out data, beside baselines."""
-    from shardwalk.cli.run import eval_job
+    from shardwalk.evaluation.evaluate import evaluate
+    from shardwalk.parallel import Pool
+    from shardwalk.pipeline import graph_opener
+    from shardwalk.training.locate import output_folder
 
-    scores = eval_job(Flags(**shared))
+    flags = Flags(**shared)
+    config = _config(flags)
+    open_graph = graph_opener(config, flags.resolve_cluster(config))
+    with Pool(config.thread_count) as pool:
+        scores = evaluate(config, output_folder(config), open_graph, pool)
     print_result(scores.as_json() if as_json else scores, as_json)
 
 
@@ -99,7 +131,7 @@ def similar(
 ) -> None:
     """Show a node's nearest neighbours in an embeddings folder."""
     from shardwalk.cli.similar import similar
-    from shardwalk.formats.publishing import named_folder
+    from shardwalk.formats.folders import named_folder
 
     print_result(similar(named_folder(folder), node, among, k, names), as_json)
 
@@ -107,7 +139,10 @@ def similar(
 @shardwalk.command()
 @config_flags()
 @click.option(
-    "--output", type=PATH, required=True, help="Gets lines of source, item, rank and score."
+    "--output",
+    type=PATH,
+    required=True,
+    help="Gets lines of source, item, rank and score. A .csv file is written for spreadsheets.",
 )
 @click.option("-k", default=20, type=_LIST_LENGTH, show_default=True, help="Items for each source.")
 @click.option("--etype", help="A relation from the sources' type to the items'.")
@@ -134,7 +169,7 @@ def recommend(
     from shardwalk.cli.recommend import recommend
 
     print_result(
-        recommend(Flags(**shared).config(), etype, k, seen, approximate, output),
+        recommend(_config(Flags(**shared)), etype, k, seen, approximate, output),
         as_json,
         quiet=True,
     )
@@ -142,11 +177,13 @@ def recommend(
 
 @shardwalk.command()
 @config_flags()
+@cluster_flags()
 def rollback(**shared: Any) -> None:
     """Bring back the embeddings that were published before the present ones."""
-    from shardwalk.cli.run import roll_back_job
+    from shardwalk.cli.infer import roll_back
 
-    roll_back_job(Flags(**shared).config())
+    flags = Flags(**shared)
+    roll_back(flags, _config(flags))
 
 
 @shardwalk.command()
@@ -155,11 +192,19 @@ def rollback(**shared: Any) -> None:
     "--output", type=PATH, default="job.yaml", show_default=True, help="The config to write."
 )
 @click.option("--encoding", default="utf-8", show_default=True, help="Of the data files.")
-def init(paths: tuple[str, ...], output: Path, encoding: str) -> None:
-    """Look at edge files or event tables, and write a commented config for them."""
+@click.option("--columns", help="The source, the destination and perhaps a weight: user,item.")
+@click.option("--format", "file_format", help="The files' format, such as adjacency.")
+def init(
+    paths: tuple[str, ...],
+    output: Path,
+    encoding: str,
+    columns: str | None,
+    file_format: str | None,
+) -> None:
+    """Look at data files, or a folder of them, and write a commented config."""
     from shardwalk.cli.init import init
 
-    init(paths, output, encoding)
+    init(paths, output, encoding, columns, file_format)
 
 
 @shardwalk.command()
@@ -229,6 +274,12 @@ def stop(**shared: Any) -> None:
 
 
 shardwalk.add_command(launch)
+
+
+def _config(flags: Flags) -> "Config":
+    from shardwalk.models.registry import validate
+
+    return flags.config(check=validate)
 
 
 def main() -> NoReturn:

@@ -1,8 +1,9 @@
-"""`shardwalk recommend`: each source's best items, without those that it has met."""
+"""`shardwalk recommend`: each source's best items, without those that it has an edge to."""
 
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -19,23 +20,29 @@ from shardwalk.data.sources import Inputs, inputs_of
 from shardwalk.durable import sync_file, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import Progress, log
-from shardwalk.formats.embeddings import Vectors, read_manifest, read_vectors, vector_pieces
-from shardwalk.graph.client import GraphClient
+from shardwalk.formats.embeddings import EmbeddingsReader, Vectors
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.approximate import Index
 from shardwalk.serving.ranking import top_k
-from shardwalk.training.infer import output_folder
+from shardwalk.training.locate import output_folder
+from shardwalk.training.new_data import NewData
 from shardwalk.units import plural
 
 # Below either, an exact search takes a minute or so at most, or an index saves little.
 _MAX_EXACT_PRODUCTS = 2 * 10**12
 _MAX_EXACT_ITEMS = 100_000
 _LINES_AT_ONCE = 1 << 17
+# The byte order mark tells a spreadsheet that the text is UTF-8.
+_CSV_HEADER = "\ufeffsource,item,rank,score\n".encode()
+# A spreadsheet takes these for the start of a formula. A negative number is safe.
+_FORMULA = re.compile(r"(?!-\d+\Z)[=+@\t\r-]")
 
 
 class Recommended(msgspec.Struct, frozen=True):
+    """What `--json` prints."""
+
     output: str
     sources: int
     index_recall: float | None
@@ -46,7 +53,7 @@ class _SeenItems:
     """The items that sources have an edge to, whether or not that edge was held out."""
 
     def __init__(
-        self, config: Config, relation: Relation, names: Sequence[str], items: Ids
+        self, config: Config, relation: Relation, names: Sequence[str], items: Ids, new: NewData
     ) -> None:
         ends = (relation.source, relation.destination)
         joining = {
@@ -58,13 +65,13 @@ class _SeenItems:
             cause = f"{excerpt(name)} is no relation from {ends[0]} to {ends[1]}"
             raise UserError("--seen", cause, nearest_hint(name, joining))
         self._relations = [joining[name] for name in names or joining]
-        edges = inputs_of(config, whole=True).edges
+        edges = new.added_to(inputs_of(config, whole=True)).edges
         wanted = {
             known: source
             for known, source in edges.items()
             if {known, known.reversed} & {*self._relations}
         }
-        self._graph = GraphClient.load(
+        self._graph = open_local_graph(
             msgspec.structs.replace(config, min_count=1, meta_path=[]), Inputs(wanted)
         )
         self._sources, self._items = IdIndex(self._graph.ids_of(ends[0])), IdIndex(items)
@@ -73,14 +80,14 @@ class _SeenItems:
 
     def by(self, sources: Ids) -> Csr:
         rows = self._sources.positions_of(sources)
-        met = Csr.of_sizes(np.zeros(len(rows), np.int64), np.empty(0, np.uint32))
+        seen = Csr.of_sizes(np.zeros(len(rows), np.int64), np.empty(0, np.uint32))
         for relation in self._relations:
             lists = self._graph.lists_of(relation, rows)
-            met = met.with_pairs(lists.rows, self._places[lists.indices])
+            seen = seen.with_pairs(lists.rows, self._places[lists.indices])
         return (
-            met.with_pairs(np.arange(len(rows)), self._items.positions_of(sources))
+            seen.with_pairs(np.arange(len(rows)), self._items.positions_of(sources))
             if self._alike
-            else met
+            else seen
         )
 
 
@@ -92,9 +99,22 @@ def recommend(
     approximate: bool | None,
     output: Path,
 ) -> Recommended:
-    relation, folder = _relation(config, etype), output_folder(config)
-    items = read_vectors(folder, relation.destination)
-    total = read_manifest(folder).nodes.get(relation.source, 0)
+    relation = _relation(config, etype)
+    with EmbeddingsReader(output_folder(config)) as stored:
+        return _recommend(config, stored, relation, k, seen, approximate, output)
+
+
+def _recommend(
+    config: Config,
+    stored: EmbeddingsReader,
+    relation: Relation,
+    k: int,
+    seen: Sequence[str],
+    approximate: bool | None,
+    output: Path,
+) -> Recommended:
+    items = stored.read(relation.destination)
+    total = stored.manifest.nodes.get(relation.source, 0)
     if approximate is None:
         approximate = (
             len(items.ids) > _MAX_EXACT_ITEMS and total * items.values.size > _MAX_EXACT_PRODUCTS
@@ -102,14 +122,16 @@ def recommend(
         if approximate and importlib.util.find_spec("faiss") is None:
             log.info("This exact search will be slow. `pip install faiss-cpu` would shorten it.")
             approximate = False
-    met, done, recall = _SeenItems(config, relation, seen, items.ids), 0, None
-    with Pool(config.threads or allowed_cores()) as pool, _replacing(output) as file:
+    new = NewData.open(config, stored.manifest.new_data)
+    seen_items, done, recall = _SeenItems(config, relation, seen, items.ids, new), 0, None
+    is_csv = output.suffix.lower() == ".csv"
+    item_cells = _cells(items.ids, is_csv)
+    with Pool(config.thread_count) as pool, _replacing(output) as file:
         index = Index(items.values, k, pool) if approximate else None
         progress = Progress("Ranking")
-        for sources in _in_batches(
-            vector_pieces(folder, relation.source), max(1, _LINES_AT_ONCE // k)
-        ):
-            lists = met.by(sources.ids)
+        file.write(_CSV_HEADER * is_csv)
+        for sources in _in_batches(stored.pieces(relation.source), max(1, _LINES_AT_ONCE // k)):
+            lists = seen_items.by(sources.ids)
             if index and recall is None:
                 recall = index.calibrate(sources.values, lists)
                 log.info(
@@ -120,7 +142,7 @@ def recommend(
                 if index
                 else top_k(sources.values, items.values, lists, k, pool)
             )
-            file.write(_lines(sources, items, best))
+            file.write(_lines(sources, items, item_cells, best, is_csv))
             done += len(best)
             progress.update(done / total, plural(done, "list"))
         progress.end()
@@ -148,7 +170,7 @@ def _relation(config: Config, etype: str | None) -> Relation:
 
 @contextlib.contextmanager
 def _replacing(output: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
+    """Opens a file that takes the output's place only once it is whole."""
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     try:
         with writing_to(output, "--output"):
@@ -172,10 +194,24 @@ def _in_batches(pieces: Iterator[Vectors], size: int) -> Iterator[Vectors]:
             )
 
 
-def _lines(sources: Vectors, items: Vectors, best: RowArray) -> memoryview:
-    owners, ranks = np.nonzero(best != _native.NO_ROW)
-    chosen = best[owners, ranks]
-    scores = np.einsum("ij,ij->i", sources.values[owners], items.values[chosen])
+def _lines(
+    sources: Vectors, items: Vectors, item_cells: Ids, best: RowArray, is_csv: bool
+) -> memoryview:
+    rows, ranks = np.nonzero(best != _native.NO_ROW)
+    chosen, mark = best[rows, ranks], "," if is_csv else "\t"
+    scores = np.einsum("ij,ij->i", sources.values[rows], items.values[chosen])
     numbers = Ids.of(map(str, range(1, best.shape[1] + 1)))
-    columns = sources.ids.take(owners).beside(items.ids.take(chosen)).beside(numbers.take(ranks))
-    return _native.format_rows(columns.text, columns.offsets, scores[:, None], "\t").data
+    columns = _cells(sources.ids, is_csv).take(rows).beside(item_cells.take(chosen), mark)
+    columns = columns.beside(numbers.take(ranks), mark)
+    return _native.format_rows(columns.text, columns.offsets, scores[:, None], mark).data
+
+
+def _cells(ids: Ids, is_csv: bool) -> Ids:
+    """Quotes the ids that a CSV reader would misread, and in a .csv file keeps formulas as text."""
+    if not np.isin(ids.text, list(b'"\t\r\n' + b",=+@-" * is_csv)).any():
+        return ids
+    needs_quotes = re.compile(r'[",\r\n]' if is_csv else r'^"|[\t\r\n]')
+    texts = (f"'{one}" if is_csv and _FORMULA.match(one) else one for one in ids)
+    return Ids.of(
+        '"' + one.replace('"', '""') + '"' if needs_quotes.search(one) else one for one in texts
+    )

@@ -6,7 +6,7 @@ import msgspec
 
 from shardwalk.config.schema import NodeType
 from shardwalk.errors import UserError, excerpt, nearest_hint
-from shardwalk.formats.embeddings import Vectors, read_manifest, vector_pieces, vectors_of
+from shardwalk.formats.embeddings import EmbeddingsReader, Vectors
 from shardwalk.ids import Ids
 from shardwalk.report.names import read_names
 from shardwalk.serving.nearest import Neighbour, nearest
@@ -23,8 +23,17 @@ class Similar(msgspec.Struct, frozen=True):
 
 
 def similar(folder: Path, node: str, among: str | None, k: int, names: str | None) -> Similar:
-    """It reads the vectors a piece at a time, so it is exact at any size."""
-    types = read_manifest(folder).nodes
+    """Searches the vectors a piece at a time, so the result is exact at any size."""
+    with EmbeddingsReader(folder) as stored:
+        best = _nearest(stored, node, among, k)
+    shown = (
+        read_names(names, "utf-8", best[0].type, (one.id for one in best)) if names and best else {}
+    )
+    return Similar([msgspec.structs.replace(one, name=shown.get(one.id)) for one in best])
+
+
+def _nearest(stored: EmbeddingsReader, node: str, among: str | None, k: int) -> list[Neighbour]:
+    folder, types = stored.folder, stored.manifest.nodes
     named, colon, node_id = node.partition(":")
     if not (colon and named in types):
         if len(types) > 1:
@@ -33,14 +42,12 @@ def similar(folder: Path, node: str, among: str | None, k: int, names: str | Non
         named, node_id = next(iter(types)), node
     # Bytes that are not UTF-8 can be no id.
     ids = Ids.of([node_id.encode(errors="replace").decode()])
-    values, found = vectors_of(folder, NodeType(named), ids)
+    values, found = stored.look_up(NodeType(named), ids)
     if not found[0]:
         remedy = (
             "Ids are matched exactly as they were written, and a node with no edge has no vector."
         )
         raise UserError(folder, f"there is no vector for the {named} {excerpt(node_id)}", remedy)
-    best = nearest(
-        Vectors(NodeType(named), ids, values), vector_pieces(folder, NodeType(among or named)), k
+    return nearest(
+        Vectors(NodeType(named), ids, values), stored.pieces(NodeType(among or named)), k
     )
-    shown = read_names(names, "utf-8", (one.id for one in best)) if names else {}
-    return Similar([msgspec.structs.replace(one, name=shown.get(one.id)) for one in best])

@@ -24,12 +24,16 @@ class Gate(Settings, frozen=True):
     min_recall_ratio: Annotated[
         Ratio | None,
         Meta(
-            description="A floor on `eval`'s scores, as a share of the published run's. By "
-            "default 0.7, with an allowance for the noise of a small test set."
+            description="A floor on `eval`'s recall, as a share of the published run's. By default "
+            "0.7, and a fall that chance can explain passes."
         ),
     ] = None
-    min_node_ratio: Annotated[Ratio, Meta(description="Likewise for each type's nodes.")] = 0.7
-    min_edge_ratio: Annotated[Ratio, Meta(description="Likewise for each relation's edges.")] = 0.7
+    min_node_ratio: Annotated[Ratio | None, Meta(description="Likewise for each type's nodes.")] = (
+        None
+    )
+    min_edge_ratio: Annotated[
+        Ratio | None, Meta(description="Likewise for each relation's edges.")
+    ] = None
     max_left_out_rise: Annotated[
         Ratio,
         Meta(
@@ -45,6 +49,8 @@ class Gate(Settings, frozen=True):
 
 
 class Config(TrainingOptions, frozen=True, kw_only=True):
+    """Every key of a config file."""
+
     compression: Annotated[
         Literal["auto", "none", "bf16", "int8", "powersgd"],
         Meta(description="Of what travels between processes.", extra=OPERATIONAL),
@@ -117,30 +123,37 @@ class Config(TrainingOptions, frozen=True, kw_only=True):
     ] = None
 
 
+_DEFAULTS = Config(model="deepwalk", etype2files={})
+_TRAINING_KEYS = [
+    field
+    for field in msgspec.structs.fields(Config)
+    if field.type.__metadata__[0].extra != OPERATIONAL
+]
+
+
 def trained_with(config: Config, settings: dict[str, str]) -> Config:
-    """The config, with every training key as a job's settings have it."""
+    """Returns the config with every training key set as it was for a stored job."""
     stored = {
         field.name: msgspec.json.decode(settings[field.name], type=field.type)
         if field.name in settings
         else getattr(_DEFAULTS, field.name)
-        for field in msgspec.structs.fields(Config)
-        if field.type.__metadata__[0].extra != OPERATIONAL
+        for field in _TRAINING_KEYS
     }
     return msgspec.structs.replace(config, **stored)
 
 
-_DEFAULTS = Config(model="deepwalk", etype2files={})
-
-
 def training_settings(config: Config) -> dict[str, str]:
-    """The keys that decide a job's result, beside the graph, as text that can be compared."""
+    """Returns the keys that, with the graph, decide a job's result, each as JSON."""
     # The rest of the path may differ between machines.
     source = config.warm_start_from and config.warm_start_from.rstrip("/").rpartition("/")[2]
-    return {"warm_start_from": msgspec.json.encode(source).decode()} | {
-        field.name: msgspec.json.encode(getattr(config, field.name)).decode()
-        for field in msgspec.structs.fields(Config)
-        if field.type.__metadata__[0].extra != OPERATIONAL
-    }
+    values = {"warm_start_from": source and source.partition("?")[0]}
+    values |= {field.name: getattr(config, field.name) for field in _TRAINING_KEYS}
+    return {key: msgspec.json.encode(value).decode() for key, value in values.items()}
+
+
+def with_absent_keys(stored: dict[str, str], current: dict[str, str]) -> dict[str, str]:
+    """Fills in what an older release did not store: a key's default, or else today's value."""
+    return current | training_settings(_DEFAULTS) | stored
 
 
 def differences(ours: dict[str, str], theirs: dict[str, str], where: str) -> str:

@@ -1,16 +1,17 @@
-"""A task's checkpoints, as the coordinator finds, commits and prunes them."""
+"""Finds, commits and prunes a task's checkpoints for the coordinator."""
 
 import contextlib
-import fcntl
 from collections.abc import Callable
 from pathlib import Path
 
-from shardwalk.durable import writing_to
+from shardwalk.config.settings import differences, with_absent_keys
+from shardwalk.durable import locked, writing_to
 from shardwalk.errors import JobError, StaleError
 from shardwalk.formats import checkpoint
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import JobSpec, Position, WorkerRecord
-from shardwalk.params.client import ParameterClient
+from shardwalk.formats.run_record import remembered
+from shardwalk.params.checkpoint_client import CheckpointClient
 
 _KEPT_OF_A_JOB = 2
 
@@ -18,27 +19,38 @@ _KEPT_OF_A_JOB = 2
 class CheckpointManager(contextlib.ExitStack):
     """Holds the task's lock until it is closed, so two runs cannot write over each other."""
 
-    def __init__(self, save_dir: str, spec: JobSpec, servers: ParameterClient) -> None:
+    def __init__(self, save_dir: str, spec: JobSpec, servers: CheckpointClient) -> None:
         super().__init__()
         self.folder = Path(save_dir, spec.task)
         self._spec, self._servers = spec, servers
+
+        def refuse() -> None:
+            remedy = "Wait for it to end, or give this one another task_name."
+            raise JobError(self.folder, "another run of this task is under way", remedy)
+
         with writing_to(self.folder, "save_dir"):
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = self.enter_context((self.folder / ".lock").open("w"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.close()
-                remedy = "Wait for it to end, or give this one another task_name."
-                raise JobError(
-                    self.folder, "another run of this task is under way", remedy
-                ) from None
+            self.enter_context(locked(self.folder / ".lock", refuse))
 
     def manifests(self) -> list[Manifest]:
+        """Lists the task's checkpoints, the newest first."""
         return [found.manifest for found in checkpoint.list_checkpoints(self.folder)]
 
+    def unpublished(self, say: Callable[[str], None]) -> Manifest | None:
+        """Finds this very job, if it finished earlier but its result never reached the gate."""
+        newest = next(iter(self.manifests()), None)
+        judged = {run.job_id for record in remembered(self.folder) for run in record.runs}
+        if not newest or not newest.finished or newest.job_id in judged:
+            return None
+        if self._changes(newest) or newest.job.max_seconds != self._spec.max_seconds:
+            return None
+        if self._servers.lost_parts(newest):
+            return None
+        say(f"Job {newest.job_id} finished but was never published, so it is not trained again.")
+        return newest
+
     def resumable(self, say: Callable[[str], None]) -> Manifest | None:
-        """The newest sound checkpoint of the newest job, if that job is this one and unfinished."""
+        """Finds the newest whole checkpoint of the newest job, if that is this one, unfinished."""
         manifests = self.manifests()
         if not manifests:
             return None
@@ -46,8 +58,7 @@ class CheckpointManager(contextlib.ExitStack):
         if newest.finished:
             say(f"Training anew, because the last job, {newest.job_id}, has finished.")
             return None
-        if newest.fingerprint != self._spec.fingerprint:
-            changes = self._spec.differences(newest.job, "there")
+        if changes := self._changes(newest):
             say(f"Training anew, because the unfinished job {newest.job_id} differs: {changes}.")
             return None
         for manifest in manifests:
@@ -69,6 +80,7 @@ class CheckpointManager(contextlib.ExitStack):
         workers: dict[str, WorkerRecord],
         finished: bool,
     ) -> Manifest:
+        """Has the servers write their parts, writes the manifest, and then deletes older ones."""
         earlier = self.manifests()
         serial = earlier[0].serial + 1 if earlier else 1
         name = f"{job_id}-{serial:04}"
@@ -94,9 +106,29 @@ class CheckpointManager(contextlib.ExitStack):
                 self._servers.prune(generation, self._spec.task, [one.name for one in earlier])
             raise
         ours = [manifest, *(one for one in earlier if one.job_id == job_id)]
-        last_result = [one for one in earlier if one.finished][:1]
-        keep = [one.name for one in ours[:_KEPT_OF_A_JOB] + last_result]
+        keep = [one.name for one in ours[:_KEPT_OF_A_JOB] + self._in_use(earlier)]
         # The checkpoint is whole, whatever has happened to a server since.
         with contextlib.suppress(StaleError, JobError):
             self._servers.prune(generation, self._spec.task, keep)
         return manifest
+
+    def _in_use(self, manifests: list[Manifest]) -> list[Manifest]:
+        """The last finished job's result, and that of each output that is or could be published."""
+        runs = [run for record in remembered(self.folder) for run in record.runs_in_use]
+        jobs, names = {run.job_id for run in runs}, {run.checkpoint for run in runs}
+        return [one for one in manifests if one.finished][:1] + [
+            one for one in manifests if one.name in names or (one.finished and one.job_id in jobs)
+        ]
+
+    def _changes(self, stored: Manifest) -> str:
+        """Says how a stored job differs from this one, or gives "" if it does not."""
+        ours, theirs = self._spec, stored.job
+        changes = differences(
+            ours.settings | ours.graph.contents(),
+            with_absent_keys(theirs.settings, ours.settings) | theirs.graph.contents(),
+            "there",
+        )
+        if not changes and ours.graph.fingerprint != theirs.graph.fingerprint:
+            return "its edges were stored differently"
+        tables = [[(one.name, one.columns) for one in job.layout.tables] for job in (ours, theirs)]
+        return changes or "another release trained it" * (tables[0] != tables[1])

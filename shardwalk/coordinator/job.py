@@ -357,14 +357,14 @@ class Job:
             return self._scheduler
 
     def _already_finished(self) -> Manifest | None:
-        """Find the job's last checkpoint, if this server was lost before its workers got it."""
+        """Find the job's last checkpoint, if its workers or its output never got it."""
         newest = next(iter(self._checkpoints.manifests()), None)
         with self._changed:
             if newest and newest.finished and newest.fingerprint == self._spec.fingerprint:
                 same_run = bool(self._run) and newest.run == self._run
                 if same_run or newest.workers.keys() & self._workers.records.keys():
                     return newest
-        return None
+        return self._checkpoints.unpublished(self._announce) if self._run else None
 
     def _watch(self, scheduler: LeaseScheduler) -> Manifest | None:
         """Save checkpoints until the job ends. Raise StaleError if a server is lost."""

@@ -21,7 +21,7 @@ _MIN_QUERIES = 100
 def most_popular(
     graph: GraphClient, relation: Relation, questions: HeldOutQueries, k: int, pool: Pool
 ) -> RowArray:
-    strengths = graph.strengths(relation, incoming=True)
+    strengths = graph.weighted_degrees(relation, incoming=True)
     # No list can reach further down than this.
     depth = k + int(questions.seen.sizes.max())
     popular = np.sort(np.argsort(-strengths, kind="stable")[:depth]).astype(np.uint32)

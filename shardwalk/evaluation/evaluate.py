@@ -1,5 +1,6 @@
 """Scores an embeddings folder on the config's held-out data."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,9 @@ from shardwalk.evaluation.labels import score_labels
 from shardwalk.evaluation.queries import HeldOutQueries, scored_relation
 from shardwalk.evaluation.scores import Baseline, DegreeGroup, EdgeScores, Scores
 from shardwalk.events import log
-from shardwalk.formats.embeddings import read_manifest, read_vectors, vectors_of
+from shardwalk.formats.embeddings import EmbeddingsReader
 from shardwalk.graph.client import GraphClient
-from shardwalk.models.base import GraphOpener
+from shardwalk.models.export import GraphOpener
 from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.ranking import hits_in, looked_up, places_of, score_lists, top_k
 
@@ -27,43 +28,62 @@ _AUC_COMPARISONS = 400_000
 _DEGREE_GROUPS = 5
 
 
-def evaluate(config: Config, folder: Path, open_graph: GraphOpener, pool: Pool) -> Scores:
+def evaluate(
+    config: Config,
+    folder: Path,
+    open_graph: GraphOpener,
+    pool: Pool,
+    other_ks: Collection[int] = (),
+    allow_leak: bool = False,
+) -> Scores:
+    """Scores a folder. `allow_leak` is for the gate, which a score that is too high cannot harm."""
     if config.eval is None:
         remedy = "Add `eval: {test: held_out.tsv}` to it."
         raise UserError("eval", "the config names no held-out data", remedy)
-    manifest, edges = read_manifest(folder), None
-    if config.eval.has_edges:
+    with EmbeddingsReader(folder) as stored:
+        labels = score_labels(config, stored) if config.eval.labels else None
+        if not config.eval.has_edges:
+            return Scores(labels=labels)
         log.info(
             "Scoring on %s", config.eval.test or f"the {config.eval.hold_out:.0%} of edges held out"
         )
         with open_graph() as graph:
-            if config.eval.hold_out and manifest.graph != graph.fingerprint:
+            may_leak = config.eval.hold_out and stored.manifest.graph != graph.fingerprint
+            if may_leak and not allow_leak:
                 cause = (
                     "these vectors were not trained on today's edges with this eval.hold_out, "
                     "so they may have seen the answers"
                 )
                 raise UserError(folder, cause, "Run `shardwalk run` with this config.")
-            edges = _score_edges(config, folder, graph, pool)
-    return Scores(edges, score_labels(config, folder) if config.eval.labels else None)
+            edges, recalls = _score_edges(config, stored, graph, pool, other_ks)
+    return Scores(edges, labels, recalls)
 
 
-def _score_edges(config: Config, folder: Path, graph: GraphClient, pool: Pool) -> EdgeScores:
+def _score_edges(
+    config: Config,
+    stored: EmbeddingsReader,
+    graph: GraphClient,
+    pool: Pool,
+    other_ks: Collection[int],
+) -> tuple[EdgeScores, dict[int, float]]:
     """Ranks every destination for each held-out source. A node with no vector is a miss."""
     assert config.eval is not None
     relation, k = scored_relation(config), config.eval.k
-    items = read_vectors(folder, relation.destination)
-    questions = HeldOutQueries.of(config, graph, items.ids)
-    values, found = vectors_of(folder, relation.source, questions.ids)
-    numbers = questions.items.positions_of(items.ids)
-    places = places_of(numbers, len(questions.items))
-    seen, answers = questions.seen.renumbered(places), questions.answers
+    items = stored.read(relation.destination)
+    queries = HeldOutQueries.of(config, graph, items.ids)
+    values, found = stored.look_up(relation.source, queries.ids)
+    numbers = queries.items.positions_of(items.ids)
+    places = places_of(numbers, len(queries.items))
+    seen, answers = queries.seen.renumbered(places), queries.answers
 
-    best = looked_up(numbers, top_k(values, items.values, seen, k, pool))
+    best = looked_up(numbers, top_k(values, items.values, seen, max([k, *other_ks]), pool))
     best[~found] = NO_ROW
     everyone = np.arange(len(best))
+    recalls = {one: float(_recalls(everyone, best[:, :one], answers).mean()) for one in other_ks}
+    best = best[:, :k]
     lists = {
-        "popularity": (everyone, most_popular(graph, relation, questions, k, pool)),
-        "item_to_item": item_to_item(graph, relation, questions, k, pool),
+        "popularity": (everyone, most_popular(graph, relation, queries, k, pool)),
+        "item_to_item": item_to_item(graph, relation, queries, k, pool),
     }
     catalogue = max(len(items.ids), graph.summary.type(relation.destination).count)
 
@@ -91,14 +111,14 @@ def _score_edges(config: Config, folder: Path, graph: GraphClient, pool: Pool) -
         ),
         queries_without_vector=len(best) - len(known),
         items_without_vector=len(np.unique(answers.indices[places[answers.indices] == NO_ROW])),
-        pairs_in_training=questions.pairs_in_training,
+        pairs_in_training=queries.pairs_in_training,
         baselines=baselines,
-        by_degree=_by_degree(questions.degrees, ours, theirs),
-    )
+        by_degree=_by_degree(queries.degrees, ours, theirs),
+    ), recalls
 
 
 def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Csr) -> NDArray[np.float64]:
-    """For each question, or NaN for one that was not asked."""
+    """Returns the recall for each query, or NaN for one that was not asked."""
     recalls = np.full(len(answers), np.nan)
     recalls[asked] = hits_in(ranked, answers.take(asked)).sum(axis=1) / answers.sizes[asked]
     return recalls
@@ -107,7 +127,7 @@ def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Csr) -> NDArray
 def _by_degree(
     degrees: NDArray[np.int64], ours: NDArray[np.float64], theirs: dict[str, NDArray[np.float64]]
 ) -> list[DegreeGroup]:
-    """Groups of about one size, and one for the sources that training never saw."""
+    """Splits the queries into groups of similar size, and one for those with no training edge."""
     cuts = np.quantile(
         degrees[degrees > 0] if degrees.any() else degrees,
         np.arange(1, _DEGREE_GROUPS) / _DEGREE_GROUPS,
@@ -132,9 +152,9 @@ def _link_auc(sources: Floats, items: Floats, answers: Csr, seen: Csr) -> float 
     """How often a held-out item outscores a random one that its source has no edge to."""
     if not len(answers.indices):
         return None
-    random = np.random.default_rng(0)
-    pairs = random.integers(len(answers.indices), size=_AUC_COMPARISONS)
-    owners, rivals = answers.rows[pairs], random.integers(len(items), size=len(pairs))
+    rng = np.random.default_rng(0)
+    pairs = rng.integers(len(answers.indices), size=_AUC_COMPARISONS)
+    owners, rivals = answers.rows[pairs], rng.integers(len(items), size=len(pairs))
     fair = ~(answers.holds(owners, rivals) | seen.holds(owners, rivals))
     owners, rights, rivals = owners[fair], answers.indices[pairs][fair], rivals[fair]
     signs = 0.0

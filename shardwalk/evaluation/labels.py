@@ -1,7 +1,6 @@
 """Scores vectors by how well a linear classifier tells their nodes' labels from them."""
 
 import importlib.util
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from shardwalk.config.settings import Config
 from shardwalk.data.sources import two_columns
 from shardwalk.errors import UserError
 from shardwalk.evaluation.scores import LabelScores
-from shardwalk.formats.embeddings import vectors_of
+from shardwalk.formats.embeddings import EmbeddingsReader
 from shardwalk.ids import Ids
 from shardwalk.paths import missing_extra
 
@@ -24,7 +23,8 @@ def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
     assert config.eval is not None and config.eval.labels is not None
     if importlib.util.find_spec("sklearn") is None:
         raise missing_extra("eval.labels", "labels", "scikit-learn")
-    ids, texts = two_columns(config.eval.labels, config.encoding, "eval.labels", "label")
+    node_type = Schema.of(config).node_type(config.label_type, "label_type")
+    ids, texts = two_columns(config.eval.labels, config.encoding, "eval.labels", "label", node_type)
     nodes, node_of_line = ids.distinct()
     chosen = np.sort(np.random.default_rng(0).permutation(len(nodes))[:_MAX_NODES])
     lines = np.flatnonzero(np.isin(node_of_line, chosen))
@@ -46,30 +46,30 @@ def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
     return nodes.take(chosen), truth
 
 
-def score_labels(config: Config, folder: Path) -> LabelScores:
-    """Half the nodes teach the classifier. Each other one gets as many labels as it really has."""
+def score_labels(config: Config, stored: EmbeddingsReader) -> LabelScores:
+    """Trains on half the nodes. Each of the others is given as many labels as it really has."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import f1_score
 
     ids, truth = read_labels(config)
     node_type = Schema.of(config).node_type(config.label_type, "label_type")
-    values, found = vectors_of(folder, node_type, ids)
+    values, found = stored.look_up(node_type, ids)
     if found.sum() < 2:
         raise UserError(
             "eval.labels", f"its ids are not those of the {node_type} vectors", "Check label_type."
         )
     known, hidden = np.array_split(np.random.default_rng(0).permutation(np.flatnonzero(found)), 2)
-    odds = np.empty((len(hidden), truth.shape[1]))
+    logits = np.empty((len(hidden), truth.shape[1]))
     for column, has in enumerate(truth[known].T):
         if has.all() or not has.any():
-            odds[:, column] = np.inf if has[0] else -np.inf
+            logits[:, column] = np.inf if has[0] else -np.inf
         else:
-            odds[:, column] = (
+            logits[:, column] = (
                 LogisticRegression(max_iter=500)
                 .fit(values[known], has)
                 .decision_function(values[hidden])
             )
-    guessed = (-odds).argsort().argsort() < truth[hidden].sum(axis=1, keepdims=True)
+    guessed = (-logits).argsort().argsort() < truth[hidden].sum(axis=1, keepdims=True)
     micro, macro = (
         float(f1_score(truth[hidden], guessed, average=how, zero_division=0))
         for how in ("micro", "macro")

@@ -16,6 +16,7 @@ from shardwalk.errors import UserError
 from shardwalk.evaluation.labels import read_labels
 from shardwalk.events import log
 from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.units import plural
 
@@ -38,7 +39,7 @@ def load_held_out(config: Config) -> GraphClient:
     # A node that is rare in this file may well have a vector.
     one_way = msgspec.structs.replace(config, min_count=1, meta_path=[], symmetry=False)
     relation = scored_relation(config)
-    return GraphClient.load(one_way, Inputs({relation: held_out_source(config, relation)}))
+    return open_local_graph(one_way, Inputs({relation: held_out_source(config, relation)}))
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class HeldOutQueries:
     def of(config: Config, graph: GraphClient, more_items: Ids) -> "HeldOutQueries":
         assert config.eval is not None
         relation, test = scored_relation(config), load_held_out(config)
-        asking = np.flatnonzero(test.strengths(relation))
+        asking = np.flatnonzero(test.weighted_degrees(relation))
         if len(asking) > config.eval.max_queries:
             log.info(
                 "Scoring a sample of %s of the %s",

@@ -1,4 +1,4 @@
-"""What `shardwalk eval` finds, as JSON and as text."""
+"""Holds the results of `shardwalk eval`, and shows them as JSON or as text."""
 
 import msgspec
 
@@ -6,6 +6,8 @@ BASELINES = {"popularity": "most popular", "item_to_item": "item to item"}
 
 
 class Ranking(msgspec.Struct, frozen=True, kw_only=True):
+    """The quality of some top-k lists, averaged over their queries."""
+
     recall: float
     ndcg: float
     hit_rate: float
@@ -15,8 +17,10 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Baseline(Ranking, frozen=True, kw_only=True):
+    """The lists of a method that needs no training."""
+
     vectors_recall: float
-    """On the same queries, which for a slow baseline are a sample."""
+    """The vectors' recall on the same queries, which for a slow baseline are a sample."""
 
 
 class DegreeGroup(msgspec.Struct, frozen=True):
@@ -34,6 +38,8 @@ class DegreeGroup(msgspec.Struct, frozen=True):
 
 
 class EdgeScores(Ranking, frozen=True, kw_only=True):
+    """How well the vectors rank one relation's held-out edges."""
+
     etype: str
     k: int
     link_auc: float | None
@@ -77,6 +83,8 @@ class EdgeScores(Ranking, frozen=True, kw_only=True):
 
 
 class LabelScores(msgspec.Struct, frozen=True):
+    """How well a linear classifier predicts labels from the vectors."""
+
     micro_f1: float
     macro_f1: float
     nodes: int
@@ -90,8 +98,12 @@ class LabelScores(msgspec.Struct, frozen=True):
 
 
 class Scores(msgspec.Struct, frozen=True):
+    """Everything that `eval` measured."""
+
     edges: EdgeScores | None = None
     labels: LabelScores | None = None
+    recalls: dict[int, float] = {}
+    """The recall at other lengths of list, for comparing with a run that had another `eval.k`."""
 
     def as_json(self) -> dict[str, object]:
         """The scores on edges stand at the top."""
@@ -102,13 +114,22 @@ class Scores(msgspec.Struct, frozen=True):
 
     @property
     def headline(self) -> dict[str, float]:
-        """What a manifest keeps, for the next run's gate."""
+        """The few figures that a manifest keeps."""
         figures = {"micro_f1": self.labels.micro_f1} if self.labels else {}
         if edges := self.edges:
             figures |= {
                 f"{name}@{edges.k}": getattr(edges, name) for name in ("recall", "ndcg", "hit_rate")
             }
         return figures
+
+    @property
+    def comparable(self) -> dict[str, tuple[float, int]]:
+        """The scores that the gate compares, each with the number of cases that it is a mean of."""
+        found = {"micro_f1": (self.labels.micro_f1, self.labels.nodes)} if self.labels else {}
+        if edges := self.edges:
+            recalls = self.recalls | {edges.k: edges.recall}
+            found |= {f"recall@{k}": (recall, edges.queries) for k, recall in recalls.items()}
+        return found
 
     def __str__(self) -> str:
         return "\n".join(str(part) for part in (self.edges, self.labels) if part)

@@ -1,110 +1,65 @@
-"""The embeddings folder: writing it, and reading it back. docs/formats.md describes it."""
+"""Writes an embeddings folder, and reads one back. docs/formats.md describes it."""
 
 import contextlib
+import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import OutputFormat
-from shardwalk.durable import sync_file, write_synced
-from shardwalk.errors import GateFailed, UserError
+from shardwalk.durable import file_checksum, sync_file, write_synced
+from shardwalk.errors import GateFailed, JobError, UserError
 from shardwalk.formats import vector_files
+from shardwalk.formats.folders import copy_file, is_remote
 from shardwalk.formats.id_check import IdCheck
-from shardwalk.formats.publishing import UPLOAD_MARK, check_writable, names_in
+from shardwalk.formats.manifest import MANIFEST, EmbeddingsManifest, manifest_in
+from shardwalk.formats.publishing import Output
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.parallel import Pool
-from shardwalk.paths import reaching
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-Similarity = Literal["dot", "cosine"]
-
-
-class EmbeddingsManifest(msgspec.Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
-    model: str
-    dim: int
-    similarity: Similarity
-    format: OutputFormat
-    fingerprint: str
-    job_id: str
-    graph: str = ""
-    """The fingerprint of the edges alone."""
-    edges: dict[str, int]
-    nodes: dict[NodeType, int] = {}
-    inferred: dict[NodeType, int] = {}
-    """Those of the nodes that training never saw."""
-    left_out: dict[NodeType, int] = {}
-    scores: dict[str, float] = {}
-    runs: list[tuple[NodeType, int]] = []
-    """For graph4rec's one file, the type and the count of each run of lines."""
-    files: dict[str, str] = {}
-    """Each file's XXH3-64 checksum."""
+_MAX_ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """Some nodes of one type."""
+    """The vectors of some nodes of one type."""
 
     node_type: NodeType
     ids: Ids
     values: Floats
     inferred: NDArray[np.bool_] | None = None
     labels: Ids | None = None
-    """What the model predicts for each."""
+    """The class that the model predicts for each node."""
     relation: str = ""
-    """For a node's further vectors, which are each for one relation."""
+    """Set for the further vectors that a model such as GATNE gives for each relation."""
 
     @property
     def stem(self) -> str:
         return ".".join(filter(None, [self.node_type, self.relation]))
 
 
-def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def check_replaceable(folder: Path) -> None:
-    """Refuses to write over a folder that holds anything but embeddings."""
-    names = names_in(folder)
-    if names is None or (names and UPLOAD_MARK not in names):
-        try:
-            read_manifest(folder)
-        except UserError:
-            remedy = "Move it away, or choose another output_dir or task_name."
-            raise UserError(
-                folder, "this exists, and is not an embeddings folder", remedy
-            ) from None
-    check_writable(folder)
-
-
 def write_embeddings(
     draft: Path, manifest: EmbeddingsManifest, pieces: Iterable[Vectors], pool: Pool
 ) -> EmbeddingsManifest:
-    """Fills an empty local folder. The manifest comes with each type's nodes in the input."""
+    """Fills an empty local folder. `manifest.nodes` counts each type's nodes in the input."""
     nodes, inferred = Counter[NodeType](), Counter[NodeType]()
     runs, id_check = [], IdCheck(manifest.format)
     writers: dict[str, vector_files.Writer] = {}
     with contextlib.ExitStack() as stack:
         for piece in (piece for piece in pieces if len(piece.ids)):
             if not np.isfinite(piece.values).all():
-                cause = f"some {piece.node_type} vectors are not finite, so nothing is published"
-                raise GateFailed("gate", cause, "Train again with a lower lr.")
-            form = "tsv" if piece.relation and manifest.format == "graph4rec" else manifest.format
+                cause = f"some {piece.node_type} vectors are not finite"
+                raise GateFailed("gate", cause, "Nothing was published. Train with a lower lr.")
+            form = _format_of(manifest, piece.relation)
             names = vector_files.file_names(form, piece.stem)
             if names[0] not in writers:
                 writer = vector_files.open_writer(
@@ -137,85 +92,145 @@ def seal(draft: Path, manifest: EmbeddingsManifest) -> EmbeddingsManifest:
     return manifest
 
 
-def read_manifest(folder: Path) -> EmbeddingsManifest:
-    path = folder / MANIFEST
-    try:
-        with reaching(str(path)):
-            text = path.read_bytes() if path.is_file() else b""
-        manifest = msgspec.json.decode(text, type=EmbeddingsManifest)
-    except (OSError, msgspec.DecodeError):
-        remedy = "Run `shardwalk run` or `shardwalk infer` first."
-        raise UserError(folder, "there are no embeddings here", remedy) from None
-    if manifest.format_version > FORMAT_VERSION:
-        cause = f"it has format {manifest.format_version}, which is newer than this release"
-        raise UserError(folder, cause, "Upgrade Shardwalk.")
-    return manifest
+class EmbeddingsReader(contextlib.ExitStack):
+    """Reads one run's embeddings, whatever is published or deleted while it is open.
 
+    It holds every local file open from the start, and downloads remote ones. Each file is checked
+    against its checksum before it is read.
+    """
 
-def vector_pieces(folder: Path, node_type: NodeType) -> Iterator[Vectors]:
-    manifest = read_manifest(folder)
-    if node_type not in manifest.nodes:
-        remedy = f"It has: {', '.join(manifest.nodes)}."
-        raise UserError(folder, f"there are no {node_type} vectors here", remedy)
-    paths = [folder / name for name in vector_files.file_names(manifest.format, node_type)]
-    is_wanted = np.repeat(
-        [name == node_type for name, _ in manifest.runs], [n for _, n in manifest.runs]
-    )
-    with reaching(str(folder)):
-        for path in paths:
-            if not path.is_file() or file_checksum(path) != manifest.files.get(path.name):
-                raise UserError(
-                    path, "this file has changed or gone", "Run `shardwalk infer` again."
-                )
-        for ids, values in vector_files.read_pieces(manifest.format, paths, manifest.dim):
-            if manifest.runs:
+    manifest: EmbeddingsManifest
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self._paths: dict[str, Path] = {}
+        self._verified: set[str] = set()
+        output, last = Output(folder), None
+        for _ in range(_MAX_ATTEMPTS):
+            place = output.readable()
+            manifest = self._download(place) if is_remote(place) else self._open(place)
+            # If the same files are missing twice, no publisher is the cause.
+            found = (place, manifest, sorted(self._paths))
+            if manifest and (found == last or len(self._paths) == len(manifest.file_names)):
+                self.manifest = manifest
+                return
+            self.close()
+            if found == last:
+                raise _no_embeddings(folder)
+            self._paths, self._verified, last = {}, set(), found
+        raise JobError(folder, "it kept changing while it was being read", "Try again.")
+
+    def relations(self, node_type: NodeType) -> list[str]:
+        """The relations for which this type has further vectors."""
+        parts = (name.split(".") for name in self.manifest.files)
+        return sorted({one[1] for one in parts if one[0] == node_type and "2" in "".join(one[1:2])})
+
+    def pieces(self, node_type: NodeType, relation: str = "") -> Iterator[Vectors]:
+        manifest = self.manifest
+        if node_type not in manifest.nodes:
+            remedy = f"It has: {', '.join(manifest.nodes)}."
+            raise UserError(self.folder, f"there are no {node_type} vectors here", remedy)
+        form = _format_of(manifest, relation)
+        names = vector_files.file_names(form, ".".join(filter(None, [node_type, relation])))
+        is_wanted = np.repeat(
+            [name == node_type for name, _ in manifest.runs], [n for _, n in manifest.runs]
+        )
+        for ids, values in vector_files.read_pieces(form, [*map(self.path, names)], manifest.dim):
+            if form == "graph4rec":
                 rows, is_wanted = np.flatnonzero(is_wanted[: len(ids)]), is_wanted[len(ids) :]
                 ids, values = ids.take(rows), values[rows]
-            yield Vectors(node_type, ids, values)
+            yield Vectors(node_type, ids, values, relation=relation)
+
+    def read(self, node_type: NodeType, relation: str = "") -> Vectors:
+        """Reads all of one type's vectors into memory."""
+        values = np.empty((self.manifest.nodes.get(node_type, 0), self.manifest.dim), np.float32)
+        ids, filled = [], 0
+        for piece in self.pieces(node_type, relation):
+            values[filled : filled + len(piece.ids)] = piece.values
+            filled += len(piece.ids)
+            ids.append(piece.ids)
+        return Vectors(node_type, Ids.join(ids), values[:filled], relation=relation)
+
+    def look_up(self, node_type: NodeType, ids: Ids) -> tuple[Floats, NDArray[np.bool_]]:
+        """Returns the vectors of some distinct ids, and which ids have one. The rest get zeros."""
+        values = np.zeros((len(ids), self.manifest.dim), np.float32)
+        index, found = IdIndex(ids), np.zeros(len(ids), bool)
+        for piece in self.pieces(node_type):
+            places = index.positions_of(piece.ids)
+            wanted = places != NO_ROW
+            values[places[wanted]], found[places[wanted]] = piece.values[wanted], True
+        return values, found
+
+    def side_files(self) -> dict[str, bytes]:
+        """Reads the report and the lists of inferred nodes and labels, which have one format."""
+        endings = (".html", ".inferred", ".labels")
+        return {n: path.read_bytes() for n, path in self._paths.items() if n.endswith(endings)}
+
+    def path(self, name: str) -> Path:
+        """Gives a local path from which one of this run's files can be read."""
+        if not self._is_intact(name):
+            remedy = "Run `shardwalk infer` again."
+            raise UserError(self.folder / name, "this file has changed or gone", remedy)
+        return self._paths[name]
+
+    def _is_intact(self, name: str) -> bool:
+        return name in self._verified or self._verify(name, self.manifest)
+
+    def _verify(self, name: str, manifest: EmbeddingsManifest) -> bool:
+        if name in self._paths and file_checksum(self._paths[name]) == manifest.files[name]:
+            self._verified.add(name)
+        return name in self._verified
+
+    def _open(self, folder: Path) -> EmbeddingsManifest | None:
+        # An open folder stays the same one when another takes its name.
+        held = self._hold(folder)
+        manifest = manifest_in(held) if held else None
+        for name in manifest.file_names if manifest else ():
+            if held and (path := self._hold(held / name)):
+                self._paths[name] = path
+        return manifest
+
+    def _hold(self, path: Path) -> Path | None:
+        """Opens a file, and returns a path that leads to it even after it has been deleted."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        self.callback(os.close, descriptor)
+        return Path(f"/proc/self/fd/{descriptor}")
+
+    def _download(self, folder: Path) -> EmbeddingsManifest | None:
+        if manifest := manifest_in(folder):
+            scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="shardwalk-")))
+            for name in manifest.file_names:
+                self._paths[name] = scratch / name
+                if not (copy_file(folder / name, scratch / name) and self._verify(name, manifest)):
+                    del self._paths[name]
+        return manifest
+
+
+def read_manifest(folder: Path) -> EmbeddingsManifest:
+    """Reads the manifest of the run that is published in a folder."""
+    if manifest := manifest_in(Output(folder).readable()):
+        return manifest
+    raise _no_embeddings(folder)
 
 
 def read_vectors(folder: Path, node_type: NodeType) -> Vectors:
-    manifest = read_manifest(folder)
-    values, ids, filled = (
-        np.empty((manifest.nodes.get(node_type, 0), manifest.dim), np.float32),
-        [],
-        0,
-    )
-    for piece in vector_pieces(folder, node_type):
-        values[filled : filled + len(piece.ids)] = piece.values
-        filled += len(piece.ids)
-        ids.append(piece.ids)
-    return Vectors(node_type, Ids.join(ids), values)
+    """Reads one type. For several types of the same run, use one EmbeddingsReader."""
+    with EmbeddingsReader(folder) as reader:
+        return reader.read(node_type)
 
 
-def vectors_of(folder: Path, node_type: NodeType, ids: Ids) -> tuple[Floats, NDArray[np.bool_]]:
-    """The vectors of some distinct ids, and which of them have one. The rest get zeros."""
-    values = np.zeros((len(ids), read_manifest(folder).dim), np.float32)
-    index, found = IdIndex(ids), np.zeros(len(ids), bool)
-    for piece in vector_pieces(folder, node_type):
-        places = index.positions_of(piece.ids)
-        wanted = places != NO_ROW
-        values[places[wanted]], found[places[wanted]] = piece.values[wanted], True
-    return values, found
+def _no_embeddings(folder: Path) -> UserError:
+    remedy = "Run `shardwalk run` or `shardwalk infer` first."
+    return UserError(folder, "there are no embeddings here", remedy)
 
 
-def side_files(folder: Path) -> dict[str, bytes]:
-    """The report and the lists of inferred nodes and labels, which are the same in any format."""
-    names = [
-        name
-        for name in read_manifest(folder).files
-        if name.endswith((".html", ".inferred", ".labels"))
-    ]
-    with reaching(str(folder)):
-        return {
-            name: (folder / name).read_bytes()
-            for name in names
-            if "/" not in name and (folder / name).is_file()
-        }
-
-
-def labels_file(node_type: NodeType) -> str:
-    return f"{node_type}.labels"
+def _format_of(manifest: EmbeddingsManifest, relation: str) -> OutputFormat:
+    """graph4rec's one file has no place for a relation's vectors."""
+    return "tsv" if relation and manifest.format == "graph4rec" else manifest.format
 
 
 def _write_notes(draft: Path, piece: Vectors) -> int:
@@ -223,7 +238,7 @@ def _write_notes(draft: Path, piece: Vectors) -> int:
     inferred = piece.ids.take(np.flatnonzero(piece.inferred if piece.inferred is not None else []))
     notes = {f"{piece.node_type}.inferred": inferred}
     if piece.labels is not None:
-        notes[labels_file(piece.node_type)] = piece.ids.beside(piece.labels)
+        notes[f"{piece.node_type}.labels"] = piece.ids.beside(piece.labels)
     for name, lines in notes.items():
         if len(lines):
             with (draft / name).open("ab") as file:

@@ -22,12 +22,10 @@ from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised, start_tasks
 from shardwalk.launch.supervisor import MAX_RESTARTS, LocalProcess, Process, Supervisor
 from shardwalk.machine import allowed_cores
-from shardwalk.pipeline import Finish, graph_opener
+from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
-from shardwalk.training.infer import output_folder
-from shardwalk.training.locate import locate_checkpoint
 
 
 def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
@@ -83,8 +81,7 @@ def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
                 )
             if supervisor.wait_for_team(may_restart=restarts < MAX_RESTARTS):
                 break
-    with locate_checkpoint(config, None, None) as checkpoint:
-        return Finish(config, output_folder(config), graph_opener(config, None))(checkpoint)
+    return finish_on_cluster(config, None, command=flags.command_line("shardwalk infer"))
 
 
 def run_workers_here(flags: Flags, job: LaunchSpec, network: ClusterConnector) -> None:

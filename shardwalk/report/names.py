@@ -1,4 +1,4 @@
-"""Names to show beside ids."""
+"""Reads the names that are shown beside ids."""
 
 from collections.abc import Iterable
 
@@ -7,9 +7,11 @@ from shardwalk.data.sources import two_columns
 from shardwalk.ids import Ids
 
 
-def read_names(path: str, encoding: str, wanted: Iterable[str] = ()) -> dict[str, str]:
-    """Of the wanted ids that the file has. If it has one twice, the first counts."""
-    ids, names = two_columns(path, encoding, "names", "name")
+def read_names(
+    path: str, encoding: str, node_type: str, wanted: Iterable[str] = ()
+) -> dict[str, str]:
+    """Returns the names of the wanted ids that the file has. An id's first line counts."""
+    ids, names = two_columns(path, encoding, "names", "name", node_type)
     distinct, places = ids.distinct()
     asked = Ids.of(wanted)
     found = zip(asked, distinct.positions_of(asked), strict=True)

@@ -1,6 +1,7 @@
 """Gathers a run's facts, and fills the template with them."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import jinja2
 from msgspec.structs import replace
 
 from shardwalk import units
-from shardwalk.config.settings import Config
+from shardwalk.config.settings import Config, trained_with
 from shardwalk.estimate.calculator import footprint_of
 from shardwalk.evaluation.scores import BASELINES, Scores
 from shardwalk.formats.checkpoint import Manifest
-from shardwalk.formats.embeddings import EmbeddingsManifest
+from shardwalk.formats.manifest import REPORT, EmbeddingsManifest
 from shardwalk.machine import allowed_cores, allowed_memory
-from shardwalk.models.gnn.schedule import TrainState
+from shardwalk.models.registry import history_of
+from shardwalk.redaction import without_secrets
 from shardwalk.report import charts
 from shardwalk.report.names import read_names
 from shardwalk.report.sample import Sampler
@@ -23,7 +25,7 @@ from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.job_footprint import Deployment
 from shardwalk.training.stats import advice
 
-REPORT = "report.html"
+_HELD_BACK = "Held back by the gate"
 
 
 def write_report(
@@ -34,13 +36,17 @@ def write_report(
     result: RunResult,
     scores: Scores,
     sampler: Sampler,
+    reasons: list[str],
+    command: str,
 ) -> None:
+    """`reasons` are the gate's for holding the result back, and `command` overrules them."""
     pages = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    pages.filters["without_secrets"] = without_secrets
     template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     samples = list(sampler.mapped.values())
-    validation = TrainState.decode(job.position.notes).scores if job.position.notes else []
+    history = history_of(trained_with(config, job.job.settings), job)
     text = template.render(
         task=config.task_name,
         written=written,
@@ -48,7 +54,11 @@ def write_report(
         scores=scores,
         baseline_names=BASELINES,
         loss=charts.curve(job.position.losses),
-        validation=charts.curve(list(enumerate(validation, 1))),
+        validation=charts.curve(list(enumerate(history.validation, 1))),
+        notes=history.notes,
+        held_back=_HELD_BACK,
+        reasons=[without_secrets(reason) for reason in reasons],
+        command=without_secrets(command),
         advice=advice(job) if result.graph_servers else "",
         memory=list(_memory(config, job, result, sampler)),
         mapped=list(zip(samples, charts.map_places(samples), strict=True)) if samples else [],
@@ -62,19 +72,28 @@ def write_report(
     (draft / REPORT).write_text(text, encoding="utf-8")
 
 
+def as_published(report: Path) -> None:
+    """Rewrites the heading of a held-back run's report, once the user has overruled the gate."""
+    text = report.read_text(encoding="utf-8")
+    text = text.replace(
+        f"<h2>{_HELD_BACK}</h2>", "<h2>Published on request, though the gate held it back</h2>"
+    )
+    report.write_text(re.sub(r'<p id="command">.*?</p>', "", text, flags=re.S), encoding="utf-8")
+
+
 def _names(config: Config, sampler: Sampler) -> dict[str, dict[str, str]]:
     names: dict[str, dict[str, str]] = {}
     for node_type, search in sampler.probes.items():
         shown = [*sampler.mapped[node_type].ids, *(one.id for best in search.lists for one in best)]
         path = config.names.get(node_type)
-        names[node_type] = read_names(path, config.encoding, shown) if path else {}
+        names[node_type] = read_names(path, config.encoding, node_type, shown) if path else {}
     return names
 
 
 def _memory(
     config: Config, job: Manifest, result: RunResult, sampler: Sampler
 ) -> Iterator[tuple[str, int, int]]:
-    """Each role's highest peak, and the calculator's figure for it."""
+    """Yields each role's highest peak, and the calculator's figure for it."""
     if any(
         json.loads(job.job.settings[key]) != getattr(config, key) for key in ("model", "embed_size")
     ):

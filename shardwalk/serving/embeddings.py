@@ -14,7 +14,8 @@ from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import OutputFormat
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats import embeddings as stored
-from shardwalk.formats.publishing import drafting, named_folder, publish
+from shardwalk.formats.folders import named_folder
+from shardwalk.formats.publishing import Output
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
@@ -25,14 +26,19 @@ Location = str | os.PathLike[str]
 
 
 class Embeddings:
-    """A vector for each node, all in memory. It comes from `fit` or `load`."""
+    """Holds a vector for each node in memory. `fit` and `load` return one."""
 
     def __init__(self, folder: Path) -> None:
-        self._manifest = stored.read_manifest(folder)
-        self._vectors = {name: stored.read_vectors(folder, name) for name in self._manifest.nodes}
-        self._others = stored.side_files(folder)
+        with stored.EmbeddingsReader(folder) as reader:
+            self._manifest, self._others = reader.manifest, reader.side_files()
+            self._vectors = {name: reader.read(name) for name in self._manifest.nodes}
+            self._by_relation = {
+                (str(name), relation): reader.read(name, relation)
+                for name in self._manifest.nodes
+                for relation in reader.relations(name)
+            }
         self._indexes: dict[str, IdIndex] = {}
-        for vectors in self._vectors.values():
+        for vectors in (*self._vectors.values(), *self._by_relation.values()):
             vectors.values.flags.writeable = False
 
     @property
@@ -41,16 +47,29 @@ class Embeddings:
 
     @property
     def scores(self) -> dict[str, float]:
-        """On the held-out data of the `eval` setting, such as `recall@20`."""
+        """The scores on the held-out data of the `eval` setting, such as `recall@20`."""
         return dict(self._manifest.scores)
 
     def ids(self, node_type: str) -> list[str]:
-        """In the order of the rows of `vectors(node_type)`."""
+        """Lists a type's ids, in the order of the rows of `vectors(node_type)`."""
         return list(self._of(node_type).ids)
 
-    def vectors(self, node_type: str, ids: Iterable[Id] | None = None) -> NDArray[np.float32]:
-        """A row for each id, by default all. An id with no vector raises KeyError."""
+    def relations(self, node_type: str) -> list[str]:
+        """The relations for which the model, such as GATNE, gave this type further vectors."""
+        return [relation for name, relation in self._by_relation if name == node_type]
+
+    def vectors(
+        self, node_type: str, ids: Iterable[Id] | None = None, *, relation: str | None = None
+    ) -> NDArray[np.float32]:
+        """Returns a row for each id, by default all. An id with no vector raises KeyError."""
         values = self._of(node_type).values
+        if relation is not None:
+            if (node_type, relation) not in self._by_relation:
+                known = ", ".join(self.relations(node_type)) or "none"
+                raise KeyError(
+                    f"{node_type} has no vectors for {relation!r}. It has them for: {known}"
+                )
+            values = self._by_relation[node_type, relation].values
         return values if ids is None else values[self._rows(node_type, ids)]
 
     def __getitem__(self, node: tuple[str, Id]) -> NDArray[np.float32]:
@@ -70,7 +89,7 @@ class Embeddings:
         among: str | None = None,
         without: Iterable[Id] = (),
     ) -> list[Neighbour]:
-        """The nearest of its own type by cosine, or of the type `among` by dot product."""
+        """Finds the nearest of its own type by cosine, or of the type `among` by dot product."""
         if k < 1:
             raise ValueError(f"k is {k}, and must be 1 or more")
         query, left_out = (
@@ -88,15 +107,16 @@ class Embeddings:
                 f"{excerpt(format)} is no format",
                 nearest_hint(format, get_args(OutputFormat)),
             )
-        target = named_folder(os.fspath(folder))
-        stored.check_replaceable(target)
-        with drafting(target) as draft, Pool(allowed_cores()) as pool:
+        output = Output(named_folder(os.fspath(folder)))
+        output.check_writable()
+        with output.drafting() as draft, Pool(allowed_cores()) as pool:
             blank = replace(self._manifest, format=format, files={})
-            written = stored.write_embeddings(draft, blank, self._vectors.values(), pool)
+            pieces = [*self._vectors.values(), *self._by_relation.values()]
+            written = stored.write_embeddings(draft, blank, pieces, pool)
             for name, content in self._others.items():
                 (draft / name).write_bytes(content)
             stored.seal(draft, replace(written, inferred=blank.inferred, left_out=blank.left_out))
-            publish(draft, target, stored.MANIFEST, keep=None)
+            output.save(draft)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {name}" for name, count in self._manifest.nodes.items())

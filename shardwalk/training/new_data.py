@@ -1,11 +1,21 @@
-"""Edge and node files that came after training, which infer reads beside the config's own."""
+"""Edges and nodes that came after training, from which infer gives vectors to new nodes.
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+What one `infer` adds, the next one keeps, even if its file has since been replaced. So the rows are
+stored beside the checkpoints, and the output's manifest names them. They are users' histories, and
+so are never put in the output.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
+from shardwalk._native import EdgeBatch
+from shardwalk.arrays import Floats
 from shardwalk.config.loading import locate_input
 from shardwalk.config.schema import NodeType, Relation, Schema
 from shardwalk.config.settings import Config
@@ -17,49 +27,177 @@ from shardwalk.data.sources import (
     feature_source,
     inputs_of,
 )
+from shardwalk.durable import checksum, sync_file, write_synced, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.graph.client import GraphClient
-from shardwalk.sizing.limits import is_skip_gram
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.ids import Ids
+from shardwalk.models.registry import model_of
+from shardwalk.parallel import chunks
+
+_BATCH_ROWS = 1 << 16
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """An edge source in memory. For a node file, a destination is the rest of a node's line."""
+
+    name: str
+    sources: Ids
+    destinations: Ids
+    weights: Floats
+    """Empty if there are none."""
+    left_out: int = 0
+
+    @staticmethod
+    def read(source: EdgeSource) -> "StoredRows":
+        batches = [parse() for _, parse in source.batches()]
+        sources, destinations = (
+            Ids.join([Ids(*one.ids(end)) for one in batches]) for end in (0, 1)
+        )
+        weights = np.concatenate([np.empty(0, np.float32), *(one.weights() for one in batches)])
+        return StoredRows(str(source), sources, destinations, weights)
+
+    @property
+    def size(self) -> int:
+        return len(self.sources)
+
+    @property
+    def weighted(self) -> bool:
+        return bool(len(self.weights))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
+        for rows in chunks(0, self.size, _BATCH_ROWS):
+            yield len(rows), lambda rows=rows: self._batch(rows)  # type: ignore[misc]
+
+    def updated(self, newer: "StoredRows", by_pair: bool) -> "StoredRows":
+        """Adds newer rows. They replace the same pair's or node's, as a file may be given twice."""
+        sources = Ids.join([self.sources, newer.sources])
+        destinations = Ids.join([self.destinations, newer.destinations])
+        keys = (sources.beside(destinations) if by_pair else sources).distinct()[1]
+        is_kept = np.append(
+            ~np.isin(keys[: self.size], keys[self.size :]), np.ones(newer.size, bool)
+        )
+        weights = self.weights
+        if self.weighted or newer.weighted:
+            each = [one.weights if one.weighted else np.ones(one.size) for one in (self, newer)]
+            weights = np.concatenate(each, dtype=np.float32)[is_kept]
+        kept = np.flatnonzero(is_kept)
+        return StoredRows(newer.name, sources.take(kept), destinations.take(kept), weights)
+
+    def _batch(self, rows: range) -> EdgeBatch:
+        batch = EdgeBatch()
+        for end, ids in enumerate((self.sources, self.destinations)):
+            some = ids.slice(rows.start, rows.stop)
+            batch.add_texts(end, some.text, some.offsets)
+        batch.add_weights(self.weights[rows.start : rows.stop])
+        return batch
 
 
 @dataclass(frozen=True)
 class NewData:
-    """Each is NAME=PATH, or just a path if there is only one name that it could have."""
+    """New edges for each relation, and new features for each node type."""
 
-    edges: Sequence[str] = ()
-    nodes: Sequence[str] = ()
+    edges: dict[str, StoredRows] = field(default_factory=dict)
+    nodes: dict[str, StoredRows] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.edges or self.nodes)
 
-    def graph(self, config: Config) -> GraphClient:
-        if self.nodes and not config.has_features:
-            raise UserError(
-                "--new_nodes", "the model was trained with no features", "Pass only --new_edges."
+    @staticmethod
+    def open(config: Config, name: str) -> "NewData":
+        """Reads what `store` wrote. An empty name gives no data."""
+        if not name:
+            return NewData()
+        path = _path(config, name)
+        data = path.read_bytes() if path.is_file() else b""
+        if checksum(data) != name:
+            cause = "the edges that earlier infers added are missing from here, or damaged"
+            remedy = "Restore the file, or run `shardwalk infer --drop_new` to go on without them."
+            raise UserError(path, cause, remedy)
+        arrays, found = safetensors.numpy.load(data), NewData()
+        for stem in {key.rpartition("/")[0] for key in arrays}:
+            kind, owner = stem.split("/")
+            ends = (
+                Ids(arrays[f"{stem}/text{end}"], arrays[f"{stem}/offsets{end}"]) for end in "01"
             )
-        # A walk model's old vectors depend on no edge, so its old files are not even read.
-        old = Inputs({}) if is_skip_gram(config) else inputs_of(config)
+            rows = StoredRows(str(path), next(ends), next(ends), arrays[f"{stem}/weights"])
+            getattr(found, kind)[owner] = rows
+        return found
+
+    def store(self, config: Config) -> str:
+        """Writes the rows beside the task's checkpoints, and returns their name."""
+        if not self:
+            return ""
+        arrays: dict[str, NDArray[np.generic]] = {}
+        for kind in ("edges", "nodes"):
+            for owner, rows in getattr(self, kind).items():
+                arrays[f"{kind}/{owner}/weights"] = rows.weights
+                for end, ids in enumerate((rows.sources, rows.destinations)):
+                    arrays[f"{kind}/{owner}/text{end}"] = ids.text
+                    arrays[f"{kind}/{owner}/offsets{end}"] = ids.offsets
+        data = safetensors.numpy.save(arrays)
+        path = _path(config, name := checksum(data))
+        with writing_to(path.parent, "save_dir"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_synced(path, data)
+            sync_file(path.parent)
+        return name
+
+    def with_files(self, config: Config, edges: Sequence[str], nodes: Sequence[str]) -> "NewData":
+        """Each file is NAME=PATH, or just a path if there is only one name that it could have."""
+        if nodes and not config.has_features:
+            remedy = "Pass only --new_edges."
+            raise UserError("--new_nodes", "the model was trained with no features", remedy)
         # New files have no column of times to hold edges out by.
-        plain = replace(config, eval=None, min_count=1, meta_path=[])
-        edges: dict[Relation, list[EdgeSource]] = {
-            relation: [source] for relation, source in old.edges.items()
-        }
-        for name, path in (_named(one, config.etype2files, "--new_edges") for one in self.edges):
-            edges.setdefault(Relation.parse(name), []).append(edge_source(path, plain, name))
-        features: dict[NodeType, list[EdgeSource]] = {
-            name: [source] for name, source in old.features.items()
-        }
-        for name, path in (
-            _named(one, Schema.of(config).types, "--new_nodes") for one in self.nodes
-        ):
-            features.setdefault(NodeType(name), []).append(feature_source(path, name, plain))
-        inputs = Inputs(
-            {relation: Chained(parts) for relation, parts in edges.items()},
-            features={name: Chained(parts) for name, parts in features.items()},
+        plain, types = replace(config, eval=None), Schema.of(config).types
+        edge_files = (_named(one, config.etype2files, "--new_edges") for one in edges)
+        node_files = (_named(one, types, "--new_nodes") for one in nodes)
+        return NewData(
+            _updated(self.edges, [(n, edge_source(p, plain, n)) for n, p in edge_files], True),
+            _updated(self.nodes, [(n, feature_source(p, n, plain)) for n, p in node_files], False),
         )
-        return GraphClient.load(
-            replace(plain, symmetry=config.symmetry or is_skip_gram(config)), inputs
-        )
+
+    def added_to(self, old: Inputs) -> Inputs:
+        edges, features = dict(old.edges), dict(old.features)
+        for name, rows in self.edges.items():
+            relation = Relation.parse(name)
+            edges[relation] = Chained([edges[relation], rows]) if relation in edges else rows
+        for name, rows in self.nodes.items():
+            kind = NodeType(name)
+            features[kind] = Chained([features[kind], rows]) if kind in features else rows
+        return Inputs(edges, features=features)
+
+    def graph(self, config: Config) -> GraphClient:
+        # Where the old nodes' vectors depend on no edge, the old files are not even read.
+        needs_old = model_of(config).export_needs_graph
+        inputs = self.added_to(inputs_of(config) if needs_old else Inputs({}))
+        options = replace(config, min_count=1, symmetry=config.symmetry or not needs_old)
+        return open_local_graph(options, inputs)
+
+
+def prune_new_data(config: Config, keep: Collection[str]) -> None:
+    """Deletes the stored rows that no kept output names."""
+    for path in _path(config, "").parent.glob("new-data-*.safetensors"):
+        if path.stem.removeprefix("new-data-") not in keep:
+            path.unlink(missing_ok=True)
+
+
+def _path(config: Config, name: str) -> Path:
+    return Path(config.save_dir, config.task_name, f"new-data-{name}.safetensors")
+
+
+def _updated(
+    stored: dict[str, StoredRows], sources: list[tuple[str, EdgeSource]], by_pair: bool
+) -> dict[str, StoredRows]:
+    result = dict(stored)
+    for name in dict(sources):
+        rows = StoredRows.read(Chained([source for owner, source in sources if owner == name]))
+        result[name] = stored[name].updated(rows, by_pair) if name in stored else rows
+    return result
 
 
 def _named(text: str, names: Collection[str], flag: str) -> tuple[str, str]:

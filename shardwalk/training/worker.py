@@ -28,6 +28,7 @@ from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
 from shardwalk.training import stats
 from shardwalk.training.compression import choose_compression
 from shardwalk.training.infer import check_output
+from shardwalk.training.locate import share_record
 from shardwalk.training.loop import run_leases
 from shardwalk.training.partition_buffer import PartitionBuffer
 from shardwalk.training.session import Session, WorkerOptions
@@ -137,6 +138,7 @@ def _train(
     leader: ColumnLeader | None = None,
 ) -> Checkpoint | None:
     check_output(config, graph)
+    share_record(config, CheckpointClient(parameters.servers))
     for rows in graph.summary.types:
         if rows.without_edges:
             log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))

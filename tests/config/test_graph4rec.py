@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import TOY, shardwalk, shardwalk_json, write_edges
+from jobs import run_alone
 
-from shardwalk.cli.run import run_alone
 from shardwalk.config.loading import load_config
 from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError

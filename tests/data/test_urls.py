@@ -10,36 +10,18 @@ import numpy as np
 import pytest
 from graphs import edges_of
 from harness import TOY, config_of, shardwalk, shardwalk_json, write_config
+from jobs import store
 
 from shardwalk.data.files import list_files, version_digest
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import (
-    MANIFEST,
-    EmbeddingsManifest,
     Vectors,
-    check_replaceable,
-    read_manifest,
     read_vectors,
-    write_embeddings,
 )
-from shardwalk.formats.publishing import drafting, folder_at, publish, roll_back
+from shardwalk.formats.folders import folder_at
+from shardwalk.formats.publishing import Output
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool
-
-
-def write(folder, output_format="tsv", keep=0):
-    described = {
-        "model": "deepwalk",
-        "dim": 2,
-        "similarity": "dot",
-        "fingerprint": "",
-        "job_id": "",
-    }
-    manifest = EmbeddingsManifest(format=output_format, edges={}, **described)
-    with Pool(1) as pool, drafting(folder) as draft:
-        write_embeddings(draft, manifest, [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))], pool)
-        publish(draft, folder, MANIFEST, keep)
 
 
 @pytest.mark.slow
@@ -84,37 +66,10 @@ def test_an_object_that_is_replaced_is_seen(s3):
     assert edges_of(graph) == {("1", "3"): 1}
 
 
-def test_an_output_in_s3_can_be_rolled_back(s3):
-    folder = folder_at("s3://shop/kept", "job")
-    for form in ("word2vec", "npy", "tsv"):
-        write(folder, form, keep=1)
-    assert read_manifest(roll_back(folder, MANIFEST)).format == "tsv"
-    assert read_manifest(folder).format == "npy"
-    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
-    with pytest.raises(UserError, match="no earlier output"):
-        roll_back(folder, MANIFEST)
-
-
-def test_an_upload_that_breaks_off_leaves_no_embeddings_and_can_be_repeated(s3, monkeypatch):
-    folder = folder_at("s3://shop/out", "job")
-    write(folder)
-    with monkeypatch.context() as patch:
-        patch.setattr(folder.fs, "put_file", lambda *_: s3.cat("shop/absent"))
-        with pytest.raises(UserError, match="cannot be reached"):
-            write(folder)
-    with pytest.raises(UserError, match="there are no embeddings here"):
-        read_manifest(folder)
-    write(folder, "npy")
-    assert sorted(s3.find("shop/out")) == [
-        f"shop/out/job/{name}" for name in ("manifest.json", "u.ids.txt", "u.npy")
-    ]
-    assert read_vectors(folder, "u").values.tolist() == [[1, 0], [0, 1]]
-
-
 def test_a_wrong_place_is_refused_and_nothing_is_made_or_lost(s3):
     s3.pipe("shop/mine/job/notes.txt", b"keep")
     with pytest.raises(UserError, match="is not an embeddings folder"):
-        check_replaceable(folder_at("s3://shop/mine", "job"))
+        Output(folder_at("s3://shop/mine", "job")).check_writable()
     with pytest.raises(UserError, match="s3://shop/absent: no such file"):
         list_files("s3://shop/absent")
     assert s3.find("shop/mine") == ["shop/mine/job/notes.txt"]
@@ -131,7 +86,7 @@ def test_any_other_file_system_of_fsspec_serves():
     fsspec.filesystem("memory").pipe("/logs/a.csv", b"1,2\n")
     graph = open_local_graph(config_of(etype2files={"a2b": "memory://logs/*.csv"}))
     assert edges_of(graph) == {("1", "2"): 1}
-    write(folder_at("memory://out", "job"))
+    store(folder_at("memory://out", "job"), [Vectors("u", Ids.of("ab"), np.eye(2, dtype="f4"))])
     assert list(read_vectors(folder_at("memory://out", "job"), "u").ids) == ["a", "b"]
     with pytest.raises(UserError, match="Protocol not known"):
         list_files("nothing://a")

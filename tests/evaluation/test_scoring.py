@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from shardwalk._native import NO_ROW
 from shardwalk.config.schema import Relation
 from shardwalk.evaluation.queries import load_held_out
-from shardwalk.graph.client import GraphClient
+from shardwalk.graph.connect import open_local_graph
 
 
 def skewed_pairs(count, users=150, items=60, seed=0):
@@ -76,7 +76,7 @@ def test_a_random_hold_out_divides_the_pairs_whichever_way_they_are_written():
     pairs = skewed_pairs(3000, items=150)
     files = {"n2n": write_edges("edges.tsv", pairs + [(b, a) for a, b in pairs])}
     config = config_of(model="deepwalk", etype2files=files, eval={"hold_out": 0.2})
-    train, held = set(edges_of(GraphClient.load(config))), set(edges_of(load_held_out(config)))
+    train, held = set(edges_of(open_local_graph(config))), set(edges_of(load_held_out(config)))
     assert not train & held
     assert train | held == {(str(a), str(b)) for pair in pairs for a, b in (pair, pair[::-1])}
     assert 0.15 < len(held) / len(train | held) < 0.25
@@ -99,7 +99,7 @@ def test_a_hold_out_by_time_keeps_every_relation_s_later_events_out(spelt):
         if at in (spelt(19), spelt(20))
     }
     assert set(edges_of(load_held_out(config))) == {row[:2] for row in late if row[2] == "buy"}
-    graph = GraphClient.load(config)
+    graph = open_local_graph(config)
     trained = {pair for name in config.etype2files for pair in edges_of(graph, name)}
     assert len(trained) == 720
     assert not trained & {row[:2] for row in late}
@@ -141,7 +141,7 @@ def test_held_out_edges_that_fit_nothing_do_not_cost_the_vectors():
 @given(st.lists(st.sampled_from([*range(480), NO_ROW])))
 def test_the_lists_of_any_sources_are_their_own(sources):
     relation = Relation.parse("u2i")
-    graph = GraphClient.load(config_of(etype2files={"u2i": str(TOY / "buys.tsv")}))
+    graph = open_local_graph(config_of(etype2files={"u2i": str(TOY / "buys.tsv")}))
     every, some = graph.lists(relation), graph.lists_of(relation, np.array(sources, np.uint32))
     for place, source in enumerate(sources):
         expected = [] if source == NO_ROW else every.take(np.array([source])).indices.tolist()

@@ -11,38 +11,22 @@ from harness import TOY, read_tsv, shardwalk, shardwalk_json, write_config, writ
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from jobs import store
 
+from shardwalk import load
 from shardwalk.csr import Csr
 from shardwalk.errors import GateFailed
 from shardwalk.formats.embeddings import (
-    MANIFEST,
-    EmbeddingsManifest,
     Vectors,
     read_manifest,
     read_vectors,
-    write_embeddings,
 )
-from shardwalk.formats.publishing import drafting, publish
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool
 from shardwalk.serving.approximate import Index
 from shardwalk.serving.ranking import top_k
 
 HELD_OUT = {"test": str(TOY / "held_out.tsv"), "etype": "user2buy2item"}
-
-
-def store(folder, pieces, form="tsv"):
-    described = {
-        "model": "deepwalk",
-        "similarity": "dot",
-        "fingerprint": "",
-        "job_id": "",
-        "edges": {},
-    }
-    manifest = EmbeddingsManifest(format=form, dim=pieces[0].values.shape[1], **described)
-    with Pool(1) as pool, drafting(Path(folder).absolute()) as draft:
-        write_embeddings(draft, manifest, pieces, pool)
-        publish(draft, Path(folder).absolute(), MANIFEST, 0)
 
 
 def toy_pairs(*names):
@@ -63,6 +47,18 @@ def test_any_vectors_come_back_from_any_format(form, ids, data):
     found = read_vectors(Path("out"), "a")
     assert list(found.ids) == ids
     np.testing.assert_allclose(found.values, values, rtol=1e-5, atol=1e-6)
+
+
+def test_each_relation_keeps_its_own_vectors_through_save():
+    relations = ["", "a2buy2a", "a2see2a"]
+    pieces = [
+        Vectors("a", Ids.of("xy"), np.full((2, 1), at, "f4"), relation=name)
+        for at, name in enumerate(relations)
+    ]
+    store("out", pieces)
+    load("out").save("saved")
+    found = [load("saved").vectors("a", ["y"], relation=name or None).item() for name in relations]
+    assert found == [0, 1, 2]
 
 
 def test_other_programs_open_the_exports():
@@ -144,7 +140,7 @@ def test_the_gate_keeps_the_old_output_and_rollback_brings_back_older_ones():
     said = shardwalk(*run, *shrunk, code=3).stderr
     assert "the count of user2buy2item edges is 400 against 1,920" in said
     assert "the count of user nodes is" in said
-    assert "gate" in shardwalk("infer", *run[1:], *shrunk, code=3).stderr
+    assert "was held back" in shardwalk("infer", *run[1:], *shrunk).stderr
     assert read_manifest(folder).job_id == third
     assert Path("embeddings/.job.held-back/report.html").exists()
 

@@ -7,13 +7,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import read_tsv, shardwalk, write_config
+from jobs import infer_here
 
-from shardwalk.cli.run import infer_job
+from shardwalk import load
 from shardwalk.command import Flags
-from shardwalk.formats.embeddings import read_vectors, side_files
-from shardwalk.training.new_data import NewData
+from shardwalk.formats.checkpoint import open_checkpoint
+from shardwalk.formats.embeddings import EmbeddingsReader, read_vectors
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def side_files(folder):
+    with EmbeddingsReader(folder) as stored:
+        return stored.side_files()
+
+
+def test_a_graph_keeps_the_fingerprint_that_was_stored_with_it():
+    manifest = open_checkpoint(FIXTURES / "gatne-checkpoint").manifest
+    assert manifest.job.fingerprint == manifest.fingerprint
+
+
+@pytest.mark.parametrize("form", ["tsv", "npy", "parquet", "word2vec", "graph4rec"])
+def test_gatnes_vectors_for_each_relation_are_loaded_and_saved(form):
+    load(FIXTURES / "gatne-tsv").save("saved", form)
+    saved, stored = load("saved"), read_tsv("user.user2item", "gatne-tsv", FIXTURES)
+    assert saved.relations("user") == saved.relations("item") == ["user2item"]
+    found = saved.vectors("user", stored, relation="user2item")
+    np.testing.assert_array_equal(found, list(stored.values()))
 
 
 @pytest.mark.parametrize(("model", "form"), [("metapath2vec", "tsv"), ("lightgcn", "npy")])
@@ -38,7 +58,7 @@ def test_a_checkpoint_still_gives_the_embeddings_stored_beside_it(model, form):
         ("decoupled_gat", "tsv"),
     ],
 )
-def test_so_does_one_with_features_and_dense_weights(model, form):
+def test_a_checkpoint_with_features_still_gives_its_stored_embeddings(model, form):
     """decoupled_gat learnt from labels, which infer does not need."""
     conf = write_config(
         model=model,
@@ -49,7 +69,7 @@ def test_so_does_one_with_features_and_dense_weights(model, form):
         label_type="user",
     )
     flags, folder = Flags(conf), FIXTURES / f"{model}-{form}"
-    infer_job(flags, flags.config(), FIXTURES / f"{model}-checkpoint", None, NewData())
+    infer_here(flags.config(), source=FIXTURES / f"{model}-checkpoint")
     for node_type in ("user", "item"):
         stored, fresh = read_vectors(folder, node_type), read_tsv(node_type)
         assert len(stored.ids) == len(fresh) == 3

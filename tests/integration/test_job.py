@@ -24,12 +24,11 @@ from harness import (
     write_edges,
 )
 
-from shardwalk.config.training import Model
-from shardwalk.sizing.limits import WALK_MODELS
+from shardwalk.models.registry import MODELS
 
 
 def marks_of(model, cluster):
-    is_quick = model in WALK_MODELS or model == "lightgcn" or not cluster
+    is_quick = MODELS[model].family == "walk" or model == "lightgcn" or not cluster
     return [] if is_quick else [pytest.mark.slow]
 
 
@@ -37,7 +36,7 @@ def marks_of(model, cluster):
     ("model", "cluster"),
     [
         pytest.param(model, cluster, marks=marks_of(model, cluster), id=f"{model}-{name}")
-        for model in typing.get_args(Model)
+        for model in typing.MODELS
         for name, cluster in (("alone", []), ("2-2-2", CLUSTER_2_2_2))
     ],
 )

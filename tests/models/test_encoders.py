@@ -9,9 +9,9 @@ import pytest
 import torch
 from graphs import names_of
 from harness import ROOT, config_of, read_tsv, shardwalk, write_config, write_edges
+from jobs import run_alone
 from torch.nn import functional
 
-from shardwalk.cli.run import run_alone
 from shardwalk.errors import UserError
 from shardwalk.formats.checkpoint import open_checkpoint
 from shardwalk.graph.connect import open_local_graph

@@ -20,13 +20,12 @@ from harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import infer_here, run_alone
 from node_files import featured, node_lines
 
-from shardwalk.cli.run import infer_job, run_alone
 from shardwalk.command import Flags
 from shardwalk.errors import UserError
 from shardwalk.graph.connect import connect_graph, open_local_graph
-from shardwalk.training.new_data import NewData
 
 NEW = range(2000, 2080)
 
@@ -168,7 +167,7 @@ def new_items_hit_rate():
 
 def infer(**news):
     flags = Flags("job.yaml")
-    infer_job(flags, flags.config(), None, None, NewData(**news))
+    infer_here(flags.config(), **{f"new_{kind}": files for kind, files in news.items()})
 
 
 @pytest.mark.parametrize("model", ["metapath2vec", "deepwalk", "lightgcn", "graphsage", "gatne"])

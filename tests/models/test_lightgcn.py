@@ -33,11 +33,11 @@ from shardwalk.models.gnn.positives import PairBatch, Positives
 from shardwalk.models.gnn.propagation import choose_propagation
 from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
 from shardwalk.models.gnn.validation_split import ValidationSplit
+from shardwalk.models.registry import model_of
 from shardwalk.models.walks import WalkStyle
 from shardwalk.parallel import Pool
 from shardwalk.params.tables import Tables
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.training.infer import infer
 from shardwalk.training.worker import train_alone
 
 POOL = Pool(2)
@@ -265,7 +265,9 @@ def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch, loss, first_la
     }
     config, _, matrix = graph_and_matrix(relations, epochs=1, embed_size=20, loss=loss)
     checkpoint, graph = train_alone(config)
-    pieces = infer(Export(config, checkpoint, lambda: contextlib.nullcontext(graph), POOL))
+    pieces = model_of(config).exporter(
+        Export(config, checkpoint, lambda: contextlib.nullcontext(graph), POOL)
+    )
     trained = torch.from_numpy(np.concatenate([part.tables["embedding"] for part in checkpoint]))
     power = schedule.TrainState.decode(checkpoint.manifest.position.notes).length_power
     exact = layer_mean(matrix, trained.double(), 3, first_layer)

@@ -18,9 +18,9 @@ from harness import (
     write_config,
     write_edges,
 )
+from jobs import run_alone
 from node_files import featured
 
-from shardwalk.cli.run import run_alone
 from shardwalk.launch.local import free_ports
 from shardwalk.models.gnn import trainer
 

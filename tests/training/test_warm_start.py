@@ -16,8 +16,8 @@ from harness import (
     write_config,
     write_edges,
 )
+from jobs import run_alone
 
-from shardwalk.cli.run import RoleCounts, run_job
 from shardwalk.command import Flags
 from shardwalk.errors import UserError
 from shardwalk.graph4rec import vectors as vector_text
@@ -41,7 +41,7 @@ def edges_of(night):
 
 def run(night, **settings):
     settings = {"etype2files": edges_of(night), "threads": 1, "embed_size": 32} | settings
-    result = run_job(Flags(conf=write_config(**settings)), RoleCounts())
+    result = run_alone(Flags(conf=write_config(**settings)).config())
     task = settings.get("task_name", "job")
     return result, {name: read_tsv(name, task) for name in ("user", "item")}
 

@@ -8,19 +8,26 @@ from pathlib import Path
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import LATEST, Config
-from shardwalk.errors import UserError
-from shardwalk.formats import checkpoint, embeddings
+from shardwalk.errors import JobError, UserError
+from shardwalk.formats import checkpoint
 from shardwalk.formats.checkpoint import Checkpoint, Manifest
-from shardwalk.formats.publishing import folder_at
+from shardwalk.formats.embeddings import EmbeddingsReader, read_manifest
+from shardwalk.formats.folders import folder_at, is_remote
+from shardwalk.formats.manifest import manifest_in
+from shardwalk.formats.publishing import Output
+from shardwalk.formats.run_record import RunRecord, remembered
 from shardwalk.graph4rec import vectors as vector_text
 from shardwalk.ids import Ids
 from shardwalk.models.warm_start import PUBLISHED
-from shardwalk.params.client import ParameterClient
+from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.paths import reaching
+from shardwalk.training.locate import accepted_checkpoint, output_folder, share_record
 
 
 @dataclass(frozen=True)
 class SourceChunk:
+    """Some nodes' rows of each table."""
+
     node_type: NodeType | None
     """Graph4Rec's embeddings name no types."""
     ids: Ids
@@ -29,33 +36,39 @@ class SourceChunk:
 
 @dataclass(frozen=True)
 class WarmStartSource:
+    """The checkpoint or embeddings that a job starts from."""
+
     place: Path
     columns: dict[str, int]
-    """Of each table."""
+    """The width of each table."""
     pieces: Callable[[], Iterator[SourceChunk]]
     manifest: Manifest | None = None
 
 
 def check_source(config: Config) -> None:
-    """Fails now, and not once the graph has loaded."""
+    """Refuses a source that cannot be read, before the graph is loaded."""
     if config.warm_start_from not in (None, LATEST):
         _named(config)
 
 
-def find_earlier(config: Config, parameters: ParameterClient) -> WarmStartSource | None:
-    """None for `latest` when the task has never finished."""
+def find_earlier(config: Config, servers: CheckpointClient) -> WarmStartSource | None:
+    """Returns None for `latest` when the task has no finished job that was not rejected."""
     if config.warm_start_from == LATEST:
-        finished = [c for c in parameters.checkpoints(config.task_name) if c.manifest.finished]
-        return _of_checkpoint(finished[0]) if finished else None
+        held, records = servers.checkpoints(config.task_name), share_record(config, servers)
+        if accepted := accepted_checkpoint(held, records):
+            return _of_checkpoint(accepted)
+        # The published job's checkpoint may have been deleted, but its vectors are still there.
+        is_published = held and records[0].current and manifest_in(output_folder(config))
+        return _of_embeddings(output_folder(config)) if is_published else None
     found = _named(config)
     if isinstance(found, Checkpoint):
-        served = parameters.checkpoint(config.save_dir, found.manifest)
+        served = servers.checkpoint(config.save_dir, found.manifest)
         return _of_checkpoint(replace(served, folder=found.folder))
     return found
 
 
 def published_by(config: Config, manifest: Manifest, types: Collection[str]) -> WarmStartSource:
-    """Those types' embeddings from a checkpoint's task."""
+    """Opens those types' published embeddings, from the task that a checkpoint belongs to."""
     folder = folder_at(config.output_dir, manifest.job.task)
     try:
         return _of_embeddings(folder, types)
@@ -68,16 +81,19 @@ def _named(config: Config) -> WarmStartSource | Checkpoint:
     assert config.warm_start_from is not None
     place = folder_at(config.warm_start_from, "")
     with reaching(str(place)):
-        if (manifest := place / checkpoint.MANIFEST).exists():
-            is_checkpoint = b'"parts"' in (text := manifest.read_bytes()) and b'"serial"' in text
-            return checkpoint.open_checkpoint(place) if is_checkpoint else _of_embeddings(place)
+        if manifest_in(Output(place).readable()):
+            return _of_embeddings(place)
+        if (place / checkpoint.MANIFEST).exists():
+            return checkpoint.open_checkpoint(place)
         if files := vector_text.files_at(place):
             columns = vector_text.count_columns(files)
             pieces = partial(_text_pieces, files, columns)
             return WarmStartSource(place, {PUBLISHED: columns}, pieces)
-        for found in checkpoint.list_checkpoints(place):
-            if found.manifest.finished:
-                return found
+        records = [] if is_remote(place) else remembered(place)
+        if found := accepted_checkpoint(
+            checkpoint.list_checkpoints(place), records or [RunRecord()]
+        ):
+            return found
         cause = "holds no embeddings and no finished checkpoint"
         raise UserError(
             "warm_start_from",
@@ -97,13 +113,17 @@ def _of_checkpoint(found: Checkpoint) -> WarmStartSource:
 
 
 def _of_embeddings(folder: Path, types: Collection[str] | None = None) -> WarmStartSource:
-    manifest = embeddings.read_manifest(folder)
+    manifest = read_manifest(folder)
 
     def pieces() -> Iterator[SourceChunk]:
-        for node_type in manifest.nodes:
-            if types is None or node_type in types:
-                for vectors in embeddings.vector_pieces(folder, node_type):
-                    yield SourceChunk(node_type, vectors.ids, {PUBLISHED: vectors.values})
+        with EmbeddingsReader(folder) as stored:
+            # This is called more than once, and must give the same rows each time.
+            if stored.manifest != manifest:
+                raise JobError(folder, "it was replaced while this job read it", "Run this again.")
+            for node_type in manifest.nodes:
+                if types is None or node_type in types:
+                    for vectors in stored.pieces(node_type):
+                        yield SourceChunk(node_type, vectors.ids, {PUBLISHED: vectors.values})
 
     return WarmStartSource(folder, {PUBLISHED: manifest.dim}, pieces)
 

@@ -1,0 +1,116 @@
+"""`shardwalk infer` and `shardwalk rollback`, which change the output without training."""
+
+import contextlib
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shardwalk.command import Flags, note_toy_data
+from shardwalk.config.settings import Config, trained_with
+from shardwalk.events import log
+from shardwalk.formats.checkpoint import list_checkpoints
+from shardwalk.formats.embeddings import EmbeddingsReader, seal
+from shardwalk.formats.manifest import REPORT, manifest_in
+from shardwalk.formats.publishing import Output
+from shardwalk.formats.run_record import HELD_BACK
+from shardwalk.graph.loader import visible_inputs
+from shardwalk.models.export import GraphOpener
+from shardwalk.pipeline import Runner, Trained, after_change, graph_opener, run_job
+from shardwalk.report.page import as_published
+from shardwalk.training.locate import find_checkpoints, output_folder, task_folder
+from shardwalk.training.new_data import NewData
+
+
+@dataclass
+class InferRunner(Runner):
+    """Takes a job that has been trained already."""
+
+    source: Path | None = None
+    new_edges: Sequence[str] = ()
+    new_nodes: Sequence[str] = ()
+    drops_new: bool = False
+
+    @property
+    def adds_data(self) -> bool:
+        return bool(self.new_edges or self.new_nodes)
+
+    @property
+    def publish_anyway(self) -> str:
+        words = [
+            *(["--infer_from", str(self.source)] if self.source else []),
+            *(["--save_dir", str(self.folder)] if self.folder else []),
+            *(word for one in self.new_edges for word in ("--new_edges", one)),
+            *(word for one in self.new_nodes for word in ("--new_nodes", one)),
+            *["--drop_new"] * self.drops_new,
+        ]
+        return f"{super().publish_anyway} {shlex.join(words)}".rstrip()
+
+    def load(self) -> GraphOpener:
+        return graph_opener(self.config, self.network)
+
+    @contextlib.contextmanager
+    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
+        config, published = self.config, manifest_in(self.output.readable())
+        with find_checkpoints(config, self.network, self.output, self.source) as checkpoints:
+            checkpoint = checkpoints.for_infer(config.gate is None, self.adds_data)
+            job, new_data = checkpoint.manifest.job, NewData()
+            if published and published.job_id == checkpoint.manifest.job_id and not self.drops_new:
+                new_data = NewData.open(config, published.new_data)
+            trained = trained_with(config, job.settings)
+            inputs = visible_inputs(config).items()
+            yield Trained(
+                checkpoint,
+                new_data.with_files(trained, self.new_edges, self.new_nodes),
+                files_changed=any(job.inputs.get(name, ours) != ours for name, ours in inputs),
+                replaces=published,
+            )
+
+
+def infer(runner: InferRunner) -> None:
+    runner.output.check_writable()
+    if not _publish_held_back(runner):
+        run_job(runner)
+    note_toy_data(runner.config)
+
+
+def roll_back(flags: Flags, config: Config) -> None:
+    output = Output(output_folder(config))
+    output.check_writable()
+    run = output.roll_back()
+    after_change(config, flags.resolve_cluster(config), output)
+    aside = output.slot(HELD_BACK)
+    log.info("%s holds job %s again. What it held is in %s", output.folder, run.job_id, aside)
+
+
+def _publish_held_back(runner: InferRunner) -> bool:
+    """With no gate, publishes the held-back files as they are, which needs no server or graph."""
+    config, output = runner.config, runner.output
+    run = output.record().held_back
+    # Servers may hold a newer job, and the other flags ask for other vectors.
+    if config.gate or runner.network or runner.source or runner.adds_data or runner.drops_new:
+        return False
+    if not (run and run.slot):
+        return False
+    finished = [
+        one.manifest for one in list_checkpoints(task_folder(config)) if one.manifest.finished
+    ]
+    known = {one.job_id for one in output.record().runs}
+    if finished and finished[0].job_id not in known:
+        return False
+    manifest = manifest_in(output.slot(HELD_BACK))
+    if manifest is None or manifest.format != config.output_format:
+        return False
+    with EmbeddingsReader(output.slot(HELD_BACK)) as held, output.drafting() as draft:
+        for name in held.manifest.file_names:
+            shutil.copyfile(held.path(name), draft / name)
+        as_published(draft / REPORT)
+        files = {name: digest for name, digest in held.manifest.files.items() if name != REPORT}
+        seal(draft, replace(held.manifest, files=files))
+        output.publish(draft, config.keep_outputs)
+    after_change(config, runner.network, output)
+    log.info("Published job %s, which the gate had held back, to %s", run.job_id, output.folder)
+    return True
