@@ -6,6 +6,7 @@ from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph.loader import ShardLoader
 from shardwalk.graph.service import GraphService
+from shardwalk.models import registry
 from shardwalk.server_process import ServerProcess
 
 # Workers do the long waiting. A server that waited too would keep its threads from other calls.
@@ -19,7 +20,7 @@ def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | Non
         cause = f"{config.shard_num} virtual shards cannot fill {len(members)} graph servers"
         raise UserError("shard_num", cause, "Raise it on every server, or leave it at its default.")
     note_toy_data(config)
-    loader = ShardLoader(config, process.number, len(members), trains=True)
+    loader = ShardLoader(config, process.number, len(members), registry.footprint_of(config))
     peers = list(map(process.network.retrying_for(_PEER_RETRY_SECONDS).graph, members))
     service = GraphService(loader, server, process.cluster.lines, peers)
     server.add(service)

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from shardwalk.redaction import without_secrets
-from shardwalk.signals import Terminated as Terminated
-from shardwalk.signals import raise_on_sigterm
+from shardwalk.signals import Terminated, raise_on_sigterm
 
 if TYPE_CHECKING:
     from shardwalk.cluster.ip_list import Cluster
@@ -183,8 +182,6 @@ class Flags:
         }
         argv = [word for name, path in paths.items() if path for word in (f"--{name}", str(path))]
         return argv + ["--insecure"] * self.insecure
-
-    config_words, cluster_words = config_argv, cluster_argv
 
     def command_line(self, program: str) -> str:
         """Write another command with the same config and cluster, to paste into a shell."""

@@ -3,7 +3,6 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import msgspec
 
@@ -105,7 +104,9 @@ def usages(network: ClusterConnector) -> dict[Role, list[Usage]]:
     }
 
 
-def describe(network: ClusterConnector, member: Member) -> Any:
+def describe(
+    network: ClusterConnector, member: Member
+) -> graph_pb2.Description | params_pb2.Description:
     if member.role is Role.GRAPH:
         with network.graph(member) as graph:
             return graph.describe(graph_pb2.DescribeRequest())

@@ -8,6 +8,7 @@ from shardwalk.cluster import ranks
 from shardwalk.cluster.address import Address
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import Flags, start_log
+from shardwalk.models.registry import validate
 from shardwalk.monitoring import Metrics, serving_metrics
 from shardwalk.rpc.server import Server
 
@@ -18,7 +19,7 @@ class ServerProcess:
     def __init__(
         self, role: Role, flags: Flags, server_id: int | None, mode: str | None, bind: str | None
     ) -> None:
-        self._role, self.config = role, flags.config()
+        self._role, self.config = role, flags.config(check=validate)
         self.number = ranks.server_id(role, server_id, mode)
         self.network = flags.network(self.config)
         self.cluster = self.network.cluster

@@ -15,7 +15,7 @@ from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.graph.connect import connect_graph
-from shardwalk.models.registry import require_trainable
+from shardwalk.models.registry import require_trainable, splits_columns, validate
 from shardwalk.rpc.calls import Unreachable
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.session import WorkerOptions
@@ -24,12 +24,12 @@ from shardwalk.units import plural
 
 
 def train(flags: Flags, options: WorkerOptions) -> None:
-    config = flags.config()
+    config = flags.config(check=validate)
     name = (
         f"{socket.gethostname()}-{os.getpid()}" if options.worker_id is None else options.worker_id
     )
     start_log(config, f"worker-{name}")
-    if config.propagation == "full" and not flags.resolve_cluster(config) and (rank := team_rank()):
+    if splits_columns(config) and not flags.resolve_cluster(config) and (rank := team_rank()):
         require_trainable(config)
         from shardwalk.training.column_parallel import train_in_team
 

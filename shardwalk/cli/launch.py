@@ -11,6 +11,7 @@ from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
+    from shardwalk.config.settings import Config
     from shardwalk.launch.resources import GraphCounts
     from shardwalk.launch.spec import LaunchSpec
 
@@ -33,6 +34,12 @@ _memory = click.option(
 _sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
 
 
+def _config(flags: Flags) -> "Config":
+    from shardwalk.models.registry import validate
+
+    return flags.config(check=validate)
+
+
 def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "GraphCounts"]:
     from shardwalk.errors import UserError
     from shardwalk.launch.resources import GraphCounts
@@ -41,7 +48,7 @@ def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "
     if given["param_servers"] == 0:
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
-    config = Flags(given["conf"], given["overrides"]).config()
+    config = _config(Flags(given["conf"], given["overrides"]))
     return LaunchSpec.of(config, *roles), GraphCounts(given["edges"], given["nodes"])
 
 
@@ -79,7 +86,7 @@ def ssh(
 
     shared["ip_config"] = shared["ip_config"] or DEFAULT_LIST
     flags = Flags(**shared)
-    planned = plan(flags, flags.config(), workers, program, python, remote_dir)
+    planned = plan(flags, _config(flags), workers, program, python, remote_dir)
     if dry_run:
         click.echo(planned)
     else:
@@ -180,7 +187,7 @@ def srun(
     from shardwalk.pipeline import launched
 
     flags = Flags(conf, overrides, ip_config)
-    planned = plan_in_allocation(flags, flags.config(), workers, memory)
+    planned = plan_in_allocation(flags, _config(flags), workers, memory)
     launched(planned.job.config, planned.run)
 
 
@@ -194,5 +201,5 @@ def finish(run_id: str, **shared: Any) -> None:
     from shardwalk.pipeline import launched
 
     flags = Flags(**shared)
-    config = flags.config()
+    config = _config(flags)
     launched(config, lambda: finish_after(run_id, config, flags.network(config)))

@@ -42,7 +42,6 @@ class Role(Enum):
         self.word, self.module, self.process, self.port = word, module, process, port
 
 
-GRAPH_PORT, PARAMETER_PORT = Role.GRAPH.port, Role.PARAMETERS.port
 _ROLE_WORDS = {role.word: role for role in Role}
 
 

@@ -14,7 +14,6 @@ from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Busy, checking_request, require
 from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.services import CoordinatorApi
-from shardwalk.signals import LAST_SAVE_SECONDS as LAST_SAVE_SECONDS
 
 # A call that waits for something to come free returns after this long.
 _POLL_SECONDS = 1.0

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -58,10 +58,10 @@ class GraphClient:
                 raise UserError(server, cause, "Every graph server must read the same edge files.")
 
     @staticmethod
-    def load(config: Config, inputs: Inputs | None = None, trains: bool = False) -> "GraphClient":
+    def load(config: Config, inputs: Inputs | None = None) -> "GraphClient":
         from shardwalk.graph.connect import open_local_graph
 
-        return open_local_graph(config, inputs, trains=trains)
+        return open_local_graph(config, inputs)
 
     @staticmethod
     def connect(
@@ -267,16 +267,10 @@ class GraphClient:
                 yield request.begin - of_type.first, piece
                 request.begin += len(piece)
 
-    strengths, loose_ids = weighted_degrees, isolated_ids
+    strengths = weighted_degrees
 
     def ids_of(self, node_type: NodeType) -> Ids:
         return self.all_ids(self.summary.type(node_type).rows)
-
-
-def check_graph_server(member: Any, found: pb.Description, config: Config) -> None:
-    from shardwalk.graph import connect
-
-    connect.check_graph_server(member, found, config)
 
 
 def wait_until_ready(server: GraphApi) -> pb.Description:

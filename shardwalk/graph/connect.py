@@ -23,10 +23,9 @@ def open_local_graph(
     config: Config,
     inputs: Inputs | None = None,
     footprint: Footprint | None = None,
-    trains: bool = False,
 ) -> GraphClient:
     """Load the whole graph here. With a `footprint`, there must be room for that model too."""
-    loader = ShardLoader(config, footprint=footprint, trains=trains)
+    loader = ShardLoader(config, footprint=footprint)
     loader.load(inputs)
     service = GraphService(loader)
     return GraphClient([service], [service.describe(pb.DescribeRequest())])

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import numpy as np
@@ -22,15 +22,12 @@ from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.service import ParameterService
 from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import typed
 from shardwalk.rpc.codecs import CompressionOptions, decode_rows, encode_numbers, encode_rows
 from shardwalk.rpc.services import AggregatorApi, ParametersApi
 
 if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Parameters"]
-COORDINATOR = pb.DESCRIPTOR.services_by_name["Coordinator"]
 Reply = TypeVar("Reply")
 
 # An aggregator sums one message from each worker, so each should hold a whole step.
@@ -55,14 +52,6 @@ class Route:
 
     encoding: pb.Encoding = pb.FLOAT32
     via_aggregator: bool = False
-    is_shared: bool = False
-
-    @property
-    def form(self) -> pb.Encoding:
-        return self.encoding
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "via_aggregator", self.via_aggregator or self.is_shared)
 
 
 EXACT = Route()
@@ -71,8 +60,8 @@ EXACT = Route()
 class ParameterClient(CheckpointClient):
     """Reads and writes rows, which it splits by server and into pieces that fit a message."""
 
-    def __init__(self, servers: Sequence[Any]) -> None:
-        self.servers: Sequence[ParametersApi] = [typed(ParametersApi, one) for one in servers]
+    def __init__(self, servers: Sequence[ParametersApi]) -> None:
+        self.servers = servers
         # Each server gets two calls at a time, so that one is encoded while the other is in flight.
         self._calls = Pool(2 * len(servers))
         self._pushes = itertools.count(1)
@@ -101,14 +90,6 @@ class ParameterClient(CheckpointClient):
         for server in filter(None, [*self.servers, self._aggregator]):
             server.close()
         self._calls.shutdown(wait=False, cancel_futures=True)
-
-    @property
-    def wire(self) -> CompressionOptions:
-        return self.compression
-
-    @wire.setter
-    def wire(self, value: CompressionOptions) -> None:
-        self.compression = value
 
     @property
     def local(self) -> ParameterService | None:

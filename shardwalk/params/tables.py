@@ -132,8 +132,6 @@ class Tables:
 
         pool.each(apply, chunks(0, len(places), _ROWS_PER_TASK))
 
-    move = apply_gradients
-
     def copy(self, request: pb.CopyRequest) -> None:
         source, target = self._table(request.source), self._table(request.target)
         require(source.shape == target.shape, "the tables differ in shape")

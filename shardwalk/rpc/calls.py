@@ -11,10 +11,8 @@ An error that a handler raises reaches a remote caller as follows:
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
-from google.protobuf.message import Message
 
 from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.machine import Usage
@@ -85,25 +83,3 @@ def usage_message(usage: Usage) -> pb.Usage:
 
 def usage_from(message: pb.Usage) -> Usage:
     return msgspec.convert(message, Usage, from_attributes=True)
-
-
-from shardwalk.rpc.services import Service, Transport  # noqa: E402
-
-Endpoint = Transport
-
-
-class Direct:
-    def __init__(self, service: Any) -> None:
-        self.service = service
-
-    def call(self, method: str, request: Message) -> Any:
-        return self.service.handler(method)(request)
-
-    def close(self) -> None:
-        pass
-
-
-def typed(api: Any, endpoint: Any) -> Any:
-    if isinstance(endpoint, Direct):
-        return endpoint.service
-    return endpoint if isinstance(endpoint, Service) else api.over(endpoint)

@@ -9,6 +9,7 @@ import numpy as np
 from shardwalk.config.settings import Config
 from shardwalk.events import log
 from shardwalk.graph.client import GraphClient
+from shardwalk.models.registry import model_of
 from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import graph_pb2
 from shardwalk.rpc import params_pb2 as pb
@@ -19,7 +20,6 @@ from shardwalk.rpc.codecs import (
     encode_numbers,
     encode_rows,
 )
-from shardwalk.sizing.limits import is_skip_gram
 
 _FIXED = {
     "none": CompressionOptions(),
@@ -63,7 +63,7 @@ def choose_compression(
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
             8e-6 * _PROBE_BYTES / to_rows,
-            _BITS[options.write_backs if is_skip_gram(config) else options.rows],
+            _BITS[options.rows if model_of(config).pushes_gradients else options.write_backs],
         )
     return options
 
@@ -104,6 +104,3 @@ def _quickest(work: Callable[[], object], tries: int = 3) -> float:
         return time.perf_counter() - started
 
     return min(once() for _ in range(tries))
-
-
-choose_wire = choose_compression

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 import msgspec
 
@@ -16,11 +16,10 @@ from shardwalk.coordinator.stats import stats_message
 from shardwalk.coordinator.workers import HEARTBEAT_SECONDS
 from shardwalk.errors import ShardwalkError, StaleError
 from shardwalk.events import Progress, log, measure
-from shardwalk.formats.job import JobSpec, JobStatus, WarmStart
-from shardwalk.models.meter import Activity
-from shardwalk.models.meter import Meter as BaseMeter
+from shardwalk.formats.job import JobSpec, WarmStart
+from shardwalk.models.meter import Activity, Meter
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.calls import failure_message, typed
+from shardwalk.rpc.calls import failure_message
 from shardwalk.rpc.common_pb2 import Failure
 from shardwalk.rpc.services import CoordinatorApi
 from shardwalk.units import count_text
@@ -37,25 +36,13 @@ class WorkerOptions:
     run: str = ""
 
 
-def job_status(coordinator: Any) -> JobStatus | None:
-    from shardwalk.coordinator import client
-
-    return client.job_status(typed(CoordinatorApi, coordinator))
-
-
-class Meter(BaseMeter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tally = self.stats
-
-
 class Session(Meter):
     """One worker's side of its calls to the coordinator. It also shows the job's progress."""
 
     def __init__(
-        self, coordinator: Any, spec: JobSpec, options: WorkerOptions, threads: int
+        self, coordinator: CoordinatorApi, spec: JobSpec, options: WorkerOptions, threads: int
     ) -> None:
-        self._coordinator: CoordinatorApi = typed(CoordinatorApi, coordinator)
+        self._coordinator = coordinator
         self._name = secrets.token_hex(8)
         self._joining = pb.JoinRequest(
             worker=self._name,
@@ -95,8 +82,6 @@ class Session(Meter):
         finally:
             self._leaving.set()
             heart.join(timeout=1)
-
-    beating = heartbeats
 
     def fail_job(self, error: ShardwalkError) -> None:
         """Send the error with the last heartbeat, which then ends the job for every worker."""
@@ -146,8 +131,6 @@ class Session(Meter):
             for name in get_args(Activity)
         }
         return times | {"pairs_total": self.stats.pairs, **self._job_metrics}
-
-    figures = metrics
 
     def start_progress(self) -> pb.JobStatus:
         status = self._beat()

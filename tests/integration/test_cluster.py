@@ -284,11 +284,12 @@ def test_workers_that_wait_for_whole_partitions_find_the_communities_too():
 
 def start_long_job(processes):
     """Two parameter servers, with work done that no checkpoint holds yet."""
-    write_config(epochs=5000, threads=1)
+    # Under a time limit, the first episodes are short.
+    write_config(epochs=5000, threads=1, max_time=86_400)
     servers = processes.cluster(graph_servers=1, param_servers=2)
     worker = processes.worker().wait_for("Joined job")
     with network().coordinator() as coordinator:
-        wait_until(lambda: job_status(coordinator).share_done > 0.002, "an episode")
+        wait_until(lambda: job_status(coordinator).pairs > 2e6, "an episode")
     assert not manifests()
     return servers, worker
 
