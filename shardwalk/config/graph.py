@@ -20,7 +20,6 @@ class GraphOptions(ReadOptions, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = "job"
-    symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
     shard_num: Annotated[
         int,
         Meta(ge=1, le=1_000_000, description="Virtual shards, which graph servers divide up."),

@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 
 from shardwalk.config import yaml_text
-from shardwalk.config.reading import SEPARATORS, check_reading
+from shardwalk.config.reading import check_reading, expand_short_forms, for_each_relation
 from shardwalk.config.schema import Schema
 from shardwalk.config.settings import LATEST, Config
 from shardwalk.config.values import PlaceOf, convert, parse_pairs
@@ -167,22 +167,11 @@ def _absolute(path: str | Path) -> str:
 
 def _to_config(document: dict[str, Any], place_of: PlaceOf) -> Config:
     """Converts the values, with the short forms that only some keys have."""
-    document = dict(document)
+    document = expand_short_forms(document)
     if isinstance(document.get("model"), str):
         document["model"] = document["model"].lower()
-    if isinstance(separator := document.get("separator"), str):
-        names = {mark: name for name, mark in SEPARATORS.items()}
-        spelt_out = {"\\t": "tab", "\\x01": "hive", "\\001": "hive"}
-        document["separator"] = (names | spelt_out).get(separator, separator)
-    shared = document.get("columns")
-    if isinstance(shared, dict) or (isinstance(shared, str) and parse_pairs(shared)):
-        shared = None
-    elif shared:
-        document["columns"] = {"": shared}
-    config = msgspec.convert(convert(document, kinds.type_info(Config), "", place_of), Config)
-    if shared:
-        return replace(config, columns=dict.fromkeys(config.etype2files, config.columns[""]))
-    return config
+    values = convert(document, kinds.type_info(Config), "", place_of)
+    return for_each_relation(msgspec.convert(values, Config))
 
 
 def _repair(config: Config, notices: list[str]) -> Config:
@@ -191,7 +180,7 @@ def _repair(config: Config, notices: list[str]) -> Config:
     notices += [f"{old} is read as {new}, as meta_path has it." for old, new in renamed.items()]
     changes = {
         key: {renamed.get(name, name): value for name, value in getattr(config, key).items()}
-        for key in ("etype2files", "columns", "where")
+        for key in ("etype2files", "columns", "where", "format")
     }
     if config.eval and config.eval.etype in renamed:
         config = replace(config, eval=replace(config.eval, etype=renamed[config.eval.etype]))

@@ -239,7 +239,7 @@ def _odd_ids(node_type: NodeType, ids: Ids) -> Iterator[str]:
         shown = ", ".join(map(excerpt, ids.take(texts[:3])))
         yield (
             f"{node_type} ids are integers, but for {len(texts):,}, such as {shown}. They may "
-            "come from a header, a total or a float."
+            "come from a header or a total."
         )
 
 

@@ -164,7 +164,7 @@ class Ingest(contextlib.ExitStack):
             )
         if not len(edges):
             raise no_edges(source, relation)
-        self.left_out[relation] = getattr(source, "left_out", 0)
+        self.left_out[relation] = source.left_out
         spill.digest = f"{edges.fingerprint:016x}"
 
     def _read_nodes(self) -> None:

@@ -193,7 +193,7 @@ class ShardLoader:
         """Returns a digest of everything that decides what the shard holds."""
         options = self.config
         for file in (file for files in listing.values() for file in files):
-            if all(mark == "None" for mark in file.version.split()):
+            if not file.is_versioned:
                 log.warning(
                     "%s has no date or ETag to show a change, so it is read again.", file.path
                 )

@@ -44,11 +44,15 @@ def test_sound_data_has_no_likely_mistake():
     ("files", "held_out", "mistake"),
     [
         ({"u2i": [*RING, ("null", 1)]}, None, "u has the id 'null'"),
-        ({"u2i": [*RING, (1, "5.0")]}, None, "i ids are integers, but for 1, such as '5.0'"),
+        ({"u2i": [*RING, (1, "Total")]}, None, "i ids are integers, but for 1, such as 'Total'"),
         ({"u2i": RING + RING}, None, "50% of the edges repeat"),
         ({"u2i": RING + [(n, -1) for n in range(200)]}, None, "i '-1' is in 33% of the edges"),
         ({"u2u": [(n, n) for n in range(99)]}, None, "most edges are self-loops"),
-        ({"u2i": [(n, a, b + 1) for n, (a, b) in enumerate(RING)]}, None, "numbers the rows"),
+        (
+            {"u2i": [(n * 7 % 400, a, b + 1) for n, (a, b) in enumerate(RING)]},
+            None,
+            "numbers the rows",
+        ),
         ({"u2i": [(*edge, 1715000000) for edge in RING]}, None, "looks like a time"),
         ({"u2i": RING, "u2buy2i": [(f"u{a}", b) for a, b in RING]}, None, "have no u in common"),
         ({"u2i": RING}, [(1, "i7")], "100% of the held-out edges have a i that is in no"),

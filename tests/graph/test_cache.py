@@ -157,7 +157,7 @@ def test_files_that_change_during_the_load_leave_no_cache(monkeypatch):
     )
     with pytest.raises(JobError, match="changed while"):
         open_local_graph(cached())
-    assert [path.suffix for path in SHARD.parent.iterdir()] == [".lock"]
+    assert not list(SHARD.parent.iterdir())
 
 
 def test_spills_go_to_the_cache_folder_and_a_bad_one_is_named(monkeypatch):
@@ -224,7 +224,7 @@ def test_a_store_that_cannot_show_a_change_is_always_read_again(loads, monkeypat
     write_edges("edges.tsv", EDGES)
     real = loader.list_files
     monkeypatch.setattr(
-        loader, "list_files", lambda path: [replace(f, version="None None") for f in real(path)]
+        loader, "list_files", lambda path: [replace(f, version="") for f in real(path)]
     )
     assert open_local_graph(cached()).summary == open_local_graph(cached()).summary
     assert len(loads) == 2

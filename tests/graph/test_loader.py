@@ -5,9 +5,10 @@ import pstats
 import threading
 from pathlib import Path
 
-from harness import config_of, wait_until, write_edges
+from harness import config_of, network, wait_until, write_edges
 
 from shardwalk.graph import loader
+from shardwalk.graph.connect import connect_graph
 from shardwalk.graph.loader import ShardLoader
 
 
@@ -24,6 +25,21 @@ def calls_to_load(relations):
 def test_a_load_s_work_is_in_proportion_to_the_relations():
     calls_to_load(1)  # The first load also imports.
     assert calls_to_load(200) < 11 * calls_to_load(20)
+
+
+def test_rows_left_out_are_counted_through_the_cache_and_on_a_cluster(processes):
+    edges = [(n % 7, n % 11, 2) for n in range(40)]
+    files = {"a2b": write_edges("edges.tsv", edges), "a2c": write_edges("clean.tsv", edges)}
+    clean = ShardLoader(config_of(etype2files=files)).load().summary
+    write_edges("edges.tsv", [*edges, ("", 1, 2), (1, "\\N", 2), (1, 2, -3)])
+    config = config_of(etype2files=files, cache_dir="cache")
+    summaries = [ShardLoader(config).load().summary for _ in ("written", "mapped")]
+    processes.cluster(graph_servers=2)
+    with connect_graph(config, network(), refresh=True) as graph:
+        summaries.append(graph.summary)
+    for summary in summaries:
+        assert [(one.edges, one.left_out) for one in summary.relations] == [(40, 3), (40, 0)]
+        assert summary.fingerprint == clean.fingerprint
 
 
 def loaded():
