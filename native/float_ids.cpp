@@ -16,6 +16,10 @@ std::optional<WholeFloat> whole_float(const Id& id) {
   constexpr size_t kLongest = 32;
   if (id.kind != Id::kText || id.length < 3 || id.length > kLongest) return std::nullopt;
   const std::string_view text(id.text, id.length), digits = text.substr(text[0] == '-');
+  if (digits.starts_with("0E-") || digits.starts_with("0E+")) {  // A decimal type's zero.
+    const bool is_zero = digits.find_first_not_of("0123456789", 3) == digits.npos;
+    return is_zero ? std::optional(WholeFloat{0, true}) : std::nullopt;
+  }
   if (digits[0] < '0' || digits[0] > '9' || (digits[0] == '0' && digits[1] != '.')) {
     return std::nullopt;
   }

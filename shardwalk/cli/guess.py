@@ -32,6 +32,7 @@ _MAX_EVENTS = 12
 _MAX_TABLES = 50
 _SAMPLE_BATCHES = 40
 _EVENT_NAME = re.compile(r"(event|action|behaviou?r|interaction|relation|edge)?(type|name)?")
+_NOT_TABLES = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".pdf", ".png", ".jpg", ".html")
 # The first word of a file's name that is found here gives its role.
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(
@@ -87,7 +88,7 @@ class Inspector:
 
     def role(self, path: str) -> Role:
         """Tells edges from the other tables that come with them."""
-        if _relation_by_name(path):
+        if _relation_by_name(path) and not path.endswith(_NOT_TABLES):
             return "edges"
         if role := _role_by_name(path):
             return role
@@ -193,6 +194,8 @@ def name_part(text: str) -> str:
 
 
 def _role_by_name(path: str) -> Role | None:
+    if path.endswith(_NOT_TABLES):
+        return "unused"
     return next((_ROLES[word] for word in words(title(path)) if word in _ROLES), None)
 
 

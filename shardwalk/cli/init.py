@@ -84,7 +84,7 @@ def init(
         log.info("%s", notes[-1])
     blocks = [_comment("\n".join(notes))] + [
         _comment(_COMMENTS[key])
-        + yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000)
+        + yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
         for key, value in settings.items()
     ]
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -94,6 +94,13 @@ def init(
         output.absolute(),
         shlex.quote(str(output)),
     )
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes each list on one line, as people do."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
 
 
 class _Draft:
@@ -107,9 +114,8 @@ class _Draft:
         if not self._by_role["edges"]:
             remedy = "Run `shardwalk init` on the file of edges alone."
             raise UserError(os.path.dirname(tables[0]), "no table here looks like edges", remedy)
-        self.guesses = _named_apart(
-            [guess for path in self._by_role["edges"] for guess in inspector.relations(path)]
-        )
+        guesses = [guess for path in self._by_role["edges"] for guess in inspector.relations(path)]
+        self.guesses = _named_apart(sorted(guesses, key=_ranks_for_users, reverse=True))
         self._used: set[str] = set()
 
     def reading(self) -> dict[str, Any]:
@@ -245,13 +251,12 @@ def _most_wanted(guesses: list[Guess], edges: dict[str, int]) -> Guess:
     def count(guess: Guess) -> int:
         return edges[str(guess.relation)]
 
-    def is_ranking(guess: Guess) -> bool:
-        return (
-            family(guess.relation.source) is USER_NAMES
-            and family(guess.relation.destination) is not USER_NAMES
-        )
-
-    main = max(guesses, key=lambda guess: (is_ranking(guess), count(guess)))
+    main = max(guesses, key=lambda guess: (_ranks_for_users(guess), count(guess)))
     purchases = [guess for guess in guesses if _PURCHASE.search(guess.relation.verb)]
     events = [one for one in guesses if one.path == main.path and 100 * count(one) >= count(main)]
     return max(purchases, key=count) if purchases else min(events, key=count)
+
+
+def _ranks_for_users(guess: Guess) -> bool:
+    ends = (guess.relation.source, guess.relation.destination)
+    return [family(end) is USER_NAMES for end in ends] == [True, False]

@@ -104,7 +104,8 @@ def _sheets_as_csv(file: InputFile) -> dict[str, bytes]:
             if about.visible != calamine.SheetVisibleEnum.Visible:
                 continue
             sheet = workbook.get_sheet_by_name(about.name)
-            if sheet.start is not None:
+            # A sheet with a single column holds notes.
+            if sheet.start is not None and sheet.width > 1:
                 # Empty lines stand for the empty rows on top, so that a line's number is its row's.
                 text = io.StringIO()
                 text.write("\n" * sheet.start[0])

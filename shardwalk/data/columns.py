@@ -148,16 +148,18 @@ class _Chooser:
             if len(set(chosen)) < len(chosen):
                 raise UserError(self.place, f"{spec.key} names one column twice", "Name each once.")
         else:
-            # A column that is compared for order, as in `rating>=4`, may still be the weight.
-            taken = [time, *(at for at, condition in where if condition.sign in ("=", "!="))]
+            # A column that is compared, as in `rating>=4`, may still be the weight.
+            taken = [time, *(at for at, one in where if one.sign == "=" or not self._may_weigh(at))]
             untaken = [at for at in self.free if at not in taken]
             if head.has_names:
                 chosen = self._edges_by_name(untaken)
             else:
                 chosen = self._edges_by_position(untaken if len(untaken) > 1 else self.free)
         where += self._outcome([*chosen, *(at for at, _ in where)])
-        if spec.format is None and head.separator and head.holds_lists(chosen[1]):
+        if spec.format is None and head.holds_lists(chosen[1]):
             cause = f"{head.label(chosen[1])} holds lists (if each is one id, set `format: text`)"
+            if not head.separator:
+                raise self._refusal(cause, "Write a row for each id in a list.")
             raise UserError(self.place, cause, spec.adjacency_advice(head))
         weight = chosen[2] if chosen[2:] else None
         return Columns(
@@ -295,6 +297,11 @@ class _Chooser:
         )
         return next(filter(None, ranks), [])
 
+    def _may_weigh(self, column: int) -> bool:
+        if self.head.has_names:
+            return vocabulary.is_weight_name(self.names[column])
+        return self.head.holds_numbers(column)
+
     def _has_other_role(self, column: int) -> bool:
         name = self.names[column]
         is_outcome = self._positive(column) is not None
@@ -323,12 +330,15 @@ class _Chooser:
             return likely
         times = [at for at in free[2:] if head.holds_times(at)]
         chosen = [at for at in free if at not in times]
-        if len(free) > 2 and free[0] == 0 and head.starts_with_row_numbers():
-            is_weight = head.holds_numbers(free[2]) and max(head.integers(free[2]), default=0) <= 10
-            if not is_weight and free[2] not in times:
-                raise self._unclear("its first column may hold row numbers", free[1:3])
+        if free[:3] == [0, 1, 2] and head.holds_indexed_pairs():
+            raise self._unclear("its first column may hold row numbers", [1, 2])
         if len(chosen) > 3:
-            raise self._unclear(f"it has {head.width} columns and no header", chosen[:2])
+            cause = f"it has {head.width} columns and no header"
+            if head.separator:
+                cause += (
+                    f" (for lists of neighbours, set `{self.spec.line('format', 'adjacency')}`)"
+                )
+            raise self._unclear(cause, chosen[:2])
         if len(chosen) == 3 and not head.holds_numbers(chosen[2]):
             cause = (
                 f"{head.label(chosen[2])} holds text such as {excerpt(head.values(chosen[2])[0])}"

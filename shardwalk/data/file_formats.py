@@ -106,11 +106,12 @@ def open_table(
             with reading_stream(file, is_packed=True):
                 stream = compression.decompressed(stored, codec)
                 start = stream.peek(_START_BYTES)[:_START_BYTES]  # type: ignore[attr-defined]
-        _refuse_unread(file, start, spec)
+        given = spec.format or _format_by_name(file)
+        _refuse_unread(file, start, given)
         blocks = read_blocks(file, stream, stored, "utf-8" if file.is_sheet else options.encoding)
         first = next(blocks, None)
         blocks = chain([first] if first else [], blocks)
-        match _text_format(file, first.text if first else "", spec.format):
+        match _text_format(first.text if first else "", given):
             case "adjacency":
                 yield AdjacencyTable(file, blocks, spec, options)
             case "mtx":
@@ -123,7 +124,7 @@ def open_table(
                 yield TextTable(file, blocks, spec, options, lead)
 
 
-def _text_format(file: InputFile, text: str, given: Format | None) -> Format:
+def _text_format(text: str, given: Format | None) -> Format:
     if not text:
         return "text"
     if given == "text" or given == "adjacency":
@@ -131,15 +132,17 @@ def _text_format(file: InputFile, text: str, given: Format | None) -> Format:
     for name, start in _TEXT_STARTS.items():
         if re.match(start, text[: 1 << 16]):
             return name
-    key = file.key
-    if file.suffix in compression.SUFFIXES:
-        key = os.path.splitext(key)[0]
-    return _TEXT_SUFFIXES.get(os.path.splitext(key)[1].lower()) or given or "text"
+    return given or "text"
 
 
-def _refuse_unread(file: InputFile, start: bytes, spec: ColumnSpec) -> None:
+def _format_by_name(file: InputFile) -> Format | None:
+    key = os.path.splitext(file.key)[0] if file.suffix in compression.SUFFIXES else file.key
+    return _TEXT_SUFFIXES.get(os.path.splitext(key)[1].lower())
+
+
+def _refuse_unread(file: InputFile, start: bytes, given: Format | None) -> None:
     names = [name for name, magic in _UNREAD_BYTES.items() if re.match(magic, start, re.DOTALL)]
-    if spec.format not in ("text", "adjacency", "jsonl"):
+    if given not in ("text", "adjacency", "jsonl"):
         text = start.decode("utf-8-sig", "replace").lstrip()
         names += [name for name, pattern in _UNREAD_TEXT.items() if re.match(pattern, text)]
     if name := next(iter(names), _UNREAD_SUFFIXES.get(file.suffix)):

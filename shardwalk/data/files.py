@@ -28,7 +28,7 @@ PARALLEL_REQUESTS = 8
 _SAMPLE_BYTES = 1 << 16
 _REQUEST_BYTES = 1 << 24
 _NOT_DATA = re.compile(
-    r"(?i:(readme|licen[cs]e)([._-].*)?|thumbs\.db|desktop\.ini)|~\$.*|.*~"
+    r"(?i:(readme|licen[cs]e)(\.(txt|rst|html|pdf))?|thumbs\.db|desktop\.ini)|~\$.*|.*~"
     r"|.*\.(md|crc|md5|sha1|sha256|tmp|temp|partial|crdownload|inprogress|bak)"
 )
 _TABLE_SUFFIXES = (".tsv", ".csv", ".txt", ".parquet", ".jsonl", ".json", ".xlsx", ".zip")

@@ -44,8 +44,8 @@ class AdjacencyTable:
             raise UserError(file.path, "an adjacency list has no columns to choose", remedy)
         self.file, self._separator = file, options.separator
         self.warnings: list[str] = []
-        # networkx starts its files with comments that have no space after the mark.
-        first = _after_comments(blocks, r"(?:[#%](?![^\W_])|#\S*(?:\.py|python)\b)")
+        # networkx starts with `#` and the command line, above a line that holds the time.
+        first = _after_comments(blocks, r"(?:#.*\n# GMT |[#%](?![^\W_]))")
         mark = SEPARATORS[options.separator or "space"][0]
         rows = [row for _, row in first_rows(self._plain(first).text, mark, SAMPLE_ROWS)]
         has_header = options.header

@@ -91,21 +91,31 @@ class Head:
         lengths = [_list_length(value) for value in values]
         lists = [value for value, length in zip(values, lengths, strict=True) if length > 1]
         # An id may have parts, as `52,13` and `7|12|3` do, but then all have equally many.
-        vary = len(set(lengths)) > 1 and max(lengths) > 2
+        have_commas = all("," in value for value in lists)
+        vary = len(set(lengths)) > 1 and (have_commas or max(lengths) > 2)
         are_marked = all(value[0] == "[" or value.count(",") > 1 for value in lists)
-        return 3 * len(lists) > len(values) and (vary or are_marked)
+        are_numbers = have_commas and all(map(is_number, lists))
+        return (20 if are_numbers else 3) * len(lists) > len(values) and (vary or are_marked)
 
     def integers(self, column: int) -> list[int]:
         """The column's first values if all are whole numbers of 0 or more, or else none."""
         values = self.values(column)
-        are_whole = all(re.fullmatch(r"[0-9]{1,20}", value) for value in values)
-        return list(map(int, values)) if are_whole else []
+        are_whole = all(re.fullmatch(r"[0-9]{1,20}(\.0)?", value) for value in values)
+        return [int(value.removesuffix(".0")) for value in values] if are_whole else []
 
     def starts_with_row_numbers(self) -> bool:
         numbers = self.integers(0)
         counts_from_0 = len(numbers) > 2 and numbers == list(range(len(numbers)))
         # A filtered frame keeps its old row numbers, with gaps.
         return counts_from_0 or (len(numbers) >= 20 and all(a < b for a, b in pairwise(numbers)))
+
+    def holds_indexed_pairs(self) -> bool:
+        """Whether the columns look like a row number and two ids, not two ids and a weight."""
+        if not self.starts_with_row_numbers() or self.holds_times(2):
+            return False
+        second, third = self.values(1), self.integers(2)
+        repeats = len(second) >= 10 and len(set(second)) < len(second) and len(set(third)) > 1
+        return repeats or max(third, default=0) > 10 or not self.holds_numbers(2)
 
     def holds_triples(self) -> bool:
         """Whether three columns look like a node, one of a few relations, and another node."""

@@ -103,6 +103,8 @@ def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
     spec = replace(_spec_of(options, str(relation)), key="eval.columns", is_inherited=True)
     if options.eval.columns:
         spec = replace(spec, columns=options.eval.columns, where=(), is_inherited=False)
+        if spec.format == "adjacency":  # A file that has columns is no adjacency list.
+            spec = replace(spec, format=None)
     return TableEdges(options.eval.test, spec, options)
 
 

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from logging import INFO, WARNING
 
@@ -84,7 +84,8 @@ class TableEdges:
             self._say(INFO, place, f"{table}{chosen}.")
             for warning in columns.warnings:
                 self._say(WARNING, place, f"{warning}.")
-            for size, parse in with_integer_ids(table.pieces(columns), id_ends, place):
+            pieces = table.pieces(_without_met_conditions(columns, table.head))
+            for size, parse in with_integer_ids(pieces, id_ends, place):
                 yield size, counter.counted(parse)
             for warning in table.warnings:
                 self._say(WARNING, place, f"{warning}.")
@@ -177,6 +178,16 @@ def _may_hold(condition: Condition, file: InputFile) -> bool:
     """False if a `key=value` folder rules out all the file's rows, so that it is never opened."""
     values = [v for name, v in file.partitions.items() if folded(name) == folded(condition.column)]
     return not values or condition.comparison.holds(values[-1]) is not False
+
+
+def _without_met_conditions(columns: Columns, head: Head) -> Columns:
+    """Drops the conditions that a part's folders meet, so that no row is tested for them."""
+    where = tuple(
+        (at, condition)
+        for at, condition in columns.where
+        if at < head.width or not any(map(condition.comparison.holds, head.values(at)))
+    )
+    return replace(columns, where=where)
 
 
 class TableNodes:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 from shardwalk._native import BadLine, EdgeBatch, RowCounts, TextFormat
 from shardwalk.config.reading import SEPARATORS, ReadOptions
@@ -17,6 +17,7 @@ from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt
 
 _ANY_WIDTH = 1 << 32
+_TOTAL = re.compile(r'"?(grand )?(totals?|sum):?"?([\t,;|]| +[-\d])|\(\d+ rows?\)$', re.IGNORECASE)
 _BAD_QUOTE = (
     "a quote does not close its field",
     "Put the whole field in quotes, and double each quote inside it.",
@@ -111,12 +112,22 @@ class TextTable:
         if self._spec.is_nodes:
             form.max_fields = _ANY_WIDTH
         expected = self._expected(columns)
-        for block in self._blocks:
-            yield block.stored_bytes, partial(parse_block, self.file, block, form, expected)
-        last = block.text[-1000:].rstrip().rpartition("\n")[2]
-        if re.match(r'"?(grand )?(totals?|sum)"?[\t,; ]|\(\d+ rows\)', last, re.IGNORECASE):
-            remedy = "It is read as data, so remove it if it is one"
-            self.warnings.append(f"{excerpt(last)} looks like a total. {remedy}")
+        for block, following in pairwise(chain(self._blocks, [None])):
+            assert block is not None
+            rows = block if following else self._without_total(block)
+            yield block.stored_bytes, partial(parse_block, self.file, rows, form, expected)
+
+    def _without_total(self, block: Block) -> Block:
+        """Takes off the total, or the count of rows, that an export may end with."""
+        above, _, last = block.text.rstrip().rpartition("\n")
+        if not _TOTAL.match(last):
+            return block
+        # Among ids that are words, `total` may be one.
+        if last[0] != "(" and any(value.isalpha() for value in self.head.values(0)[:-1]):
+            self.warnings.append(f"{excerpt(last)} is read as data. If it is a total, remove it")
+            return block
+        self.warnings.append(f"the last line, {excerpt(last)}, is a total and is passed over")
+        return replace(block, text=above)
 
     def _expected(self, columns: Columns) -> tuple[str, str]:
         head, spec = self.head, self._spec

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 import yaml
 from harness import ROOT, TOY, shardwalk, shardwalk_json, write_edges
 
+from shardwalk.cli.init import init
+from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import read_manifest
 
 PAIRS = [(n % 41, n * n % 53) for n in range(600)]
@@ -66,6 +69,57 @@ def test_several_files_are_several_relations_and_a_config_is_never_written_over(
         "user2buys2item",
     ]
     assert "this file exists" in shardwalk("init", TOY / "buys.tsv", code=2).stderr
+
+
+def drafted(*paths, **flags):
+    Path("job.yaml").unlink(missing_ok=True)
+    init(list(map(str, paths)), Path("job.yaml"), "utf-8", **flags)
+    return yaml.safe_load(Path("job.yaml").read_text())
+
+
+def test_each_table_of_a_folder_or_a_zip_gets_its_place():
+    write_edges("d/plays.dat", [("songId", "listenerId", "plays")] + [(b, a, 2) for a, b in PAIRS])
+    write_edges("d/friends.dat", [("listenerId", "friendId")] + [(n // 2, n) for n in range(40)] * 30)
+    write_edges("d/songs.dat", [("songId", "title", "year")] + [(n, "A b", 1) for n in range(53)])
+    write_edges("d/people.dat", [("listenerId", "age", "job")] + [(n, 30, 1) for n in range(41)])
+    write_edges("d/test.tsv", PAIRS[:50])
+    write_edges("d/notes.py", [("import os",)])
+    for folder in ("d", Path(shutil.make_archive("all", "zip", ".", "d")).name):
+        config, inside = drafted(folder), folder.replace("zip", "zip/d")
+        assert config["etype2files"] == {
+            "listener2song": f"{inside}/plays.dat",
+            "listener2listener": f"{inside}/friends.dat",
+        }
+        assert config["columns"]["listener2song"] == ["listenerId", "songId", "plays"]
+        assert config["eval"] == {"etype": "listener2song", "test": f"{inside}/test.tsv"}
+        assert config["names"] == {"song": f"{inside}/songs.dat"} and "gate" not in config
+        assert "# Not used: notes.py, people.dat" in Path("job.yaml").read_text()
+
+
+def test_a_folder_of_parts_is_one_table():
+    for month in ("may", "june"):
+        write_edges(f"d/{month}.tsv", [("user", "item", "clicked")] + [(*p, 1) for p in PAIRS])
+    config = drafted("d")
+    assert (config["etype2files"], config["where"]) == ({"user2item": "d"}, {"user2item": "clicked>0"})
+
+
+def test_a_shop_s_export_has_customers_and_items_not_invoices():
+    header = ("InvoiceNo", "StockCode", "Quantity", "InvoiceDate", "CustomerID")
+    rows = [(7, b, n % 9 - 1, f"2024-01-{1 + n % 28}", f"{a}.0" * (n > 150)) for n, (a, b) in enumerate(PAIRS)]
+    config = drafted(write_edges("sales.tsv", [header, *rows]))
+    assert config["etype2files"] == {"customer2item": "sales.tsv"}
+    assert config["columns"] == ["CustomerID", "StockCode", "Quantity"]
+    assert config["eval"]["time_column"] == "InvoiceDate"
+
+
+def test_what_init_cannot_know_it_asks_for_as_a_flag():
+    write_edges("t.tsv", [("a b", "venue", "guest")] + [(1, *pair) for pair in PAIRS])
+    assert "the command:\n  --columns 'a b,venue'" in shardwalk("init", "t.tsv", code=2).stderr
+    assert written("t.tsv", "--columns", "guest,venue")["etype2files"] == {"guest2venue": "t.tsv"}
+    write_edges("train.txt", [range(n, n + 2 + n % 5) for n in range(50)])
+    with pytest.raises(UserError, match="--format adjacency"):
+        drafted("train.txt")
+    assert drafted("train.txt", file_format="adjacency")["format"] == {"user2item": "adjacency"}
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ def test_names_choose_the_columns(relation, header, edge):
         ("user,item,clicked,converted\n1,2,0,0\n3,4,1,0\n", "3 4"),
         ("who,what,how,clicked\n1,2,3,0\n3,4,5,1\n", "3 4"),
         ("".join(f"{n},{n % 7},{100 + n % 5}\n" for n in range(30)), "0 100"),
+        ("".join(f"{n},{n % 7},{n % 5}.0\n" for n in range(30)), "0 0"),
         ("".join(f"{3 * n},u{n % 7},i{n % 5}\n" for n in range(30)), "u0 i0"),
         ("".join(f"{n % 9 + 50}\t{'ab'[n % 2]}\t{60 + n}\n" for n in range(30)), "50 60"),
         ("".join(f"{n % 9 + 50}\t{n % 3}\t{60 + n}\n" for n in range(30)), "50 60"),
@@ -178,7 +179,7 @@ def test_a_condition_survives_being_written_out(value):
 @pytest.mark.parametrize(
     ("written", "ids"),
     [
-        ("1304.0 1304 -5.00 0.0 nan", "1304 1304 -5 0 nan"),
+        ("1304.0 1304 -5.00 0.0 0E-10 nan", "1304 1304 -5 0 0 nan"),
         ("1.304000000000000000e+03 1e+05 1.234567E7", "1304 100000 12345670"),
         ("7 007 7.0", "7 007 7.0"),
         ("250.0 250.1", "250.0 250.1"),

@@ -135,9 +135,9 @@ def test_a_zip_is_a_folder_of_parts():
 def test_a_workbook_s_sheets():
     day = datetime.datetime(2024, 5, 1)
     rows = [["Sales"], [], ["Date", "Customer ID", "StockCode"], [day, 7, "A,1"], [day, 8, 71053]]
-    path = workbook("t.xlsx", May=[*rows, [day, None, 1]], June=rows[:4])
+    path = workbook("t.xlsx", May=[*rows, [day, None, 1]], June=rows[:4], About=[["Notes"]])
     assert read(path, encoding="utf-16", separator="tab") == ["7 A,1", "8 71053", "7 A,1"]
-    workbook("t.xlsx", Notes=[["Hello"]], Sales=[*rows, [day, 1e16, 1]], Few=rows)
+    workbook("t.xlsx", Notes=[["By", "me"]], Sales=[*rows, [day, 1e16, 1]], Few=rows)
     with pytest.raises(UserError, match=r"different tables: 'Notes', 'Sales'.*t\.xlsx/Notes"):
         read(path)
     assert read("t.xlsx/Few", where={"user2item": "Date>=2024-05-01"}) == ["7 A,1", "8 71053"]

@@ -39,6 +39,7 @@ def assert_holds(graph, edges):
         *(ROWS.replace("\n", end) for end in ("\r\n", "\r", ",\n", ",,\n", "\n\n", "\n \n,,\n")),
         "\ufeff" + ROWS,
         ROWS.rstrip(),
+        ROWS + "(3 rows)\n",
         '"u1","10"\n"u2", "11"\n"u1" ,"12"',
         *(f"{names}\n{ROWS}" for names in ("user,item", "SRC, DST", "#uid,iid", "用户,商品")),
         "customer,product\n" + ROWS,
@@ -163,8 +164,9 @@ def test_the_log_says_what_was_taken_and_what_is_doubtful(caplog):
     graph = load("Title\nuser;what;w\n1.0;2;3\n4.0;5;6\n7.0;8;9\nTotal;15;18\n")
     assert "separator semicolon, header on line 2; source 'user', destination 'what'" in caplog.text
     assert caplog.text.count("line 2, 'user, what, w', is taken as a header") == 1
-    assert "'Total;15;18' looks like a total" in caplog.text
-    assert ("1.0", "2") in edges_of(graph)
+    assert "'Total;15;18', is a total and is passed over" in caplog.text
+    assert edges_of(graph).keys() == {("1", "2"), ("4", "5"), ("7", "8")}
+    assert ("total", "sum") in edges_of(load("cat,dog\ncow,hen\ntotal,sum\n"))
     load("user,item,seconds\n1,2,3\n")
     assert "'seconds' has no weight's name" in caplog.text
     assert "`columns: [user, item, seconds]` to weigh by it" in caplog.text

@@ -1,6 +1,12 @@
 """Inputs and embeddings in an object store: a real S3 server on loopback."""
 
+import asyncio
 import gzip
+from collections import Counter
+import deltalake
+import s3fs
+import pyarrow as pa
+from reading import read
 import os
 import subprocess
 import sys
@@ -12,7 +18,7 @@ from graphs import edges_of
 from harness import TOY, config_of, shardwalk, shardwalk_json, write_config
 from jobs import store
 
-from shardwalk.data.files import list_files, version_digest
+from shardwalk.data.files import content_digest, list_files, version_digest
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import (
     Vectors,
@@ -54,6 +60,42 @@ def test_a_job_reads_from_s3_and_writes_to_it(s3):
     assert result["embeddings"] == "s3://shop/vectors/job"
     assert result["eval"]["recall"] > 0.2  # Chance is 0.06.
     assert s3.cat("shop/vectors/job/item.tsv").count(b"\n") == 320
+
+
+def test_each_part_costs_two_requests_and_they_overlap(s3, monkeypatch):
+    s3.pipe({f"shop/many/day={n:02}/part": f"{n}\t1\n{n}\t2\n".encode() for n in range(30)})
+    calls, running, peaks = Counter(), Counter(), Counter()
+    call = s3fs.S3FileSystem._call_s3
+
+    async def counted(system, method, *arguments, **keys):
+        calls[keys.get("Key"), method] += 1
+        # A part is fetched first for its digest, and then for its rows.
+        stage = calls[keys.get("Key"), method] if method == "get_object" else None
+        running[stage] += 1
+        peaks[stage] = max(peaks[stage], running[stage])
+        await asyncio.sleep(0.02)
+        running[stage] -= 1
+        return await call(system, method, *arguments, **keys)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    graph = open_local_graph(config_of(etype2files={"a2b": "s3://shop/many"}, threads=1))
+    assert graph.summary.edges == 60
+    assert {key: n for key, n in calls.items() if key[0] == "many/day=29/part"} == {
+        ("many/day=29/part", "get_object"): 2
+    }
+    assert peaks[1] > 1 and peaks[2] > 1
+    calls.clear()
+    files = list_files("s3://shop/many")
+    content_digest(files), version_digest(files)
+    assert not any(method == "get_object" for _, method in calls)
+
+
+def test_a_copy_in_s3_has_the_same_digest_and_a_delta_table_is_read_there(s3):
+    for user in (1, 2):
+        deltalake.write_deltalake("t", pa.table({"user": [user], "item": [9]}), mode="overwrite")
+    s3.put("t", "shop/delta", recursive=True)
+    assert read("s3://shop/delta") == ["2 9"]
+    assert content_digest(list_files("s3://shop/delta")) == content_digest(list_files("t"))
 
 
 def test_an_object_that_is_replaced_is_seen(s3):
