@@ -91,10 +91,9 @@ class Head:
         lengths = [_list_length(value) for value in values]
         lists = [value for value, length in zip(values, lengths, strict=True) if length > 1]
         # An id may have parts, as `52,13` and `7|12|3` do, but then all have equally many.
-        have_commas = all("," in value for value in lists)
-        vary = len(set(lengths)) > 1 and (have_commas or max(lengths) > 2)
+        are_numbers = all("," in value and is_number(value) for value in lists)
+        vary = len(set(lengths)) > 1 and (are_numbers or max(lengths) > 2)
         are_marked = all(value[0] == "[" or value.count(",") > 1 for value in lists)
-        are_numbers = have_commas and all(map(is_number, lists))
         return (20 if are_numbers else 3) * len(lists) > len(values) and (vary or are_marked)
 
     def integers(self, column: int) -> list[int]:

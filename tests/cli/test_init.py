@@ -79,7 +79,9 @@ def drafted(*paths, **flags):
 
 def test_each_table_of_a_folder_or_a_zip_gets_its_place():
     write_edges("d/plays.dat", [("songId", "listenerId", "plays")] + [(b, a, 2) for a, b in PAIRS])
-    write_edges("d/friends.dat", [("listenerId", "friendId")] + [(n // 2, n) for n in range(40)] * 30)
+    write_edges(
+        "d/friends.dat", [("listenerId", "friendId")] + [(n // 2, n) for n in range(40)] * 30
+    )
     write_edges("d/songs.dat", [("songId", "title", "year")] + [(n, "A b", 1) for n in range(53)])
     write_edges("d/people.dat", [("listenerId", "age", "job")] + [(n, 30, 1) for n in range(41)])
     write_edges("d/test.tsv", PAIRS[:50])
@@ -100,12 +102,18 @@ def test_a_folder_of_parts_is_one_table():
     for month in ("may", "june"):
         write_edges(f"d/{month}.tsv", [("user", "item", "clicked")] + [(*p, 1) for p in PAIRS])
     config = drafted("d")
-    assert (config["etype2files"], config["where"]) == ({"user2item": "d"}, {"user2item": "clicked>0"})
+    assert (config["etype2files"], config["where"]) == (
+        {"user2item": "d"},
+        {"user2item": "clicked>0"},
+    )
 
 
 def test_a_shop_s_export_has_customers_and_items_not_invoices():
     header = ("InvoiceNo", "StockCode", "Quantity", "InvoiceDate", "CustomerID")
-    rows = [(7, b, n % 9 - 1, f"2024-01-{1 + n % 28}", f"{a}.0" * (n > 150)) for n, (a, b) in enumerate(PAIRS)]
+    rows = [
+        (7, b, n % 9 - 1, f"2024-01-{1 + n % 28}", f"{a}.0" * (n > 150))
+        for n, (a, b) in enumerate(PAIRS)
+    ]
     config = drafted(write_edges("sales.tsv", [header, *rows]))
     assert config["etype2files"] == {"customer2item": "sales.tsv"}
     assert config["columns"] == ["CustomerID", "StockCode", "Quantity"]

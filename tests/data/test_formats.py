@@ -250,7 +250,10 @@ def test_parquet_nodes_and_times(caplog):
 
 def test_parquet_that_cannot_be_read_is_named(monkeypatch):
     with pytest.raises(UserError, match=r"'item' holds 'list<.*not ids"):
-        load(write_parquet(user=[1], item=[[2, 3]]))
+        load(write_parquet(user=[1], item=[[2]]))
+    for lists in ([[2, 3]], ["2,3,4"]):
+        with pytest.raises(UserError, match="'item' holds lists"):
+            load(write_parquet(user=[1], item=lists))
     Path("cut").write_bytes(Path("edges.parquet").read_bytes()[:-9])
     with pytest.raises(UserError, match="cut: cannot be read as Parquet"):
         load("cut")

@@ -2,21 +2,21 @@
 
 import asyncio
 import gzip
-from collections import Counter
-import deltalake
-import s3fs
-import pyarrow as pa
-from reading import read
 import os
 import subprocess
 import sys
+from collections import Counter
 
+import deltalake
 import fsspec
 import numpy as np
+import pyarrow as pa
 import pytest
+import s3fs
 from graphs import edges_of
 from harness import TOY, config_of, shardwalk, shardwalk_json, write_config
 from jobs import store
+from reading import read
 
 from shardwalk.data.files import content_digest, list_files, version_digest
 from shardwalk.errors import UserError
