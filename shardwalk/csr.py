@@ -1,4 +1,4 @@
-"""Neighbour lists in plain arrays: a sparse matrix in CSR form."""
+"""Holds adjacency lists in plain arrays, as a sparse matrix in compressed sparse row form."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from shardwalk.arrays import Floats, RowArray
 
 @dataclass(frozen=True)
 class Csr:
-    """List i is indices[offsets[i]:offsets[i + 1]]."""
+    """A sparse matrix. Row i has entries in the columns indices[offsets[i]:offsets[i + 1]]."""
 
     offsets: NDArray[np.int64]
     indices: RowArray
@@ -22,11 +22,12 @@ class Csr:
     def of_sizes(
         sizes: NDArray[np.integer], indices: RowArray, weights: Floats | None = None
     ) -> "Csr":
+        """Build it from the number of entries in each row."""
         return Csr(np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]), indices, weights)
 
     @staticmethod
     def of_pairs(rows: NDArray[np.integer], indices: NDArray[np.integer], count: int) -> "Csr":
-        """Sorted lists, without repeats."""
+        """Build `count` sorted rows from (row, index) pairs, and drop repeated pairs."""
         keys = _keys(rows, indices)
         keys.sort()
         keys = keys[np.diff(keys, prepend=~keys[:1]) != 0]
@@ -35,6 +36,7 @@ class Csr:
 
     @staticmethod
     def join(pieces: Sequence["Csr"]) -> "Csr":
+        """Stack the pieces' rows."""
         weights = [piece.weights for piece in pieces if piece.weights is not None]
         return Csr.of_sizes(
             np.concatenate([np.empty(0, np.int64), *(piece.sizes for piece in pieces)]),
@@ -43,19 +45,19 @@ class Csr:
         )
 
     def with_pairs(self, rows: NDArray[np.integer], indices: RowArray) -> "Csr":
-        """Sorted, and with these too, but for any member that is NO_ROW."""
+        """Return a sorted copy that also has these pairs. An index of NO_ROW is left out."""
         real = indices != NO_ROW
         return Csr.of_pairs(
             np.append(self.rows, rows[real]), np.append(self.indices, indices[real]), len(self)
         )
 
     def renumbered(self, numbers: RowArray) -> "Csr":
-        """Sorted, with numbers[m] for each member m, and without those whose number is NO_ROW."""
+        """Return a sorted copy with numbers[i] for each index i. NO_ROW drops the entry."""
         indices = numbers[self.indices]
         return Csr.of_pairs(self.rows[indices != NO_ROW], indices[indices != NO_ROW], len(self))
 
     def holds(self, rows: NDArray[np.integer], indices: NDArray[np.integer]) -> NDArray[np.bool_]:
-        """For sorted lists. The arguments are broadcast against each other."""
+        """Tell which pairs a sorted matrix has. The arguments are broadcast against each other."""
         keys, asked = _keys(self.rows, self.indices), _keys(rows, indices)
         if not len(keys):
             return np.zeros(asked.shape, bool)
@@ -70,10 +72,11 @@ class Csr:
 
     @property
     def rows(self) -> RowArray:
-        """For each member, the list that it is in."""
+        """The row of each entry."""
         return np.repeat(np.arange(len(self), dtype=np.uint32), self.sizes)
 
     def take(self, wanted: NDArray[np.integer]) -> "Csr":
+        """Return the wanted rows, in that order."""
         begins = self.offsets[wanted]
         sizes = self.offsets[wanted + 1] - begins
         places = np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

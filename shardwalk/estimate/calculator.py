@@ -1,4 +1,4 @@
-"""The memory calculator: what a job needs, from counts or from a sample of its files."""
+"""`shardwalk estimate`, which sizes a job from counts or from a sample of its files."""
 
 import tempfile
 from collections import Counter
@@ -12,7 +12,7 @@ from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Config
 from shardwalk.data.sources import inputs_of
 from shardwalk.errors import UserError
-from shardwalk.estimate.machines import Placement, listed_machines, smallest_layout
+from shardwalk.estimate.machines import Placement, listed_machines, smallest_placement
 from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
 from shardwalk.graph.admission import second_worker
 from shardwalk.graph.size_sample import survey, survey_features
@@ -24,7 +24,7 @@ from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 from shardwalk.units import count_text
 
 _MAX_EDGES = 10**15
-_LONGEST_INTEGER_ID = 20
+_MAX_ID_DIGITS = 20
 
 
 def estimate(
@@ -42,7 +42,7 @@ def estimate(
     ip_config: Path | None = None,
     memory: int | None = None,
 ) -> Estimate:
-    """With `conf`, whatever else is given replaces what the config and its files say."""
+    """Size a job. With `conf`, whatever else is given replaces what the config and files say."""
     config = _config(conf, overrides, dim, model)
     cluster = Cluster.read(ip_config) if ip_config else None
     on = _deployment(config, cluster, graph_servers, param_servers, workers, memory)
@@ -55,11 +55,11 @@ def estimate(
         basis += " This is before min_count, so the job will need less."
 
     job = footprint_of(config, graph, on)
-    layout = listed_machines(job, cluster) if cluster else Placement.on_one_machine(job)
-    smallest = smallest_layout(job, memory) if memory else None
+    placement = listed_machines(job, cluster) if cluster else Placement.on_one_machine(job)
+    smallest = smallest_placement(job, memory) if memory else None
     if smallest and not (cluster or graph_servers or workers or param_servers is not None):
-        layout = smallest
-    return _result(layout, basis, memory, smallest)
+        placement = smallest
+    return _result(placement, basis, memory, smallest)
 
 
 def graph_size(
@@ -69,7 +69,7 @@ def graph_size(
     nodes: int | None = None,
     most_edges: int | None = None,
 ) -> tuple[GraphSize, str]:
-    """Also says what the size rests on."""
+    """Return the graph's size, and a sentence that says what it was taken from."""
     graph, basis = _sampled(config, most_edges) if from_files else _assumed(config)
     if edges or nodes:
         graph = graph.scaled(edges or graph.edges, nodes or graph.nodes)
@@ -161,22 +161,24 @@ def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
 
 
 def _assumed(config: Config) -> tuple[GraphSize, str]:
-    """The dearest make of graph, at any scale."""
+    """Return the proportions that cost the most, to be scaled to the counts that are given."""
     schema = Schema.of(config)
     relations = dict.fromkeys(schema.relations, RelationSize(1, weighted=False))
     types = dict.fromkeys(schema.types, 1)
-    graph = GraphSize(types, relations, config.symmetry, _LONGEST_INTEGER_ID)
+    graph = GraphSize(types, relations, config.symmetry, _MAX_ID_DIGITS)
     return graph, "Assumes 64-bit ids, types of equal size and no skew. Real data needs less."
 
 
 def _result(
-    layout: Placement, basis: str, memory: int | None, smallest: Placement | None
+    placement: Placement, basis: str, memory: int | None, smallest: Placement | None
 ) -> Estimate:
-    job = layout.job
+    job = placement.job
     on, graph = job.on, job.graph
+    aggregators = sum(roles["aggregator"] for roles in placement.hosts.values())
     roles = {
         "graph_server": RolePeak(on.graph_servers, job.graph_server),
         "param_server": RolePeak(on.param_servers, job.param_server if on.param_servers else 0),
+        "aggregator": RolePeak(aggregators, job.aggregator if aggregators else 0),
         "worker": RolePeak(on.workers, job.worker),
         "infer": RolePeak(1, job.infer),
     }
@@ -190,7 +192,7 @@ def _result(
         **roles,
         total_bytes=sum(role.count * role.peak_bytes for role in roles.values()),
         one_process_bytes=job.one_process,
-        machines=_machines(layout),
+        machines=_machines(placement),
         disk=Disk(
             spill_bytes=job.shard.spill,
             cache_bytes=job.shard.at_rest if job.config.cache_dir else 0,
@@ -205,5 +207,7 @@ def _result(
     )
 
 
-def _machines(layout: Placement) -> list[Machine]:
-    return [Machine(host, dict(roles), layout.peak(roles)) for host, roles in layout.hosts.items()]
+def _machines(placement: Placement) -> list[Machine]:
+    return [
+        Machine(host, dict(roles), placement.peak(roles)) for host, roles in placement.hosts.items()
+    ]

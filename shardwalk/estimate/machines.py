@@ -8,9 +8,8 @@ from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.sizing.job_footprint import HEADROOM, JobFootprint, fewest
 
 Roles = Counter[str]
-"""Counts of processes, under the names of their peaks in a JobFootprint."""
+"""A machine's processes, counted under the names that their peaks have in `JobFootprint`."""
 
-_NAMES = {Role.GRAPH: "graph_server", Role.PARAMETERS: "param_server", Role.WORKER: "worker"}
 _LINES = {
     "graph_server": f"{{}}:{Role.GRAPH.port}",
     "param_server": f"{{}}:{Role.PARAMETERS.port} ps",
@@ -21,6 +20,8 @@ _HERE = "this machine"
 
 @dataclass(frozen=True)
 class Placement:
+    """A job, and which of its processes run on each machine."""
+
     job: JobFootprint
     hosts: dict[str, Roles]
 
@@ -37,7 +38,7 @@ class Placement:
 
     @property
     def ip_list(self) -> str:
-        """For a layout with at most one process of each role on a machine."""
+        """The ip_list.txt of a placement that has at most one process of a role on each machine."""
         return "".join(
             line.format(host) + "\n"
             for role, line in _LINES.items()
@@ -47,52 +48,53 @@ class Placement:
 
 
 def listed_machines(job: JobFootprint, cluster: Cluster) -> Placement:
-    """Workers beyond those listed run where the job is started, and infer beside the first."""
+    """Place a job as a list says.
+
+    Workers beyond those listed run where the job is started, and infer runs beside the first.
+    """
     hosts: dict[str, Roles] = defaultdict(Counter)
     names: dict[object, str] = {}
     for member in [*cluster.servers, *cluster.of(Role.WORKER)[: job.on.workers]]:
         address = member.address
         host = names.setdefault(min(map(str, address.ips), default=address.host), address.host)
-        hosts[host][_NAMES[member.role]] += 1
+        hosts[host][member.role.process] += 1
     if (unlisted := job.on.workers - len(cluster.of(Role.WORKER))) > 0:
         hosts["where the job is started"]["worker"] += unlisted
     next(roles for roles in hosts.values() if roles["worker"])["infer"] += 1
     return Placement(job, dict(hosts))
 
 
-def smallest_layout(job: JobFootprint, memory: int) -> Placement | None:
-    """None if some process is too large for a machine however the job is cut."""
+def smallest_placement(job: JobFootprint, memory: int) -> Placement | None:
+    """Find the fewest machines of this size, or None if some process can never fit on one."""
     job = replace(job, on=replace(job.on, workers=1, one_machine=False))
     most = job.config.shard_num
     graph_servers = fewest(lambda n: job.on_servers(n, 1).graph_server, memory, most)
     param_servers = fewest(lambda n: job.on_servers(1, n).param_server, memory, most)
     if not (graph_servers and param_servers):
         return None
-    apart = _laid_out(
-        job, range(graph_servers), range(graph_servers, graph_servers + param_servers)
-    )
+    apart = _place(job, range(graph_servers), range(graph_servers, graph_servers + param_servers))
     if apart.job.worker + apart.job.infer > memory:
         return None
     for machines in range(max(graph_servers, param_servers), len(apart.hosts)):
-        for layout in _shared(job, machines):
-            if max(map(layout.peak, layout.hosts.values())) <= memory * (1 - HEADROOM):
-                return layout
+        for placement in _side_by_side(job, machines):
+            if max(map(placement.peak, placement.hosts.values())) <= memory * (1 - HEADROOM):
+                return placement
     return apart
 
 
-def _shared(job: JobFootprint, machines: int) -> Iterator[Placement]:
-    """The ways to put roles side by side on this many machines. The worker is on the last."""
+def _side_by_side(job: JobFootprint, machines: int) -> Iterator[Placement]:
+    """Yield the ways for the roles to share this many machines. The worker is on the last."""
     every, others = range(machines), range(machines - 1)
     last = range(machines - 1, machines)
     for graph, parameters in ((others, last), (others, others), (every, every), (others, every)):
         if graph and parameters:
-            yield _laid_out(job, graph, parameters, machines - 1)
+            yield _place(job, graph, parameters, machines - 1)
 
 
-def _laid_out(
+def _place(
     job: JobFootprint, graph: range, parameters: range, worker: int | None = None
 ) -> Placement:
-    """The ranges number machines. By default the worker has one of its own, after those."""
+    """Put the servers on the machines with these numbers. By default the worker has the next."""
     worker = parameters.stop if worker is None else worker
     places = {
         "graph_server": graph,

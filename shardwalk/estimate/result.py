@@ -1,4 +1,4 @@
-"""What the calculator answers, as JSON and as text."""
+"""The answer of `shardwalk estimate`, as JSON and as text. Its field names are the JSON's."""
 
 from itertools import groupby
 
@@ -9,24 +9,30 @@ from shardwalk.units import count_text, duration_text, plural, size_text
 _ROLES = {
     "graph_server": "graph server",
     "param_server": "parameter server",
+    "aggregator": "aggregator",
     "worker": "worker",
     "infer": "infer",
 }
 
 
 class RolePeak(msgspec.Struct, frozen=True):
+    """How many processes have one role, and the peak memory of each."""
+
     count: int
     peak_bytes: int
-    """Of one process."""
 
 
 class Machine(msgspec.Struct, frozen=True):
+    """One machine's processes by role, and the sum of their peaks."""
+
     host: str
     processes: dict[str, int]
     peak_bytes: int
 
 
 class Disk(msgspec.Struct, frozen=True):
+    """The most disk that each kind of file takes."""
+
     spill_bytes: int
     cache_bytes: int
     checkpoint_bytes: int
@@ -34,6 +40,8 @@ class Disk(msgspec.Struct, frozen=True):
 
 
 class Projection(msgspec.Struct, frozen=True):
+    """Rough time and traffic, for machines with this many cores."""
+
     cores: int
     load_seconds: int
     train_seconds: int
@@ -41,11 +49,15 @@ class Projection(msgspec.Struct, frozen=True):
 
 
 class Proposal(msgspec.Struct, frozen=True):
+    """The smallest cluster that fits, and an ip_list.txt for it."""
+
     machines: list[Machine]
     ip_list: str
 
 
 class Estimate(msgspec.Struct, frozen=True, kw_only=True):
+    """The whole answer. `basis` says what the graph's size was taken from."""
+
     model: str
     dim: int
     edges: int
@@ -54,6 +66,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     basis: str
     graph_server: RolePeak
     param_server: RolePeak
+    aggregator: RolePeak
     worker: RolePeak
     infer: RolePeak
     total_bytes: int

@@ -1,4 +1,4 @@
-"""The few numbers about a graph that decide what it costs, whether counted or projected."""
+"""Describes a graph by the few numbers that decide its cost, whether counted or projected."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,11 +16,12 @@ from shardwalk.parallel import chunks
 
 @dataclass(frozen=True)
 class DegreeSkew:
-    """How a relation's edges fall on the nodes at one end."""
+    """How unevenly a relation's edges are spread over the nodes at one end."""
 
     skew: float = 1.0
     """The degree of a typical edge's node, as a geometric mean, over the mean degree."""
     largest_share: float = 0.0
+    """The share of the edges that the node with the most has."""
 
     @staticmethod
     def of(degrees: NDArray[np.uint64], nodes: int) -> "DegreeSkew":
@@ -33,6 +34,8 @@ class DegreeSkew:
 
 @dataclass(frozen=True)
 class RelationSize:
+    """One relation's edges as they are read. `ends` is for the sources and the destinations."""
+
     edges: int
     weighted: bool
     ends: tuple[DegreeSkew, DegreeSkew] = (DegreeSkew(), DegreeSkew())
@@ -40,6 +43,8 @@ class RelationSize:
 
 @dataclass(frozen=True)
 class DirectionSize:
+    """The adjacency lists of one direction of a relation, as they are stored."""
+
     sources: int
     destinations: int
     edges: int
@@ -50,11 +55,11 @@ class DirectionSize:
 
 @dataclass(frozen=True)
 class FeatureSize:
-    """Totals over all nodes."""
+    """The size of the features, summed over all nodes."""
 
     slot_entries: int = 0
     slot_values: int = 0
-    """The distinct ones, each of which has a row."""
+    """The distinct values of the categorical features. Each has a row in the tables."""
     dense_values: int = 0
 
     @staticmethod
@@ -75,18 +80,20 @@ class FeatureSize:
 
 @dataclass(frozen=True)
 class GraphSize:
+    """The size of a whole graph. `types` counts the nodes of each type."""
+
     types: dict[NodeType, int]
     relations: dict[Relation, RelationSize]
     symmetry: bool
     id_length: float
-    """The mean, in bytes of text."""
+    """The mean length of an id, in bytes of text."""
     text_ids: float = 0.0
     """The share of the ids that are not plain integers."""
     features: FeatureSize = FeatureSize()
 
     @staticmethod
     def of(summary: GraphSummary, id_length: float) -> "GraphSize":
-        """As if the graph had no skew."""
+        """Size a loaded graph. A summary has no degrees, so no skew is assumed."""
         return GraphSize(
             {rows.name: rows.count for rows in summary.types},
             {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
@@ -114,7 +121,7 @@ class GraphSize:
 
     @property
     def summary(self) -> GraphSummary:
-        """For code that plans a job from a loaded graph."""
+        """A summary with these counts, for code that expects a loaded graph."""
         firsts = accumulate(self.types.values(), initial=0)
         return GraphSummary(
             [TypeRows(name, next(firsts), count) for name, count in self.types.items()],
@@ -124,7 +131,7 @@ class GraphSize:
         )
 
     def scaled(self, edges: int, nodes: int) -> "GraphSize":
-        """A graph of the same make with other totals."""
+        """Return a graph with the same proportions and other totals."""
         return replace(
             self,
             types={name: max(1, count * nodes // self.nodes) for name, count in self.types.items()},
@@ -136,6 +143,7 @@ class GraphSize:
         )
 
     def at_least(self, types: dict[NodeType, int], edges: dict[Relation, int]) -> "GraphSize":
+        """Raise each count to what has really been seen so far."""
         return replace(
             self,
             types={name: max(count, types[name]) for name, count in self.types.items()},
@@ -165,12 +173,12 @@ class GraphSize:
 
 
 def feeds_of(direction: Relation, symmetry: bool) -> list[tuple[Relation, bool]]:
-    """The relations whose edges a direction would hold, and whether it holds them backwards."""
+    """List the relations whose edges a direction would hold, and whether each is reversed."""
     return [(direction, False), (direction.reversed, True)][: 1 + symmetry]
 
 
 def _bytes_per_edge(degree: float, destinations: int) -> float:
-    """Asks the packer itself, about one list."""
+    """Ask the native packer for the size of one typical adjacency list."""
     length = min(max(1, round(degree)), _native.NO_ROW)
     starts = _native.plan_lists(np.array([length], np.uint64), min(destinations, _native.NO_ROW))
     return int(starts[-1]) / length

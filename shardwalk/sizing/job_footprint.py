@@ -55,8 +55,8 @@ class Deployment:
 class JobFootprint:
     """The cost of the graph and the tables, which every model has. Sizes are in bytes.
 
-    A model's subclass adds its own work by overriding `serving`, `row_traffic`, `training`,
-    `exporting`, `train_nanoseconds` and `wire_bytes`.
+    A model's subclass adds its own work by overriding `serving`, `row_traffic`, `aggregating`,
+    `training`, `exporting`, `train_nanoseconds` and `wire_bytes`.
     """
 
     config: Config
@@ -92,6 +92,10 @@ class JobFootprint:
     def param_server(self) -> int:
         tables = self.table_bytes(max(1, self.on.param_servers))
         return round(SERVER_BYTES + tables + max(self.parts, self.row_traffic))
+
+    @cached_property
+    def aggregator(self) -> int:
+        return round(SERVER_BYTES + self.aggregating)
 
     @cached_property
     def worker(self) -> int:
@@ -136,6 +140,11 @@ class JobFootprint:
     @property
     def row_traffic(self) -> float:
         """What a parameter server needs beyond its tables."""
+        return 0
+
+    @property
+    def aggregating(self) -> float:
+        """What an aggregator needs. It stays idle unless the model pushes gradients."""
         return 0
 
     def training(self, local_graph: bool) -> float:

@@ -6,6 +6,8 @@ from shardwalk.config.settings import Config
 
 WALK_MODELS = ("deepwalk", "node2vec", "metapath2vec")
 WALK_CACHE_BYTES = 128 << 20
+# An aggregator's cached rows and summed gradients together.
+AGGREGATOR_POOL_BYTES = 512 << 20
 # Each thread holds this many edges at a time while packing, and more for a large graph.
 BIN_EDGES = 1 << 18
 _EDGES_PER_WRITE = 2048

@@ -1,4 +1,4 @@
-"""What a graph costs the process that loads and holds it, in bytes of resident memory."""
+"""Estimates what a graph costs the process that loads and holds it, in bytes of resident memory."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ from shardwalk.sizing import limits
 from shardwalk.sizing.graph_size import DirectionSize, FeatureSize, GraphSize, feeds_of
 
 MIB = 1 << 20
-# Python, numpy and our own modules. A process that uses the network also has gRPC.
+# Every process holds Python, numpy and our own modules. One that uses the network also has gRPC.
 PROCESS_BYTES = 46 * MIB
 NETWORK_BYTES = 18 * MIB
 _READER_BYTES = 7 * MIB
@@ -19,13 +19,13 @@ _SLOT_VALUE_BYTES = 24
 
 @dataclass(frozen=True)
 class ShardFootprint:
-    """The fullest of `servers` shards, without the process around it."""
+    """The cost of the fullest of `servers` shards, without the process around it."""
 
     graph: GraphSize
     servers: int
     threads: int
     mapped: bool = False
-    """Leave out the lists, which lie in a cache file and give way when memory is short."""
+    """Whether to leave out the adjacency lists, which can be paged out to a cache file."""
 
     @property
     def adjacency(self) -> int:
@@ -33,30 +33,33 @@ class ShardFootprint:
 
     @property
     def node_data(self) -> int:
-        """Ids and strengths, which every server keeps for every node."""
+        """The ids and weighted degrees, which every server keeps for every node."""
         graph = self.graph
-        strengths = sum(
+        degrees = sum(
             one.sources + one.destinations * (not graph.symmetry)
             for one in graph.directions.values()
         )
-        return round(graph.nodes * (graph.id_length + 8)) + 4 * strengths
+        return round(graph.nodes * (graph.id_length + 8)) + 4 * degrees
 
     @property
     def at_rest(self) -> int:
+        """The size of the finished shard, which is also that of its cache file."""
         return self.adjacency + self.node_data
 
     @property
     def resident(self) -> int:
+        """What stays in memory once the load has ended."""
         return self._features + (self.node_data if self.mapped else self.at_rest)
 
     @property
     def loading(self) -> int:
+        """The peak over the stages of a load."""
         last_stages = self.resident + max(self._packing, self._reading_features)
         return max(self.reading, self._numbering, last_stages)
 
     @property
     def spill(self) -> int:
-        """On disk: the edge logs, which shrink as they are last read, and one direction's bins."""
+        """The peak on disk: the edges that have still to be read, and one direction's bins."""
         graph, record = self.graph, limits.spill_record_bytes
         logs = {r: one.edges * record(one.weighted) for r, one in graph.relations.items()}
         reads = dict.fromkeys(logs, 1 + graph.symmetry)
@@ -73,7 +76,7 @@ class ShardFootprint:
 
     @cached_property
     def _share(self) -> float:
-        """A node is never split, so a server may be over its share by half of a hub, or more."""
+        """The fullest server's share of the edges. A hub is never split, so it may exceed 1/n."""
         graph = self.graph
         hub = max(one.largest_degree for one in graph.directions.values())
         hub_share = hub / max(1, graph.stored_edges)
@@ -87,7 +90,7 @@ class ShardFootprint:
 
     @property
     def _reading_features(self) -> int:
-        """Lines come in any order, so all are held and then sorted by node."""
+        """The peak while features are read. All lines are held, and then sorted by node."""
         size = self.graph.features
         if size == FeatureSize():
             return 0

@@ -110,6 +110,22 @@ def test_a_proposed_list_is_valid_and_fits(model, memory):
     assert sum(peaks) == again.total_bytes > (len(peaks) - 1) * memory / 2
 
 
+def test_an_aggregator_in_the_list_is_counted_on_its_machine():
+    lines = "127.0.0.1:1\n127.0.0.1:2 ps\n127.0.0.2 worker\n"
+    Path("without.txt").write_text(lines)
+    Path("with.txt").write_text(lines + "127.0.0.2:3 aggregator\n")
+    without, busy, idle = (
+        estimate(edges=10**8, nodes=10**6, model=model, ip_config=Path(f"{name}.txt"))
+        for model, name in (("gin", "without"), ("gin", "with"), ("deepwalk", "with"))
+    )
+    added = busy.aggregator.peak_bytes
+    assert (without.aggregator.count, busy.aggregator.count) == (0, 1)
+    assert busy.total_bytes == without.total_bytes + added
+    assert busy.machines[1].peak_bytes == without.machines[1].peak_bytes + added
+    assert 0 < idle.aggregator.peak_bytes < added
+    assert "aggregator, x 1" in str(busy)
+
+
 def test_features_and_neural_layers_are_counted():
     edges = write_edges("edges.tsv", [(n % 500, n) for n in range(20_000)])
     lines = [("item", n, f"s tag:{n},tag:{n % 7}x", "f 1 2 3") for n in range(20_000)]

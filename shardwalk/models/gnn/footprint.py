@@ -17,6 +17,7 @@ from shardwalk.models.gnn.schedule import FIRST_GUESS_EPOCHS
 from shardwalk.models.gnn.validation import MAX_CANDIDATES
 from shardwalk.models.gnn.validation_split import MAX_SOURCES
 from shardwalk.sizing.job_footprint import JobFootprint
+from shardwalk.sizing.limits import AGGREGATOR_POOL_BYTES
 from shardwalk.sizing.shard_footprint import MIB
 
 # What torch's libraries take once they have run a forward pass. Training adds the code of the
@@ -44,6 +45,14 @@ class GradientFootprint(JobFootprint):
     def row_traffic(self) -> float:
         rows = self._step_rows / max(1, self.on.param_servers)
         return 4 * MIB + 6 * min(MESSAGE_BYTES, rows * self._row) * self.on.workers
+
+    @property
+    def aggregating(self) -> float:
+        # The cache and the sum each grow by doubling. Every worker has a gather and a push under
+        # way, each as a message and as decoded rows.
+        rows = self._step_rows * self.on.workers
+        pool = min(AGGREGATOR_POOL_BYTES, 4 * min(rows, self.rows) * self._row)
+        return 4 * MIB + pool + 4 * rows * self._row
 
     def training(self, local_graph: bool) -> float:
         graph, activations = self.graph, self.architecture.activations
