@@ -14,16 +14,12 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.errors import JobError
+from shardwalk.cluster.ranks import PeerLost
 from shardwalk.parallel import even_split
 
 # The values that go to one peer at a time. It bounds the buffers, and how long one call blocks.
 _CHUNK_VALUES = 1 << 21
 Shapes = list[tuple[int, int]]
-
-
-class PeerLost(JobError):
-    """Another worker of the group has ended, or cannot be reached."""
 
 
 @contextlib.contextmanager
@@ -34,7 +30,7 @@ def reaching_peers() -> Iterator[None]:
     except RuntimeError as error:
         detail = str(error).partition("\n")[0][-200:]
         raise PeerLost(
-            "the team",
+            "feature split",
             f"another worker has ended, or cannot be reached ({detail})",
             "The same command resumes. If they never met, set GLOO_SOCKET_IFNAME to the "
             "network's interface.",

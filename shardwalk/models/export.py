@@ -17,7 +17,8 @@ from shardwalk.durable import writing_to
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint, PartRows
 from shardwalk.graph.client import GraphClient
-from shardwalk.ids import IdIndex, Ids
+from shardwalk.ids import Ids
+from shardwalk.models.stored_ids import StoredIdMatcher
 from shardwalk.parallel import Pool, chunks
 
 GraphOpener = Callable[[], contextlib.AbstractContextManager[GraphClient]]
@@ -99,9 +100,9 @@ class Export:
         placed = {name: on_disk(graph.summary.nodes, widths[name]) for name in tables}
         is_new = np.ones(graph.summary.nodes, bool)
         for of_type in graph.summary.types:
-            index = IdIndex(graph.ids_of(of_type.name))
+            matcher = StoredIdMatcher(graph.ids_of(of_type.name))
             for rows in self.parts_of([of_type.name]):
-                places = index.positions_of(rows.ids)
+                places = matcher.positions_of(rows.ids)
                 found = places != NO_ROW
                 is_new[places[found] + of_type.first] = False
                 for name, table in placed.items():

@@ -16,7 +16,7 @@ import torch.distributed as distributed
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from shardwalk.cluster.ranks import MEETING_VARIABLE, Rank
+from shardwalk.cluster.ranks import MEETING_VARIABLE, PeerLost, Rank
 from shardwalk.config.settings import Config, training_settings
 from shardwalk.durable import write_synced, writing_to
 from shardwalk.errors import Failure, JobError, ShardwalkError, StaleError, UserError
@@ -26,7 +26,7 @@ from shardwalk.formats.summary import digest
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.base import Trainer, WorkerContext
-from shardwalk.models.column_group import ColumnGroup, PeerLost, reaching_peers
+from shardwalk.models.column_group import ColumnGroup, reaching_peers
 from shardwalk.models.meter import Meter
 from shardwalk.models.registry import model_of
 from shardwalk.parallel import Pool

@@ -1,6 +1,7 @@
 """The model registry: what it refuses and reports, and that a new model needs only a spec."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -184,16 +185,18 @@ def test_a_warm_run_does_not_show_the_cold_runs_validation_curve():
     assert "no validation curve" in warm.notes[0]
 
 
-@pytest.mark.parametrize("is_edited", [False, True])
-def test_an_unfinished_job_resumes_only_if_its_encoders_file_is_unchanged(is_edited, processes):
+def test_an_unfinished_job_resumes_only_if_its_encoders_file_is_unchanged(processes, caplog):
     source = (ROOT / "user_configs/gated.py").read_text()
     Path("own.py").write_text(source)
-    conf = write_config(model="custom", encoder="own.py:Gated", epochs=999, save_seconds=0.05)
-    first = processes.start("shardwalk", "run", "--conf", conf)
+    settings = {"model": "custom", "encoder": "own.py:Gated", "epochs": 999, "save_seconds": 0.05}
+    first = processes.start("shardwalk", "run", "--conf", write_config(**settings))
     job_id = wait_until(manifests, "a checkpoint")[0].job_id
     first.kill()
     first.wait()
-    Path("own.py").write_text(source.replace("sigmoid", "tanh") if is_edited else source)
-    said = shardwalk("run", "--conf", conf, "--set", "max_time=0.5").stderr
-    assert (manifests()[0].job_id != job_id) == is_edited
-    assert bool(re.search("Training anew.* the encoder's file is", said)) == is_edited
+    shutil.copytree("checkpoints", "copy")
+    assert train_alone(config_of(**settings, max_time=0.1))[0].manifest.job_id == job_id
+    Path("own.py").write_text(source.replace("sigmoid", "tanh"))
+    with caplog.at_level("INFO", "shardwalk"):
+        anew, _ = train_alone(config_of(**settings, max_time=0.1, save_dir="copy"))
+    assert anew.manifest.job_id != job_id
+    assert re.search("Training anew.* the encoder's file is", caplog.text)

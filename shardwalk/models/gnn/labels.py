@@ -43,7 +43,7 @@ class LabelledNodes:
     def __init__(self, config: Config, graph: GraphClient, is_full: bool) -> None:
         assert config.labels is not None
         node_type = Schema.of(config).node_type(config.label_type, "label_type")
-        ids, labels = two_columns(config.labels, config.encoding, "labels", "label")
+        ids, labels = two_columns(config.labels, config.encoding, "labels", "label", node_type)
         rows = graph.ids_of(node_type).positions_of(ids)
         found = np.flatnonzero(rows != NO_ROW)
         if len(found) < len(rows):

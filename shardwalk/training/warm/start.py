@@ -15,6 +15,7 @@ from shardwalk.ids import Ids
 from shardwalk.models.base import Trainer
 from shardwalk.models.fold_in import neighbour_means
 from shardwalk.models.numbering import SLOTS, WEIGHTS
+from shardwalk.models.stored_ids import StoredIdMatcher
 from shardwalk.models.warm_start import KEPT, ORIGIN, PUBLISHED, WarmStartPolicy, warm_tables
 from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import chunks
@@ -160,7 +161,8 @@ class _TableInitializer:
         rows = np.full(len(ids), NO_ROW, np.uint32)
         for of_type in self._numbering.types if node_type else self._graph.summary.types:
             if node_type in (None, of_type.name):
-                places = Ids.join(list(self._numbering.ids(of_type.rows))).positions_of(ids)
+                own = Ids.join(list(self._numbering.ids(of_type.rows)))
+                places = StoredIdMatcher(own).positions_of(ids)
                 found = places != NO_ROW
                 if (twice := np.flatnonzero(found & (rows != NO_ROW))).size:
                     shown = excerpt(next(iter(ids.take(twice[:1]))))
