@@ -58,6 +58,10 @@ class Trainer(ABC):
         """
         return PhaseResult()
 
+    def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
+        """Finish what `initialise` began, once any warm start has filled the tables."""
+        return PhaseResult(work.state)
+
     @abstractmethod
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
         """Train one part of an episode, and return once all its updates are in the tables."""

@@ -65,16 +65,16 @@ class ModelSpec:
     """Whether the trained nodes' vectors depend on the edges as well as on the tables."""
     column_trainer: Callable[[WorkerContext, "ColumnGroup"], Trainer] | None = None
     """The trainer for workers that split the columns, if the model supports that."""
+    column_variant: "ModelSpec | None" = None
+    """Another spec, with a `column_trainer`, that serves when workers split the columns."""
+    chooses_model: bool = False
+    """Whether it picks one of the other models. A warm start then keeps its source's model."""
 
     def export(self, export: Export) -> Iterator[Vectors]:
         return self.exporter(export)
-
-    def all_tables(self, config: Config) -> list[TableSpec]:
-        """Return the model's own tables, and those that a warm start adds."""
-        return self.tables(config) + warm_tables(config)
 
     def footprint(
         self, config: Config, graph: GraphSize, on: Deployment, mapped: bool = False
     ) -> JobFootprint:
         """Estimate what a job on a graph of this size costs each process."""
-        return self.memory(config, graph, on, mapped, self.all_tables(config))
+        return self.memory(config, graph, on, mapped, self.tables(config) + warm_tables(config))

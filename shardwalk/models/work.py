@@ -6,7 +6,7 @@ cut into one part for each worker. Checkpoints, validation and the time limit ac
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from shardwalk.arrays import Floats, RowArray
@@ -49,6 +49,15 @@ class PhaseResult:
     """The job's new length in items, or 0 to keep it."""
     notice: str = ""
     """A line for every worker's log."""
+
+    def applied_to(self, work: Work) -> Work:
+        """Return the work as the phase after this one sees it."""
+        return replace(work, state=self.state, total=self.total or work.total)
+
+    def then(self, later: "PhaseResult") -> "PhaseResult":
+        """Combine this result with that of the phase after it."""
+        notice = f"{self.notice} {later.notice}".strip()
+        return PhaseResult(later.state, later.total or self.total, notice)
 
 
 @dataclass(frozen=True)

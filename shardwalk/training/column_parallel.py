@@ -5,6 +5,7 @@ coordinator, and broadcasts each lease to the others.
 """
 
 import contextlib
+import dataclasses
 import datetime
 import os
 import threading
@@ -25,10 +26,11 @@ from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.summary import digest
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
-from shardwalk.models.base import Trainer, WorkerContext
+from shardwalk.models.base import WorkerContext
 from shardwalk.models.column_group import ColumnGroup, reaching_peers
 from shardwalk.models.meter import Meter
-from shardwalk.models.registry import model_of
+from shardwalk.models.registry import column_model_of
+from shardwalk.models.spec import ModelSpec
 from shardwalk.parallel import Pool
 from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
@@ -73,10 +75,12 @@ def train_in_team(config: Config, rank: Rank) -> Checkpoint | None:
     return None
 
 
-def _trainer(context: WorkerContext, group: ColumnGroup) -> Trainer:
-    make = model_of(context.config).column_trainer
-    assert make is not None
-    return make(context, group)
+def _as_member(config: Config, group: ColumnGroup) -> ModelSpec:
+    """Return the config's model, with a trainer that works as one member of the group."""
+    model = column_model_of(config)
+    make_trainer = model.column_trainer
+    assert make_trainer is not None
+    return dataclasses.replace(model, trainer=lambda context: make_trainer(context, group))
 
 
 def _lead(
@@ -91,7 +95,7 @@ def _lead(
         if lease.kind != lease.SET_UP:
             group.broadcast(lease.SerializeToString())
 
-    leader = ColumnLeader(lambda context: _trainer(context, group), own, others, announce)
+    leader = ColumnLeader(_as_member(config, group), own, others, announce)
     checkpoint = train_with_own_rows(config, graph, leader=leader)
     # Infer needs every part, and the other workers' disks may be their own.
     fetch = CheckpointClient(others).checkpoint(config.save_dir, checkpoint.manifest).fetch
@@ -110,9 +114,8 @@ def _lead(
 def _follow(config: Config, graph: GraphClient, group: ColumnGroup, own: ParameterService) -> None:
     """Carry out each lease that the leader announces, until the job ends."""
     with Pool(config.thread_count) as pool:
-        trainer = _trainer(
-            WorkerContext(config, graph, pool, model_of(config).tables(config)), group
-        )
+        model = _as_member(config, group)
+        trainer = model.trainer(WorkerContext(config, graph, pool, model.tables(config)))
         access = TableAccess(ParameterClient([own]), own, layout_of(trainer), pool)
         while (lease := pb.Lease.FromString(group.broadcast())).kind != lease.FINISHED:
             phase = trainer.train if lease.kind == lease.TRAIN else trainer.validate

@@ -17,6 +17,8 @@ from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.models.base import Trainer, WorkerContext
 from shardwalk.models.registry import footprint_of, model_of, require_trainable
+from shardwalk.models.spec import ModelSpec
+from shardwalk.models.warm_start import warm_tables
 from shardwalk.monitoring import serving_metrics
 from shardwalk.parallel import Pool
 from shardwalk.params.checkpoint_client import CheckpointClient
@@ -34,6 +36,7 @@ from shardwalk.training.partition_buffer import PartitionBuffer
 from shardwalk.training.session import Session, WorkerOptions
 from shardwalk.training.tables import TableAccess
 from shardwalk.training.warm.drift import warm_report
+from shardwalk.training.warm.model_choice import with_model_of_source
 from shardwalk.training.warm.source import check_source
 from shardwalk.units import plural
 
@@ -45,7 +48,8 @@ if TYPE_CHECKING:
 class ColumnLeader:
     """What the first of several workers that split the columns adds to an ordinary worker."""
 
-    make_trainer: Callable[[WorkerContext], Trainer]
+    model: ModelSpec
+    """Its trainer is one member of the group."""
     own: ParameterService
     """It holds this worker's range of the rows."""
     others: Sequence[ParametersApi]
@@ -74,6 +78,8 @@ def train_with_own_rows(
     """Train with the tables and the coordinator in this process."""
     servers = [leader.own, *leader.others] if leader else [ParameterService(config)]
     with ParameterClient(servers) as parameters:
+        if leader is None:
+            config = with_model_of_source(config, parameters)
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
             result = _train(config, graph, parameters, coordinator, WorkerOptions(run=run), leader)
@@ -103,6 +109,7 @@ def train_on_cluster(
         ) as graph,
     ):
         log.info("Graph: %s", graph.summary)
+        config = with_model_of_source(config, parameters)
         if model_of(config).pushes_gradients:
             parameters.use_aggregator(network)
         return _train(config, graph, parameters, coordinator, options)
@@ -110,8 +117,8 @@ def train_on_cluster(
 
 def layout_of(trainer: Trainer) -> TableLayout:
     """Describe a trainer's tables to the parameter service."""
-    config = trainer.context.config
-    return TableLayout(trainer.numbering.types, model_of(config).all_tables(config), config.seed)
+    config, tables = trainer.context.config, trainer.context.table_specs
+    return TableLayout(trainer.numbering.types, tables + warm_tables(config), config.seed)
 
 
 def _train_on_graph_servers(
@@ -145,13 +152,13 @@ def _train(
     if leader is None:
         parameters.compression = choose_compression(config, graph, parameters)
         graph.packs_nodes = parameters.compression.packs_nodes
-    model, own = model_of(config), leader.own if leader else parameters.local
+    model, own = (leader.model, leader.own) if leader else (model_of(config), parameters.local)
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(Pool(config.thread_count))
         context = WorkerContext(
             config, graph, pool, model.tables(config), options.expected_workers, own is None
         )
-        trainer = leader.make_trainer(context) if leader else model.trainer(context)
+        trainer = model.trainer(context)
         stack.callback(trainer.close)
         job = JobSpec(
             task=config.task_name,

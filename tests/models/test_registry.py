@@ -1,5 +1,6 @@
 """The model registry: what it refuses and reports, and that a new model needs only a spec."""
 
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from harness import ROOT, TOY, config_of, manifests, network, shardwalk, wait_until, write_config
 
 import shardwalk as library
+from jobs import run_alone
 from shardwalk.config.loading import load_config
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
@@ -174,6 +176,18 @@ def test_a_new_model_is_published_warm_started_and_estimated(counting_model):
         for dim in (64, 128)
     )
     assert large - small == pytest.approx(10**7 * 64 * 4, rel=0.01)
+
+
+@pytest.mark.parametrize("source", ["latest", "embeddings/job"])
+def test_a_model_that_chooses_keeps_the_model_of_its_warm_start(
+    source, counting_model, monkeypatch
+):
+    chooser = dataclasses.replace(registry.MODELS["counting"], name="chooser", chooses_model=True)
+    monkeypatch.setitem(registry.MODELS, "chooser", chooser)
+    run_alone(config_of(model="metapath2vec", walk_times=1))
+    checkpoint, _ = train_alone(config_of(model="chooser", walk_times=1, warm_start_from=source))
+    assert checkpoint.manifest.job.settings["model"] == '"metapath2vec"'
+    assert checkpoint.manifest.position.warm_start
 
 
 def test_a_warm_run_does_not_show_the_cold_runs_validation_curve():

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwalk._native import NO_ROW
-from shardwalk.cli.run import run_alone
+from jobs import run_alone
 from shardwalk.ids import Ids
 from shardwalk.models.stored_ids import StoredIdMatcher
 

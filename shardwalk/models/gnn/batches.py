@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk.models.gnn.dropout import DropoutRng
+from shardwalk.models.gnn.hyperparams import GROUP_PAIRS
 from shardwalk.models.gnn.labels import LabelBatch, LabelledNodes
-from shardwalk.models.gnn.positives import GROUP_PAIRS, PairBatch, Positives
+from shardwalk.models.gnn.positives import PairBatch, Positives
 from shardwalk.models.gnn.sampling import Sample, Sampler
 from shardwalk.models.gnn.storage import EmbeddingStorage, StepRows
 from shardwalk.models.gnn.validation_split import ValidationSplit

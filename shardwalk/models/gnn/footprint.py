@@ -10,8 +10,7 @@ from shardwalk.graph.spmm_buffers import most_columns
 from shardwalk.models.gnn import cost
 from shardwalk.models.gnn.architecture import Architecture
 from shardwalk.models.gnn.cost import ENTRY_BYTES
-from shardwalk.models.gnn.hyperparams import Hyperparams, fan_outs_of, infer_batch
-from shardwalk.models.gnn.positives import GROUP_PAIRS
+from shardwalk.models.gnn.hyperparams import GROUP_PAIRS, Hyperparams, fan_outs_of, infer_batch
 from shardwalk.models.gnn.propagation import choose_propagation
 from shardwalk.models.gnn.schedule import FIRST_GUESS_EPOCHS
 from shardwalk.models.gnn.validation import MAX_CANDIDATES

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.models.gnn.architecture import Architecture
-from shardwalk.models.gnn.positives import GROUP_PAIRS
 
+# A job's items are groups of this many pairs, which share their negatives.
+GROUP_PAIRS = 512
 # On a dense graph, a pass over every edge would be far more than the vectors need.
 _MAX_PAIRS_PER_NODE = 30
 _MIN_EPOCH_PAIRS = 16 * GROUP_PAIRS

@@ -13,14 +13,12 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import TypeRows
 from shardwalk.graph.client import GraphClient
+from shardwalk.models.gnn.hyperparams import GROUP_PAIRS
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.models.seeds import derive_seed
 from shardwalk.models.walks import WalkConfig, WalkStyle
 from shardwalk.parallel import even_split
-
-# A job's items are groups of this many pairs, which share their negatives.
-GROUP_PAIRS = 512
 
 Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
 """The targets' type, the sources, the targets, and for edges their relation's number."""

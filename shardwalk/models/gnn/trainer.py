@@ -21,12 +21,12 @@ from shardwalk.models.gnn.early_stopping import EarlyStopping
 from shardwalk.models.gnn.encoders.base import DecoupledEncoder, EncoderSpec
 from shardwalk.models.gnn.encoders.custom import ENCODER_FACT, encoder_version
 from shardwalk.models.gnn.features import FeatureReader
-from shardwalk.models.gnn.hyperparams import Hyperparams, fan_outs_of
+from shardwalk.models.gnn.hyperparams import GROUP_PAIRS, Hyperparams, fan_outs_of
 from shardwalk.models.gnn.labels import LabelledNodes
 from shardwalk.models.gnn.losses import Outputs, batch_loss, main_vectors
 from shardwalk.models.gnn.model import EmbeddingModel, using_torch
 from shardwalk.models.gnn.normalisation import Normalisation
-from shardwalk.models.gnn.positives import GROUP_PAIRS, Positives
+from shardwalk.models.gnn.positives import Positives
 from shardwalk.models.gnn.propagation import choose_propagation
 from shardwalk.models.gnn.propagators import FullPropagator, SampledPropagator
 from shardwalk.models.gnn.sampling import Sampler

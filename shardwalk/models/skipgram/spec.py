@@ -16,7 +16,7 @@ def _walk_model(name: str, walks: WalkStyle) -> ModelSpec:
         name=name,
         keys=walks.keys | {"walk_times", "neg_num", "lr"},
         tables=table_specs,
-        trainer=partial(SkipGramTrainer, style=walks),
+        trainer=partial(SkipGramTrainer, name=name, style=walks),
         exporter=export_vectors,
         # The native kernel cannot learn from features, so torch trains on the same walks.
         variant=lambda config: with_features(name, walks) if config.has_features else None,

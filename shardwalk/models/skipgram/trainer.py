@@ -48,7 +48,7 @@ _MIN_ROUNDS = 16
 class SkipGramTrainer(Trainer):
     """Trains on the pairs of random walks. The job's items are walks."""
 
-    def __init__(self, context: WorkerContext, style: WalkStyle) -> None:
+    def __init__(self, context: WorkerContext, name: str, style: WalkStyle) -> None:
         super().__init__(context)
         config, graph = context.config, context.graph
         self._config, self._summary, self._style = config, graph.summary, style
@@ -65,7 +65,7 @@ class SkipGramTrainer(Trainer):
         self._kernels = instruction_set()
         log.info(
             "%s: %d walks of %d from each start node, window %d, %d dimensions, %s kernel",
-            config.model,
+            name,
             walks.walk_times * (config.epochs or 1),
             config.walk_len,
             walks.window,

@@ -63,10 +63,9 @@ def start_warm(
         for name, one in changes.items()
     )
     share = _training_share(earlier, initializer.kept, trainer.context.graph.summary.edges)
-    work = replace(work, state=cold.state, total=cold.total or work.total)
-    result = policy.shorten_schedule(work, share, earlier.manifest)
-    notice = f"Warm start from {earlier.place}. {counts}. {result.notice}".rstrip()
-    return replace(result, notice=notice), WarmStart(str(earlier.place), changes)
+    warm = replace(cold, notice=f"Warm start from {earlier.place}. {counts}.")
+    shortened = policy.shorten_schedule(warm.applied_to(work), share, earlier.manifest)
+    return warm.then(shortened), WarmStart(str(earlier.place), changes)
 
 
 def _mismatch(
