@@ -7,23 +7,11 @@ from msgspec import Meta
 from shardwalk.config.graph import GraphOptions
 from shardwalk.config.keys import OPERATIONAL
 
-Model = Literal[
-    "deepwalk",
-    "node2vec",
-    "metapath2vec",
-    "lightgcn",
-    "graphsage",
-    "gat",
-    "gin",
-    "gatne",
-    "decoupled_gcn",
-    "decoupled_gat",
-    "custom",
-]
-
 
 class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(description="What to train.")]
+    """Which model to train, and how. Each model's spec lists the keys that it reads."""
+
+    model: Annotated[str, Meta(description="The model to train. docs/models.md describes each.")]
     model_type: Annotated[
         str | None,
         Meta(
@@ -35,7 +23,8 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
         list[str],
         Meta(
             description="Relations for walks to follow, joined by `-`. By default, metapath2vec "
-            "goes there and back over each relation, from both ends."
+            "goes there and back over each relation, from both ends, and along each chain of up "
+            "to four relations that joins two further types."
         ),
     ] = []
     walk_len: Annotated[int, Meta(ge=2, le=10_000, description="Nodes in a walk.")] = 24
@@ -49,8 +38,8 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
     win_size: Annotated[
         Annotated[int, Meta(ge=1, le=255)] | None,
         Meta(
-            description="Largest distance of a pair. It shrinks at random. By default, 5 for "
-            "deepwalk and node2vec, and otherwise 3."
+            description="The largest distance in a walk between the two nodes of a pair. By "
+            "default, 5 for deepwalk and node2vec, and otherwise 3."
         ),
     ] = None
     p: Annotated[
@@ -90,8 +79,8 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0.02, le=10)] | None,
         Meta(
             description=(
-                "Of the softmax. By default, it is fitted to the validation edges, or is 0.5 "
-                "for one node type with features."
+                "The softmax's temperature. By default, it is fitted to the validation edges, or "
+                "is 0.5 for one node type with features."
             )
         ),
     ] = None
@@ -137,7 +126,9 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = None
-    embed_size: Annotated[int, Meta(ge=1, le=4096, description="Values in a vector.")] = 64
+    embed_size: Annotated[int, Meta(ge=1, le=4096, description="The dimension of the vectors.")] = (
+        64
+    )
     neg_num: Annotated[
         Annotated[int, Meta(ge=1, le=10_000)] | None,
         Meta(
@@ -156,7 +147,9 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="The highest learning rate. By default, the model's own."),
     ] = None
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seeds all that is random.")] = 0
+    seed: Annotated[
+        int, Meta(ge=0, le=2**63 - 1, description="The seed of every random choice.")
+    ] = 0
     warm_start_from: Annotated[
         str | None,
         Meta(
@@ -170,5 +163,5 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
     ] = []
     max_time: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
-        Meta(description="Seconds of training, within which the job ends.", extra=OPERATIONAL),
+        Meta(description="A limit on training, in seconds.", extra=OPERATIONAL),
     ] = None

@@ -7,7 +7,6 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import JobError
 from shardwalk.formats.job import Plan, TableSpec
 from shardwalk.graph.client import GraphClient
-from shardwalk.models.export import GraphOpener as GraphOpener
 from shardwalk.models.meter import Meter
 from shardwalk.models.numbering import Numbering
 from shardwalk.models.warm_start import WarmStartPolicy

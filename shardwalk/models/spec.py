@@ -70,9 +70,6 @@ class ModelSpec:
     chooses_model: bool = False
     """Whether it picks one of the other models. A warm start then keeps its source's model."""
 
-    def export(self, export: Export) -> Iterator[Vectors]:
-        return self.exporter(export)
-
     def footprint(
         self, config: Config, graph: GraphSize, on: Deployment, mapped: bool = False
     ) -> JobFootprint:

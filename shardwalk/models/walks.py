@@ -52,11 +52,7 @@ class WalkConfig:
     window: int
 
     @staticmethod
-    def of(config: Config, summary: GraphSummary, style: WalkStyle | None = None) -> "WalkConfig":
-        if style is None:
-            from shardwalk.models.registry import model_of
-
-            style = model_of(config).walks
+    def of(config: Config, summary: GraphSummary, style: WalkStyle) -> "WalkConfig":
         paths = [
             PlannedPath(
                 first_start=summary.type(steps[0].source).first,

@@ -1,1 +1,1 @@
-"""Works out what a graph and a job cost in memory, and how a job is cut up to fit."""
+"""Works out what a graph and a job cost in memory, for the memory guard and the estimate."""

@@ -91,7 +91,8 @@ def _carry_out(lease: pb.Lease, trainer: Trainer, access: TableAccess, session: 
         else:
             result = trainer.initialise(work, tables)
             if config.warm_start_from:
-                result, warm_start = start_warm(trainer, work, tables, parameters, result)
+                checkpoints = CheckpointClient(parameters.servers)
+                result, warm_start = start_warm(trainer, work, tables, checkpoints, result)
             is_warm = warm_start is not None
             result = result.then(trainer.start(result.applied_to(work), tables, is_warm))
     session.complete(result.total, result.state, result.notice, warm_start)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.config.settings import Config, training_settings
-from shardwalk.coordinator.client import job_is_running as job_is_running
+from shardwalk.coordinator.client import job_is_running
 from shardwalk.coordinator.service import CoordinatorService
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
@@ -79,7 +79,7 @@ def train_with_own_rows(
     servers = [leader.own, *leader.others] if leader else [ParameterService(config)]
     with ParameterClient(servers) as parameters:
         if leader is None:
-            config = with_model_of_source(config, parameters)
+            config = with_model_of_source(config, CheckpointClient(parameters.servers))
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
             result = _train(config, graph, parameters, coordinator, WorkerOptions(run=run), leader)
@@ -109,7 +109,7 @@ def train_on_cluster(
         ) as graph,
     ):
         log.info("Graph: %s", graph.summary)
-        config = with_model_of_source(config, parameters)
+        config = with_model_of_source(config, CheckpointClient(parameters.servers))
         if model_of(config).pushes_gradients:
             parameters.use_aggregator(network)
         return _train(config, graph, parameters, coordinator, options)

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT, TOY, config_of, manifests, network, shardwalk, wait_until, write_config
+from jobs import run_alone
 
 import shardwalk as library
-from jobs import run_alone
 from shardwalk.config.loading import load_config
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError

@@ -8,9 +8,9 @@ import pytest
 from harness import config_of, read_tsv, shardwalk, write_edges
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import run_alone
 
 from shardwalk._native import NO_ROW
-from jobs import run_alone
 from shardwalk.ids import Ids
 from shardwalk.models.stored_ids import StoredIdMatcher
 

@@ -7,11 +7,11 @@ from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.formats.embeddings import read_manifest
 from shardwalk.models.registry import MODELS, history_of, model_of, require_trainable
-from shardwalk.params.client import ParameterClient
+from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.training.warm.source import WarmStartSource, find_earlier
 
 
-def with_model_of_source(config: Config, checkpoints: ParameterClient) -> Config:
+def with_model_of_source(config: Config, checkpoints: CheckpointClient) -> Config:
     """Name the model that made the warm start's source, if the config leaves the choice open."""
     if not (config.warm_start_from and model_of(config).chooses_model):
         return config
@@ -30,7 +30,8 @@ def _model_of(earlier: WarmStartSource, config: Config) -> str:
         chosen = history_of(trained, earlier.manifest).choices.get("model")
         return str(chosen or model_of(trained).name)
     try:
-        return read_manifest(earlier.place).model
+        manifest = read_manifest(earlier.place)
     except UserError:
         # Graph4Rec's embeddings have no manifest.
         return ""
+    return str(manifest.chosen.get("model") or manifest.model)

@@ -19,7 +19,7 @@ from shardwalk.models.stored_ids import StoredIdMatcher
 from shardwalk.models.warm_start import KEPT, ORIGIN, PUBLISHED, WarmStartPolicy, warm_tables
 from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import chunks
-from shardwalk.params.client import ParameterClient
+from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.training.warm.source import SourceChunk, WarmStartSource, find_earlier, published_by
 
 # A warm job's least share of a cold one's length, and how fast that grows with the graph's change.
@@ -30,7 +30,7 @@ _NEIGHBOURS, _NODES_AT_ONCE, _ROUNDS = 16, 1 << 13, 2
 
 
 def start_warm(
-    trainer: Trainer, work: Work, tables: Tables, checkpoints: ParameterClient, cold: PhaseResult
+    trainer: Trainer, work: Work, tables: Tables, checkpoints: CheckpointClient, cold: PhaseResult
 ) -> tuple[PhaseResult, WarmStart | None]:
     """Copy the earlier vectors into the tables, and shorten the job.
 
