@@ -19,6 +19,20 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = None
+    target: Annotated[
+        str | None,
+        Meta(
+            description="The relation that the vectors should rank. By default, `eval.etype`, or "
+            "else the first."
+        ),
+    ] = None
+    regularization: Annotated[
+        Annotated[float, Meta(gt=0, le=10)] | None,
+        Meta(
+            description="als: the ridge penalty, as a share of a node's total weight. By default, "
+            "from 0.13 to 0.35, by the graph's shape."
+        ),
+    ] = None
     meta_path: Annotated[
         list[str],
         Meta(
