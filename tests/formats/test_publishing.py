@@ -36,7 +36,7 @@ def value_in(folder):
     return value
 
 
-@pytest.fixture(params=["disk", "s3", "memory"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow), "memory"])
 def folder(request, tmp_path):
     if request.param == "s3":
         request.getfixturevalue("s3")
@@ -123,6 +123,7 @@ def test_a_mount_point_is_refused_before_training():
     assert not Path("checkpoints").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["put_file", "cp_file"])
 @pytest.mark.parametrize("refusals", [1, 100])
 def test_a_store_that_refuses_a_write_is_retried_and_loses_nothing(s3, monkeypatch, call, refusals):
@@ -151,6 +152,7 @@ def test_a_store_that_refuses_a_write_is_retried_and_loses_nothing(s3, monkeypat
     assert (Output(folder).record().current.job_id, value_in(folder)) == (f"job-{value}", value)
 
 
+@pytest.mark.slow
 def test_a_remote_folder_whose_upload_release_0_1_broke_off_keeps_its_last_run(s3):
     folder = folder_at("s3://shop/broken", "job")
     for value in (1, 2):

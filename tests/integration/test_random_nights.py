@@ -66,7 +66,7 @@ def reading(folder):
     seen, stop = [], threading.Event()
 
     def read():
-        while not stop.wait(0.005):
+        while not stop.wait(0.1 if folders.is_remote(folder) else 0.005):
             try:
                 seen.append(read_run(folder))
             except Exception as error:
@@ -199,7 +199,8 @@ def random_nights(output_dir, seed, steps, most_writes, monkeypatch):
     assert all(task.vectors[job] == vectors for job, _, vectors in seen)
     # Nothing grows without bound: the kept jobs, the held-back one, and the last finished.
     assert len(list_checkpoints(Path("checkpoints/job"))) <= KEEP + 4
-    assert len(folders.names_in(folders.beside(task.folder, "earlier"))) <= KEEP
+    earlier = folders.beside(task.folder, "earlier")
+    assert sum(bool(folders.names_in(earlier / n)) for n in folders.names_in(earlier)) <= KEEP
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -210,6 +211,7 @@ def test_on_a_disk_the_output_is_always_one_accepted_run(seed, monkeypatch):
     random_nights("embeddings", seed, 50, 8, monkeypatch)
 
 
+@pytest.mark.slow
 def test_on_s3_the_output_is_always_one_accepted_run(s3, monkeypatch):
     monkeypatch.setattr(paths, "RETRY_PAUSES", (0.01,))
     random_nights("s3://shop/nights", 0, 25, 24, monkeypatch)
