@@ -4,7 +4,6 @@ import secrets
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +22,7 @@ from shardwalk.graph.build import Allocator, ShardSpec, build_shard
 from shardwalk.graph.feature_reading import with_features
 from shardwalk.graph.memory_guard import Footprint, MemoryGuard, SpillFolder
 from shardwalk.graph.store import Store
-from shardwalk.models.skipgram.footprint import WalkFootprint
 from shardwalk.parallel import Pool
-from shardwalk.sizing.job_footprint import JobFootprint
-from shardwalk.sizing.limits import is_skip_gram
 
 Listing = dict[str, list[InputFile]]
 """The files behind each input path."""
@@ -72,10 +68,7 @@ class ShardLoader:
         server_id: int = 0,
         servers: int | None = None,
         footprint: Footprint | None = None,
-        trains: bool = False,
     ) -> None:
-        if trains:
-            footprint = partial(WalkFootprint if is_skip_gram(config) else JobFootprint, config)
         self.config, self._servers, self._footprint = config, servers, footprint
         self.placement = ShardSpec(
             config.symmetry, config.shard_num, server_id, servers or 1, config.min_count

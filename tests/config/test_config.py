@@ -66,7 +66,7 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
         (HEAD + "eval: {test: a, etype: u2x}", "there is no relation 'u2x'"),
         (HEAD + "columns: [1]", "line 3: columns.u2i lists 1. Write [source, destination]"),
         (HEAD + "columns: {u2j: [1, 2]}", "not in etype2files. Did you mean u2i?"),
-        (HEAD + "where: {u2i: kind}", "line 3: where.u2i is 'kind'"),
+        (HEAD + "where: {u2i: kind}", "line 3: 'kind' is not a condition"),
         (HEAD + "save_dir: s3://shop/a", "line 3: save_dir is a URL"),
         (HEAD + "seed:\xa01\nlr: 1", "Line 3 has a no-break space"),
         (HEAD + "\tseed: 1", "line 3: this is not YAML"),
