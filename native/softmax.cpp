@@ -1,85 +1,147 @@
 #include "softmax.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
+#include <utility>
 #include <vector>
 
+#include "dense.h"
 #include "dispatch.h"
 
 namespace shardwalk {
 namespace {
 
+// A score this low counts for nothing, at any temperature that is allowed.
+constexpr float kExcluded = -1e4f;
+
 size_t padded(size_t count) { return divide_up(count, kProductColumns) * kProductColumns; }
 
-// The given rows side by side, padded with zeros in both directions.
-std::vector<float> gather(Matrix<const float> vectors, std::span<const uint32_t> rows) {
-  const size_t width = padded(vectors.columns);
-  std::vector<float> packed(padded(rows.size()) * width);
+// The given rows side by side, each padded with zeros.
+Block gather(Matrix<const float> vectors, std::span<const uint32_t> rows) {
+  Block packed(rows.size(), padded(vectors.columns));
   for (size_t i = 0; i < rows.size(); ++i) {
     require(rows[i] < vectors.rows, "no such vector");
     const float* coming =
         vectors[std::min<size_t>(rows[std::min(i + 8, rows.size() - 1)], vectors.rows - 1)];
     for (size_t c = 0; c < vectors.columns; c += 16) __builtin_prefetch(coming + c);
-    std::copy_n(vectors[rows[i]], vectors.columns, &packed[i * width]);
+    std::copy_n(vectors[rows[i]], vectors.columns, packed[i]);
   }
   return packed;
 }
 
+// Finds a row's places among the negatives, by a chained hash table. Rows are in random order, so
+// their low bits serve as the hash.
+class Places {
+ public:
+  explicit Places(std::span<const uint32_t> rows)
+      : rows_(rows), heads_(std::bit_ceil(16 * rows.size()), kNoRow), next_(rows.size()) {
+    for (uint32_t place = 0; place < rows.size(); ++place) {
+      next_[place] = std::exchange(heads_[rows[place] & (heads_.size() - 1)], place);
+    }
+  }
+
+  void exclude(Row row, float* scores) const {
+    for (uint32_t place = heads_[row & (heads_.size() - 1)]; place != kNoRow;
+         place = next_[place]) {
+      if (rows_[place] == row) scores[place] = kExcluded;
+    }
+  }
+
+ private:
+  std::span<const uint32_t> rows_;
+  std::vector<uint32_t> heads_, next_;
+};
+
 }  // namespace
 
-double softmax_loss(const SoftmaxGroup& group, Matrix<float> gradients, const Kernels& kernels) {
-  const size_t pairs = group.sources.size(), negative_count = group.negatives.size();
-  const size_t columns = group.vectors.columns, width = padded(columns);
-  require(group.targets.size() == pairs && gradients.rows == 2 * pairs + negative_count &&
-              gradients.columns == columns && group.temperature > 0 && negative_count > 0,
+double softmax_denominators(const Denominators& job, Matrix<float> source_gradients,
+                            Matrix<float> negative_gradients, const Kernels& kernels) {
+  const size_t sources = job.sources.rows, count = job.negatives.size();
+  const size_t width = padded(job.destinations.columns);
+  require(job.sources.columns == width && source_gradients.columns == width &&
+              negative_gradients.columns == width && source_gradients.rows == sources &&
+              job.masses.size() == sources && negative_gradients.rows == count && count > 0 &&
+              (job.excluded.count == 0 || job.excluded.count == sources) &&
+              (job.shifts.empty() || job.shifts.size() == job.destinations.rows) &&
+              job.temperature > 0,
           "the group's shapes do not fit");
   const FlushDenormals flush_denormals;
-  std::vector<float> sources = gather(group.vectors, group.sources);
-  const std::vector<float> targets = gather(group.vectors, group.targets);
-  const std::vector<float> negatives = gather(group.vectors, group.negatives);
+  const Block negatives = gather(job.destinations, job.negatives);
+  const Places places(job.negatives);
 
-  // A stride that is no power of two keeps a column of scores from crowding one cache set.
-  const size_t count = padded(negative_count), stride = count + kProductColumns;
-  std::vector<float> transposed(width * stride), negative_gradients(count * width);
-  for (size_t n = 0; n < negative_count; ++n) {
-    for (size_t c = 0; c < columns; ++c) transposed[c * stride + n] = negatives[n * width + c];
-  }
-
+  // The product adds each negative's shift by itself: the sources get one more column, of ones.
+  // That also excludes the padding. A stride that is no power of two spreads over the cache.
+  const size_t stride = padded(count) + kProductColumns, inner = width + 1;
   constexpr size_t kTile = 48;
-  std::vector<float> scores(kTile * stride), pulls(kTile * width);
-  const float scale = 1 / group.temperature;
-  double loss = 0;
-  for (size_t first = 0; first < pairs; first += kTile) {
-    const size_t tile = std::min(kTile, pairs - first);
-    float* const tile_sources = &sources[first * width];
-    kernels.multiply({tile_sources, width, 1, transposed.data(), stride, scores.data(), stride,
-                      tile, width, count});
-    // Cosines are bounded, so the exponentials need no shift. The padding must count for nothing.
-    float sums[kTile];
-    for (size_t i = 0; i < tile; ++i) {
-      std::fill(&scores[i * stride + negative_count], &scores[i * stride + count], -1e3f);
-      sums[i] = kernels.exponentiate(&scores[i * stride], count, scale, 0);
-    }
-    kernels.multiply({scores.data(), stride, 1, negatives.data(), width, pulls.data(), width, tile,
-                      count, width});
-    for (size_t i = 0; i < tile; ++i) {
-      float* const source = tile_sources + i * width;
-      const float* target = &targets[(first + i) * width];
-      const float logit = scale * std::transform_reduce(source, source + width, target, 0.0f);
-      loss += std::log(sums[i]) - logit;
-      const float share = scale / sums[i];
-      for (size_t c = 0; c < columns; ++c) {
-        gradients[first + i][c] = share * pulls[i * width + c] - scale * target[c];
-      }
-      for (size_t c = 0; c < columns; ++c) gradients[pairs + first + i][c] = -scale * source[c];
-      for (size_t c = 0; c < columns; ++c) source[c] *= share;
-    }
-    kernels.multiply({scores.data(), 1, stride, tile_sources, width, negative_gradients.data(),
-                      width, negative_count, tile, width, true});
+  Block transposed(inner, stride), tile_sources(kTile, width + kProductColumns),
+      scores(kTile, stride), pulls(kTile, width), sums(count, width);
+  transpose(negatives, transposed);
+  for (size_t n = 0; n < stride; ++n) {
+    transposed[width][n] =
+        n >= count ? kExcluded : (job.shifts.empty() ? 0 : job.shifts[job.negatives[n]]);
   }
-  for (size_t n = 0; n < negative_count; ++n) {
-    std::copy_n(&negative_gradients[n * width], columns, gradients[2 * pairs + n]);
+
+  double loss = 0;
+  for (size_t first = 0; first < sources; first += kTile) {
+    const size_t tile = std::min(kTile, sources - first);
+    for (size_t i = 0; i < tile; ++i) {
+      *std::copy_n(job.sources[first + i], width, tile_sources[i]) = 1;
+    }
+    kernels.multiply({tile_sources.data, tile_sources.stride, 1, transposed.data, stride,
+                      scores.data, stride, tile, inner, padded(count)});
+    float shares[kTile];
+    for (size_t i = 0, source = first; i < tile; ++i, ++source) {
+      if (job.first_source) places.exclude(*job.first_source + static_cast<Row>(source), scores[i]);
+      if (job.excluded.count > 0) {
+        const int64_t* offsets = job.excluded.offsets + source;
+        for (int64_t edge = offsets[0]; edge < offsets[1]; ++edge) {
+          places.exclude(job.excluded.columns[edge], scores[i]);
+        }
+      }
+      // The exponential clamps its argument, so the scores need no shift by their maximum.
+      const float sum = kernels.exponentiate(scores[i], padded(count), 1 / job.temperature, 0);
+      // A source whose negatives are all excluded has nothing to be told apart from.
+      const bool has_any = sum > 1e-30f;
+      shares[i] = has_any ? job.masses[source] / sum : 0;
+      loss += has_any ? job.masses[source] * std::log(sum) : 0;
+    }
+    kernels.multiply(
+        {scores.data, stride, 1, negatives.data, width, pulls.data, width, tile, count, width});
+    for (size_t i = 0; i < tile; ++i) {
+      const float share = shares[i];
+      for (size_t c = 0; c < width; ++c) source_gradients[first + i][c] += share * pulls[i][c];
+      for (size_t c = 0; c < width; ++c) tile_sources[i][c] *= share;
+    }
+    kernels.multiply({scores.data, 1, stride, tile_sources.data, tile_sources.stride, sums.data,
+                      width, count, tile, width, true});
+  }
+  for (size_t n = 0; n < count; ++n) std::copy_n(sums[n], width, negative_gradients[n]);
+  return job.temperature * loss;
+}
+
+double softmax_loss(const SoftmaxGroup& group, Matrix<float> gradients, const Kernels& kernels) {
+  const size_t pairs = group.sources.size(), count = group.negatives.size();
+  const size_t columns = group.vectors.columns, width = padded(columns);
+  require(group.targets.size() == pairs && gradients.rows == 2 * pairs + count &&
+              gradients.columns == columns,
+          "the group's shapes do not fit");
+  const Block sources = gather(group.vectors, group.sources);
+  const Block targets = gather(group.vectors, group.targets);
+  const float scale = 1 / group.temperature;
+  const std::vector<float> masses(pairs, scale);
+  Block of_sources(pairs, width), of_negatives(count, width);
+  double loss = softmax_denominators(
+      {sources, group.vectors, masses, group.negatives, {}, {}, {}, group.temperature}, of_sources,
+      of_negatives, kernels);
+  for (size_t i = 0; i < pairs; ++i) {
+    loss -= scale * std::transform_reduce(sources[i], sources[i] + width, targets[i], 0.0f);
+    for (size_t c = 0; c < columns; ++c) gradients[i][c] = of_sources[i][c] - scale * targets[i][c];
+    for (size_t c = 0; c < columns; ++c) gradients[pairs + i][c] = -scale * sources[i][c];
+  }
+  for (size_t n = 0; n < count; ++n) {
+    std::copy_n(of_negatives[n], columns, gradients[2 * pairs + n]);
   }
   return loss;
 }

@@ -1,6 +1,7 @@
-// The sampled softmax loss with its gradient, for one group of pairs that share their negatives.
+// The sampled softmax loss with its gradient, for groups of sources that share their negatives.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/kernels.h"
@@ -20,5 +21,24 @@ struct SoftmaxGroup {
 // Returns the loss summed over the pairs. `gradients` gets a row for each source, then each
 // target, then each negative.
 double softmax_loss(const SoftmaxGroup& group, Matrix<float> gradients, const Kernels& kernels);
+
+// The denominator does not depend on the positive, so a source needs it once for all its edges.
+// This is that part of the loss, for some sources:
+//   temperature · sum over sources of mass · log(sum over negatives of exp(score / temperature))
+// where a score is the dot product plus the negative's shift.
+struct Denominators {
+  Matrix<const float> sources, destinations;  // Padded to a multiple of kRowAlignment.
+  std::span<const float> masses;              // One for each source.
+  std::span<const uint32_t> negatives;        // Rows of `destinations`.
+  std::span<const float> shifts;              // Empty, or one for each destination.
+  SparseRows excluded;                        // For each source, destinations that do not count.
+  std::optional<Row> first_source;  // If the sources are destinations too, the first one's row.
+  float temperature;
+};
+
+// Returns that sum. It adds to `source_gradients`, and overwrites `negative_gradients`, which has a
+// row for each negative.
+double softmax_denominators(const Denominators& job, Matrix<float> source_gradients,
+                            Matrix<float> negative_gradients, const Kernels& kernels);
 
 }  // namespace shardwalk

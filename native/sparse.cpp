@@ -31,8 +31,11 @@ void add_neighbour_sums(const Adjacency& adjacency, Row begin, float scale,
     adjacency.decode(begin + i, neighbours, weights);
     for (float& weight : weights) weight *= scale;
     const int64_t offsets[] = {0, static_cast<int64_t>(neighbours.size())};
-    kernels.multiply_sparse({offsets, neighbours.data(), weights.data(), 0, 1,
-                             values[adjacency.first_destination], sums[i], 1, sums[i],
+    kernels.multiply_sparse({{1, offsets, neighbours.data(), weights.data()},
+                             values[adjacency.first_destination],
+                             sums[i],
+                             1,
+                             sums[i],
                              sums.columns});
   }
 }
@@ -88,9 +91,15 @@ void SparseMatrix::multiply(Matrix<const float> dense, Matrix<const float> base,
     }
     return low;
   };
-  kernels.multiply_sparse({offsets_.data(), columns_.data(), weights_.data(), cut(part),
-                           cut(part + 1), dense.data, base.data, base.rows, result.data, width,
-                           order_.empty() ? nullptr : order_.data()});
+  const size_t begin = cut(part), end = cut(part + 1);
+  const SparseRows matrix{end - begin, &offsets_[begin], columns_.data(), weights_.data()};
+  if (!order_.empty()) {
+    return kernels.multiply_sparse(
+        {matrix, dense.data, base.data, base.rows, result.data, width, order_.data() + begin});
+  }
+  const size_t skipped = std::min(begin, base.rows);
+  kernels.multiply_sparse(
+      {matrix, dense.data, base[skipped], base.rows - skipped, result[begin], width});
 }
 
 // By label propagation: again and again, each row joins the group with most of its weight.

@@ -72,6 +72,7 @@ void bind_loading(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_skip_gram(nb::module_& module);
 void bind_gradients(nb::module_& module);
+void bind_ranking(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_codecs(nb::module_& module);
 

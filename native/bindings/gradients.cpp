@@ -7,6 +7,8 @@
 namespace shardwalk::bindings {
 
 void bind_gradients(nb::module_& module) {
+  bind_ranking(module);
+
   nb::class_<SparseMatrix>(module, "SparseMatrix")
       .def(
           "__init__",

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set. The build sets SHARDWALK_SET and SHARDWALK_LANES.
+#include "least_squares.h"
 #include "product.h"
+#include "row_steps.h"
 #include "skip_gram.h"
 
 #define SHARDWALK_QUOTE(name) #name
@@ -7,7 +9,14 @@
 
 namespace shardwalk::SHARDWALK_SET {
 
-extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET), skip_gram, multiply,
-                                 multiply_sparse, exponentiate};
+extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET),
+                                 skip_gram,
+                                 multiply,
+                                 multiply_sparse,
+                                 exponentiate,
+                                 solve,
+                                 row_adam,
+                                 normalise,
+                                 normalise_backward};
 
 }  // namespace shardwalk::SHARDWALK_SET

@@ -49,13 +49,19 @@ struct Product {
   bool accumulate = false;  // Add to the result, not replace it.
 };
 
-// For rows [begin, end) of a CSR matrix: result = base + matrix · dense. Rows are `width` floats
-// long, which may be any number. `base` has only the first `base_rows`.
-struct SparseProduct {
+// Consecutive rows of a CSR matrix. The entry in row r and column c has the value
+// row_factors[r] · weight · column_factors[c], where a null array counts as all ones.
+struct SparseRows {
+  size_t count;
   const int64_t* offsets;
   const uint32_t* columns;
-  const float* weights;
-  size_t begin, end;
+  const float *weights = nullptr, *row_factors = nullptr, *column_factors = nullptr;
+};
+
+// result = base + matrix · dense. Rows are `width` floats long, which may be any number. `base`
+// has only the first `base_rows`, and may be the result itself.
+struct SparseProduct {
+  SparseRows matrix;
   const float* dense;
   const float* base;
   size_t base_rows;
@@ -68,12 +74,55 @@ struct SparseProduct {
 // Returns their sum.
 using Exponentiate = float(float* scores, size_t count, float scale, float shift);
 
+// Some nodes' edges in one relation, and a vector for each node that the edges can lead to.
+struct Neighbours {
+  SparseRows matrix;  // Both of its factors must be set.
+  const float* vectors;
+};
+
+// Moves each row's vector x towards the minimum of
+//   sum over its entries of value · (1 - x·y)²  +  sum over k of (mass · gram[k] + ridge) · x[k]²
+// by `steps` of conjugate gradients. y is the vector of the entry's column.
+struct LeastSquares {
+  const Neighbours* relations;
+  size_t relation_count;
+  float* vectors;
+  size_t rows, width;
+  const float* gram;             // `width` of them.
+  const float *masses, *ridges;  // One for each row. A ridge is above 0.
+  size_t steps;
+  float* scratch;  // kSolverVectors · width floats.
+};
+inline constexpr size_t kSolverVectors = 5;
+
+// One step of Adam that keeps one second moment for each row: its gradient's squared length. A
+// row moves by about its rate, whatever its width.
+struct RowAdam {
+  float *values, *means, *squares;
+  const float *gradients, *rates;
+  size_t rows, width;
+  float momentum, square_decay;
+};
+
+// Rows of length 1 or 0, and the factor that made each so from its raw row. It is 0 for zeros.
+struct UnitRows {
+  float *vectors, *scales;
+  size_t rows, width;
+};
+
 struct Kernels {
   const char* name;
   void (*skip_gram)(const SkipGramBatches&);
   void (*multiply)(const Product&);
   void (*multiply_sparse)(const SparseProduct&);
   Exponentiate* exponentiate;
+  // Returns the objective before the move, summed over the rows.
+  double (*solve)(const LeastSquares&);
+  void (*row_adam)(const RowAdam&);
+  // Turns raw rows into unit rows, in place.
+  void (*normalise)(const UnitRows&);
+  // Turns gradients of the unit rows into gradients of the raw rows, in place.
+  void (*normalise_backward)(const UnitRows&, float* gradients);
 };
 
 }  // namespace shardwalk

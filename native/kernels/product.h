@@ -51,46 +51,55 @@ void multiply(const Product& job) {
   }
 }
 
+// The value of an entry, but for its row's factor.
+inline float entry_value(const SparseRows& matrix, int64_t edge) {
+  const float factor = matrix.column_factors ? matrix.column_factors[matrix.columns[edge]] : 1;
+  return matrix.weights ? factor * matrix.weights[edge] : factor;
+}
+
 // Sums kVectors of a row's columns in registers, then passes on what is left of the row.
 template <size_t kVectors = 8>
 void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result,
                     size_t at) {
-  constexpr int64_t kAhead = 8;
-  const int64_t first = job.offsets[row], end = job.offsets[row + 1],
-                last = job.offsets[job.end] - 1;
-  for (; at + kVectors * kLanes <= job.width; at += kVectors * kLanes) {
+  constexpr int64_t kAhead = 12;
+  const SparseRows matrix = job.matrix;
+  const int64_t first = matrix.offsets[row], end = matrix.offsets[row + 1],
+                last = matrix.offsets[matrix.count] - 1;
+  const float factor = matrix.row_factors ? matrix.row_factors[row] : 1;
+  const size_t width = job.width;
+  for (; at + kVectors * kLanes <= width; at += kVectors * kLanes) {
     Floats sums[kVectors] = {};
     for (int64_t edge = first; edge < end; ++edge) {
-      const float* neighbour = job.dense + job.columns[edge] * job.width + at;
+      const float* neighbour = job.dense + matrix.columns[edge] * width + at;
       const float* coming =
-          job.dense + job.columns[edge + kAhead < last ? edge + kAhead : last] * job.width + at;
-      const Floats weight = splat(job.weights[edge]);
+          job.dense + matrix.columns[edge + kAhead < last ? edge + kAhead : last] * width + at;
+      const Floats value = splat(entry_value(matrix, edge));
       for (size_t v = 0; v < kVectors; ++v) {
         if (v * kLanes % kLineFloats == 0) __builtin_prefetch(coming + v * kLanes);
-        sums[v] += weight * load(neighbour + v * kLanes);
+        sums[v] += value * load(neighbour + v * kLanes);
       }
     }
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) {
       const size_t place = at + v * kLanes;
-      store(result + place, base == nullptr ? sums[v] : sums[v] + load(base + place));
+      store(result + place, factor * sums[v] + (base ? load(base + place) : Floats{}));
     }
   }
   if constexpr (kVectors > 1) {
-    if (at < job.width) sum_neighbours<kVectors / 2>(job, row, base, result, at);
+    if (at < width) sum_neighbours<kVectors / 2>(job, row, base, result, at);
   } else {
-    for (; at < job.width; ++at) {
-      float sum = base == nullptr ? 0 : base[at];
+    for (; at < width; ++at) {
+      float sum = 0;
       for (int64_t edge = first; edge < end; ++edge) {
-        sum += job.weights[edge] * job.dense[job.columns[edge] * job.width + at];
+        sum += entry_value(matrix, edge) * job.dense[matrix.columns[edge] * width + at];
       }
-      result[at] = sum;
+      result[at] = factor * sum + (base ? base[at] : 0);
     }
   }
 }
 
 void multiply_sparse(const SparseProduct& job) {
-  for (size_t row = job.begin; row < job.end; ++row) {
+  for (size_t row = 0; row < job.matrix.count; ++row) {
     const size_t made = job.order == nullptr ? row : job.order[row];
     const float* base = made < job.base_rows ? job.base + made * job.width : nullptr;
     float* result = job.result + made * job.width;
@@ -109,9 +118,7 @@ float exponentiate(float* scores, size_t count, float scale, float shift) {
     store(scores + at, powers);
     sums += powers;
   }
-  float sum = 0;
-  for (size_t lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  return sum;
+  return sum_lanes(sums)[0];
 }
 
 }  // namespace

@@ -42,6 +42,24 @@ inline Floats sum_each(const Floats* vectors) {
   }
 }
 
+// Every lane of the result is the sum of all lanes.
+template <size_t kHalf = kLanes / 2, size_t... kLane>
+inline Floats sum_lanes(Floats values, std::index_sequence<kLane...> lanes) {
+  values += __builtin_shufflevector(values, values, (kLane ^ kHalf)...);
+  if constexpr (kHalf > 1) return sum_lanes<kHalf / 2>(values, lanes);
+  return values;
+}
+inline Floats sum_lanes(Floats values) {
+  return sum_lanes(values, std::make_index_sequence<kLanes>{});
+}
+
+// Every lane of the result is the dot product. `width` is a multiple of kLanes.
+inline Floats dot(const float* a, const float* b, size_t width) {
+  Floats sums = load(a) * load(b);
+  for (size_t at = kLanes; at < width; at += kLanes) sums += load(a + at) * load(b + at);
+  return sum_lanes(sums);
+}
+
 // Within a relative 1e-5 for x in [-80, 80], and clamped outside.
 inline Floats exponential(Floats x) {
   x = x < -80.0f ? splat(-80.0f) : x;

@@ -17,7 +17,7 @@ File scratch_file() { return {std::tmpfile(), std::fclose}; }
 SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
   TextFormat format;
   if (weighted) {
-    format.least_fields = format.most_fields = 3;
+    format.min_fields = format.max_fields = 3;
     format.weight = 2;
   }
   const File spill = scratch_file();

@@ -1,0 +1,136 @@
+// Binds the work of the ranking models.
+#include "../ranking.h"
+
+#include "../dense.h"
+#include "../dispatch.h"
+#include "../softmax.h"
+#include "arrays.h"
+
+namespace shardwalk::bindings {
+namespace {
+
+using Values = Vector<const float>;
+// Offsets, columns, weights, row factors and column factors.
+using EntryArrays = std::tuple<Vector<const int64_t>, Vector<const uint32_t>, std::optional<Values>,
+                               std::optional<Values>, std::optional<Values>>;
+using TermArrays = std::vector<std::pair<EntryArrays, Rows<const float>>>;
+
+std::span<const float> span_or_empty(const std::optional<Values>& values) {
+  return values ? span_of(*values) : std::span<const float>();
+}
+
+Entries entries_of(const EntryArrays& arrays) {
+  const auto& [offsets, columns, weights, row_factors, column_factors] = arrays;
+  return {span_of(offsets), span_of(columns), span_or_empty(weights), span_or_empty(row_factors),
+          span_or_empty(column_factors)};
+}
+
+std::vector<Term> terms_of(const TermArrays& arrays) {
+  std::vector<Term> terms;
+  for (const auto& [entries, vectors] : arrays) {
+    terms.push_back({entries_of(entries), matrix_of(vectors)});
+  }
+  return terms;
+}
+
+void bind_products(nb::module_& module) {
+  module.def(
+      "multiply_dense",
+      [](const Rows<const float>& left, bool transposed, const Rows<const float>& right,
+         const Rows<float>& result, std::string_view instruction_set) {
+        multiply_dense(matrix_of(left), transposed, matrix_of(right), matrix_of(result),
+                       kernels_named(instruction_set));
+      },
+      "left"_a, "transposed"_a, "right"_a, "result"_a.noconvert(), "instruction_set"_a,
+      WithoutGil());
+  module.def(
+      "propagate",
+      [](const TermArrays& terms, const Rows<const float>& base, const Rows<float>& result,
+         std::string_view instruction_set) {
+        propagate(terms_of(terms), matrix_of(base), matrix_of(result),
+                  kernels_named(instruction_set));
+      },
+      "terms"_a, "base"_a, "result"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "add_sparse_product",
+      [](const EntryArrays& left, const EntryArrays& right, const Rows<float>& result) {
+        add_sparse_product(entries_of(left), entries_of(right), matrix_of(result));
+      },
+      "left"_a, "right"_a, "result"_a.noconvert(), WithoutGil());
+  module.def(
+      "sum_entries",
+      [](const EntryArrays& entries, size_t columns, const Vector<float>& sums) {
+        sum_entries(entries_of(entries), columns, span_of(sums));
+      },
+      "entries"_a, "columns"_a, "sums"_a.noconvert(), WithoutGil());
+  module.def(
+      "add_rows",
+      [](const Vector<const Row>& rows, const Rows<const float>& values, const Rows<float>& table) {
+        add_rows(span_of(rows), matrix_of(values), matrix_of(table));
+      },
+      "rows"_a, "values"_a, "table"_a.noconvert(), WithoutGil());
+}
+
+void bind_steps(nb::module_& module) {
+  module.def(
+      "solve_least_squares",
+      [](const TermArrays& terms, const Values& gram, const Values& masses, const Values& ridges,
+         size_t steps, const Rows<float>& vectors, std::string_view instruction_set) {
+        return solve_least_squares(terms_of(terms), span_of(gram), span_of(masses), span_of(ridges),
+                                   steps, matrix_of(vectors), kernels_named(instruction_set));
+      },
+      "terms"_a, "gram"_a, "masses"_a, "ridges"_a, "steps"_a, "vectors"_a.noconvert(),
+      "instruction_set"_a, WithoutGil());
+  module.def(
+      "softmax_denominators",
+      [](const Rows<const float>& sources, const Rows<const float>& destinations,
+         const Values& masses, const Vector<const uint32_t>& negatives,
+         const std::optional<Values>& shifts, const EntryArrays& excluded,
+         std::optional<Row> first_source, float temperature, const Rows<float>& source_gradients,
+         const Rows<float>& negative_gradients, std::string_view instruction_set) {
+        return softmax_denominators(
+            {matrix_of(sources), matrix_of(destinations), span_of(masses), span_of(negatives),
+             span_or_empty(shifts),
+             entries_of(excluded).checked(sources.shape(0), destinations.shape(0)), first_source,
+             temperature},
+            matrix_of(source_gradients), matrix_of(negative_gradients),
+            kernels_named(instruction_set));
+      },
+      "sources"_a, "destinations"_a, "masses"_a, "negatives"_a, "shifts"_a.none(), "excluded"_a,
+      "first_source"_a.none(), "temperature"_a, "source_gradients"_a.noconvert(),
+      "negative_gradients"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "normalise",
+      [](const Rows<float>& vectors, const Vector<float>& scales,
+         std::string_view instruction_set) {
+        normalise(matrix_of(vectors), span_of(scales), kernels_named(instruction_set));
+      },
+      "vectors"_a.noconvert(), "scales"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "normalise_backward",
+      [](const Rows<float>& units, const Vector<float>& scales, const Rows<float>& gradients,
+         std::string_view instruction_set) {
+        normalise_backward(matrix_of(units), span_of(scales), matrix_of(gradients),
+                           kernels_named(instruction_set));
+      },
+      "units"_a, "scales"_a, "gradients"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "row_adam",
+      [](const Rows<const float>& gradients, const Values& rates, float momentum,
+         float square_decay, const Rows<float>& values, const Rows<float>& means,
+         const Vector<float>& squares, std::string_view instruction_set) {
+        row_adam(matrix_of(gradients), span_of(rates), momentum, square_decay, matrix_of(values),
+                 matrix_of(means), span_of(squares), kernels_named(instruction_set));
+      },
+      "gradients"_a, "rates"_a, "momentum"_a, "square_decay"_a, "values"_a.noconvert(),
+      "means"_a.noconvert(), "squares"_a.noconvert(), "instruction_set"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_ranking(nb::module_& module) {
+  bind_products(module);
+  bind_steps(module);
+}
+
+}  // namespace shardwalk::bindings

@@ -1,0 +1,237 @@
+"""ALS for implicit feedback (Hu, Koren and Volinsky, 2008), for any number of types and relations.
+
+It minimises, over one vector for each node:
+
+    the sum over edges of         weight · (1 - x·y)²
+    + the sum over all pairs of   base · share(x) · share(y) · (x·y)²
+    + the sum over nodes of       ridge · |x|²
+
+"All pairs" are those of two types that a relation joins. A sweep solves each type in turn, with
+the others fixed. In the eigenbasis of their Gram matrix the all-pairs term is diagonal, so a node
+costs only as much as its edges.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardwalk import _native
+from shardwalk.arrays import Floats, aligned_zeros, padded_width
+from shardwalk.config.schema import NodeType, Relation
+from shardwalk.config.settings import Config
+from shardwalk.machine import instruction_set
+from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel, product
+from shardwalk.models.ranking.matrix import Factors, GraphMatrix
+from shardwalk.models.ranking.method import Method
+from shardwalk.models.ranking.state import RankingState
+from shardwalk.models.ranking.validation import Validation
+from shardwalk.sizing.graph_size import GraphSize
+
+ALL_PAIRS = 15.0
+"""A relation's pairs together weigh this many times as much as its edges."""
+SHARE_POWER = 0.25
+"""A node's share of that weight follows its degree, to this power."""
+_SOLVER_STEPS, _EXACT_SOLVER_STEPS = 2, 8
+_MAX_DISCOUNT = 0.25
+_SEARCH_FACTOR, _SEARCH_STEPS = 1.4, 4
+# Tuning seldom gains more than the first ratio, and a gain below the second is likely to be noise.
+_MAX_TUNING_GAIN, _MIN_GAIN = 1.1, 1.005
+# The best of several trials owes this much of its recall to luck.
+_LUCK = 1.015
+
+
+class Als(Method):
+    """A step is one sweep. More sweeps than the default overfit."""
+
+    name, steps, min_warm_steps, trial_steps = "als", 4, 1, 16
+
+    @staticmethod
+    def working_bytes(graph: GraphSize, row: int) -> float:
+        return graph.nodes * row
+
+    @staticmethod
+    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+        size = padded_width(config.embed_size)
+        return 1, size * (0.3 * graph.stored_edges + (3 + 0.07 * size) * graph.nodes)
+
+    @classmethod
+    def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
+        """Choose the two settings from how evenly the target's edges fall on its items."""
+        target = Relation.parse(state.target)
+        items = graph.degrees[target.reversed].astype(np.float64)
+        # A catalogue of this many equally popular items would give as many chance matches.
+        catalogue = items.sum() ** 2 / (items * items).sum()
+        # The ridge removes singular values below it. Those of pure noise end near this one.
+        ends = graph.types[target.source], graph.types[target.destination]
+        noise = sum(math.sqrt(len(rows) / graph.edges[target]) for rows in ends)
+        regularization = min(0.6 * noise, 0.35, max(0.13, 6 / math.sqrt(catalogue)))
+        # In a large catalogue, the popular items would otherwise use up all the dimensions.
+        discount = _MAX_DISCOUNT * min(1, max(0, math.log(catalogue / 1500, 6)))
+        return replace(
+            state,
+            regularization=config.regularization or state.regularization or regularization,
+            degree_discount=discount if state.degree_discount is None else state.degree_discount,
+        )
+
+    @classmethod
+    def tune(
+        cls, validation: Validation, config: Config, rival: float
+    ) -> tuple[RankingState, float]:
+        """Move one setting at a time, for as long as the recall rises."""
+        best = cls.first_state(validation.graph, config, validation.target)
+        recall = validation.recall(default_table(validation, config))
+
+        def improves(**changes: float) -> bool:
+            nonlocal best, recall
+            state = replace(best, **changes)
+            found = validation.recall(cls(validation.graph, config, state).fit())
+            if is_better := found > _MIN_GAIN * recall:
+                best, recall = state, found
+            return is_better
+
+        if recall * _MAX_TUNING_GAIN < rival:
+            return best, recall
+        for factor in (_SEARCH_FACTOR, 1 / _SEARCH_FACTOR):
+            first = best
+            for _ in range(_SEARCH_STEPS):
+                if not improves(regularization=factor * (best.regularization or 0)):
+                    break
+            if best is not first:
+                break
+        improves(degree_discount=abs((best.degree_discount or 0) - _MAX_DISCOUNT / 2))
+        return best, recall / _LUCK
+
+    @classmethod
+    def by_default(cls, graph: GraphMatrix, config: Config, target: Relation) -> "Als":
+        return cls(graph, config, cls.first_state(graph, config, target))
+
+    def fit(self, table: Floats | None = None) -> Floats:
+        """Make all the sweeps of a cold job, in a table of random rows."""
+        table = self.new_tables()[0] if table is None else table
+        for number in range(self.steps):
+            self.step([table], number, self.steps)
+        return table
+
+    def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
+        losses = [self.solve(tables[0], node_type, self.frozen) for node_type in self._order]
+        return sum(losses) / sum(self.graph.edges.values())
+
+    def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
+        """Solve the new nodes alone. A second sweep reaches those with only new neighbours."""
+        for node_type in 2 * self._order:
+            if is_new[as_slice(self.graph.types[node_type])].any():
+                self.solve(table, node_type, ~is_new, _EXACT_SOLVER_STEPS)
+        return table
+
+    def solve(
+        self,
+        table: Floats,
+        node_type: NodeType,
+        fixed: NDArray[np.bool_] | None = None,
+        solver_steps: int = _SOLVER_STEPS,
+    ) -> float:
+        """Improve one type's rows, but not the `fixed`. Return their part of the loss before."""
+        graph, kernels, rotated = self.graph, instruction_set(), self._rotated
+        gram, basis = self._eigenbasis(table, node_type)
+        back, others = basis.T.copy(), self._bases[node_type]
+        for other in others:
+            source, out = graph.of_type(table, other), graph.of_type(rotated, other)
+            by_rows(graph.pool, source, lambda at, a=source, b=out: product(a[at], basis, b[at]))  # type: ignore[misc]
+
+        def solve_block(rows: range) -> float:
+            at = as_slice(graph.types[node_type][rows.start : rows.stop])
+            own = product(table[at], basis, None if node_type in others else rotated[at])
+            terms = graph.terms(node_type, rows, self._factors, rotated)
+            loss = _native.solve_least_squares(
+                terms, gram, self._shares[at], self._ridges[at], solver_steps, own, kernels
+            )
+            if node_type in others:
+                # Neighbours that all moved at once would overshoot, so each goes half the way.
+                own += rotated[at]
+                own /= 2
+            if fixed is None:
+                product(own, back, table[at])
+            else:
+                np.copyto(table[at], product(own, back), where=~fixed[at, None])
+            return loss
+
+        return sum(in_parallel(graph.pool, solve_block, graph.blocks(node_type)))
+
+    def _eigenbasis(self, table: Floats, node_type: NodeType) -> tuple[Floats, Floats]:
+        """Diagonalise the all-pairs term of a type. The padding is left as it is."""
+        width, size = table.shape[1], self.config.embed_size
+        gram = np.zeros((width, width))
+        for other, base in self._bases[node_type].items():
+            gram += base * self._gram(
+                *(self.graph.of_type(a, other) for a in (table, self._shares))
+            )
+        values, basis = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
+        values[:size], basis[:size, :size] = np.linalg.eigh(gram[:size, :size])
+        return values.clip(min=0), basis
+
+    def _gram(self, vectors: Floats, shares: Floats) -> NDArray[np.float64]:
+        def of_rows(at: slice) -> Floats:
+            return product(vectors[at].T, vectors[at] * shares[at, None])
+
+        parts: NDArray[np.float64] = np.sum(by_rows(self.graph.pool, vectors, of_rows), 0, float)
+        return parts
+
+    @cached_property
+    def _order(self) -> list[NodeType]:
+        first = self.target.source
+        return sorted(filter(self.graph.leaving, self.graph.types), key=lambda name: name != first)
+
+    @cached_property
+    def _rotated(self) -> Floats:
+        return aligned_zeros(self.graph.nodes, padded_width(self.config.embed_size), np.empty)
+
+    @cached_property
+    def _factors(self) -> Factors:
+        discounts = self.graph.total_degrees.clip(min=1) ** -np.float32(self.state.degree_discount)
+        return self.graph.factors(discounts, discounts)
+
+    @cached_property
+    def _edge_weights(self) -> dict[Relation, Floats]:
+        return {one: self.graph.row_sums(one, self._factors) for one in self.graph.edges}
+
+    @cached_property
+    def _shares(self) -> Floats:
+        """They have a mean of 1 within each type."""
+        shares = self.graph.total_degrees ** np.float32(SHARE_POWER)
+        for node_type in self._order:
+            of_type = self.graph.of_type(shares, node_type)
+            of_type /= of_type.mean()
+        return shares
+
+    @cached_property
+    def _bases(self) -> dict[NodeType, dict[NodeType, float]]:
+        """The mean weight of a pair, for each two types that a relation joins."""
+        types = self.graph.types
+        bases: dict[NodeType, dict[NodeType, float]] = {name: {} for name in types}
+        for direction, weights in self._edge_weights.items():
+            ours, other = bases[direction.source], direction.destination
+            base = ALL_PAIRS * float(weights.mean(dtype=float)) / len(types[other])
+            ours[other] = ours.get(other, 0) + base
+        return bases
+
+    @cached_property
+    def _ridges(self) -> Floats:
+        """A node's ridge follows its total weight, so one setting suits graphs of any size."""
+        graph, totals = self.graph, np.zeros(self.graph.nodes, np.float32)
+        for direction, weights in self._edge_weights.items():
+            shares = graph.of_type(self._shares, direction.source)
+            graph.of_type(totals, direction.source)[:] += (
+                weights + ALL_PAIRS * weights.mean() * shares
+            )
+        return (totals * np.float32(self.state.regularization) / (1 + ALL_PAIRS)).clip(min=1e-30)
+
+
+def default_table(validation: Validation, config: Config) -> Floats:
+    """Return ALS's vectors of the validation graph. Trials share them, and must not write."""
+    if validation.als_table is None:
+        validation.als_table = Als.by_default(validation.graph, config, validation.target).fit()
+    return validation.als_table

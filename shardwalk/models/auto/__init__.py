@@ -1,0 +1,1 @@
+"""The default model, which is whichever of the others suits the job."""

@@ -1,0 +1,1 @@
+"""EASE, an item-to-item model, distilled into vectors."""

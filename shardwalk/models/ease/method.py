@@ -1,0 +1,164 @@
+"""Trains vectors whose dot products reproduce the teacher's list for each source.
+
+On small, dense logs EASE ranks better than any model of 64 dimensions that is fitted to the edges.
+But 64 dimensions can hold the top of its lists, if they are trained on those instead.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk._native import NO_ROW
+from shardwalk.arrays import Floats, padded_width
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Config
+from shardwalk.csr import Csr
+from shardwalk.models.als.method import Als, default_table
+from shardwalk.models.ease.teacher import Teacher, item_count
+from shardwalk.models.ranking.dense import as_slice, empty_like, lengths, normalise
+from shardwalk.models.ranking.matrix import GraphMatrix, transposed
+from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
+from shardwalk.models.ranking.state import K, RankingState
+from shardwalk.models.ranking.validation import Validation
+from shardwalk.sizing.graph_size import GraphSize
+
+LIST_LENGTH, NEGATIVES = 80, 1024
+_RANK_WEIGHTS = (1 + np.arange(LIST_LENGTH, dtype=np.float32) / 12) ** -2
+_TEMPERATURE = 0.08
+_SOURCE_STEP, _ITEM_STEP, _WARM_SHARE = 0.24, 0.12, 0.5
+_UNIFORM_SHARE = 0.15
+# The lists take a few kilobytes for each source.
+_MAX_SOURCES = 500_000
+_ALS_SHARES = (0.3, 1.0)
+
+
+class Ease(AdamMethod):
+    """The target's two types start from ALS, and learn the lists. Other types keep ALS's rows."""
+
+    name, steps, min_warm_steps, trial_steps = "ease", 24, 12, 12
+    momentum, square_decay = 0.8, 0.95
+
+    @staticmethod
+    def working_bytes(graph: GraphSize, row: int) -> float:
+        sources, items = _ends(graph)
+        inverse = 7 * item_count(graph.edges, sources, items) ** 2
+        return 2 * graph.nodes * row + max(inverse, 40 * LIST_LENGTH * sources)
+
+    @staticmethod
+    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+        """It includes a step's share of the teacher."""
+        sources, items = _ends(graph)
+        teacher = 0.015 * item_count(graph.edges, sources, items) ** 3
+        return 1, padded_width(
+            config.embed_size
+        ) * 0.09 * NEGATIVES * sources + teacher / Ease.steps
+
+    @staticmethod
+    def suits(target: Relation, sources: int) -> bool:
+        return target.source != target.destination and sources <= _MAX_SOURCES
+
+    @classmethod
+    def tune(
+        cls, validation: Validation, config: Config, rival: float
+    ) -> tuple[RankingState, float]:
+        """Score the teacher's own lists, which takes no training. The vectors keep that recall."""
+        teacher = Teacher(validation.graph, validation.target, default_table(validation, config))
+        lists = teacher.best(validation.queries, K, _ALS_SHARES)
+        recall, share = max(zip(map(validation.recall_of, lists), _ALS_SHARES, strict=True))
+        return RankingState(cls.name, str(validation.target), als_share=share), recall
+
+    def start(self, table: Floats) -> None:
+        target = self.target
+        table[:] = self._als
+        normalise(self.graph.pool, self.graph.of_type(table, target.source))
+        self.graph.of_type(table, target.destination)[:] /= self._item_length
+
+    def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
+        rng = np.random.default_rng([self.config.seed, number])
+        loss = self._loss.gradient(tables[0], self._gradient, rng)
+        self.apply(tables, self._gradient, self._rates, number, total)
+        return loss
+
+    def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
+        """Solve new nodes as ALS would, and correct that by a regression on the trained nodes."""
+        als = Als.by_default(self.graph, self.config, self.target)
+        for node_type, rows in 2 * list(self.graph.types.items()):
+            new, own = is_new[as_slice(rows)], table[as_slice(rows)]
+            if not new.any() or not self.graph.leaving(node_type):
+                continue
+            solved = table.copy()
+            solved[as_slice(rows)] = 0
+            als.solve(solved, node_type, solver_steps=8)
+            guesses = solved[as_slice(rows)]
+            known, wanted = (one[~new][:20_000].astype(np.float64) for one in (guesses, own))
+            gram = known.T @ known
+            gram[np.diag_indices_from(gram)] += 1e-3 * gram.diagonal().mean() + 1e-30
+            own[new] = guesses[new] @ np.linalg.solve(gram, known.T @ wanted)
+        return table
+
+    @cached_property
+    def _als(self) -> Floats:
+        """A resumed or warm job solves it afresh, because the table has moved on."""
+        return Als.by_default(self.graph, self.config, self.target).fit()
+
+    @cached_property
+    def _gradient(self) -> Floats:
+        return empty_like(self._als)
+
+    @cached_property
+    def _lists(self) -> GraphMatrix:
+        """The teacher's lists as a graph, in which an edge weighs more the higher it ranks."""
+        graph, target = self.graph, self.target
+        sources = np.arange(len(graph.types[target.source]), dtype=np.uint32)
+        [best] = Teacher(graph, target, self._als).best(
+            sources, LIST_LENGTH, [self.state.als_share]
+        )
+        if not (is_real := best != NO_ROW).any():
+            # Every source has every item, so only the edges themselves are left to learn.
+            return graph
+        weights = np.broadcast_to(_RANK_WEIGHTS[: best.shape[1]], best.shape)[is_real]
+        forwards = Csr.of_sizes(is_real.sum(axis=1), best[is_real], weights)
+        backwards = transposed(forwards, len(graph.types[target.destination]))
+        lists = {target: forwards, target.reversed: backwards}
+        counts = {name: len(rows) for name, rows in graph.types.items()}
+        return GraphMatrix(counts, lists, dict.fromkeys(lists, len(weights)), [target], graph.pool)
+
+    @cached_property
+    def _loss(self) -> SoftmaxLoss:
+        """Negatives are mostly the items of other lists, since those are the ones that intrude."""
+        lists, target = self._lists, self.target
+        chances = lists.degrees[target.reversed] ** np.float32(0.75)
+        chances = (1 - _UNIFORM_SHARE) * chances / chances.sum() + _UNIFORM_SHARE / len(chances)
+        size = min(NEGATIVES, len(chances))
+        # A group gains nothing by drawing an item twice.
+        for _ in range(5):
+            chances = np.minimum(chances / chances.sum(), np.float32(1 / size))
+        ones = np.ones(lists.nodes, np.float32)
+        negatives = {target: Negatives(size, chances)}
+        return SoftmaxLoss(lists, lists.factors(ones, ones), negatives, self.graph, _TEMPERATURE)
+
+    @cached_property
+    def _item_length(self) -> float:
+        """The mean length of a listed item's vector in ALS."""
+        target = self.target
+        items = lengths(self.graph.of_type(self._als, target.destination))
+        return float(np.average(items, weights=self._lists.degrees[target.reversed]))
+
+    @cached_property
+    def _rates(self) -> Floats:
+        """An item's steps follow its length, so that a rare one is not thrown about."""
+        graph, target = self.graph, self.target
+        rates = np.zeros(graph.nodes, np.float32)
+        items = lengths(graph.of_type(self._als, target.destination)) / self._item_length
+        graph.of_type(rates, target.source)[:] = _SOURCE_STEP
+        graph.of_type(rates, target.destination)[:] = _ITEM_STEP * items
+        return rates * np.float32(_WARM_SHARE if self.state.row_length else 1)
+
+
+def _ends(graph: GraphSize) -> tuple[int, int]:
+    """Count the sources and the items of the largest relation, which stands for the target."""
+    relation = max(graph.relations, key=lambda one: graph.relations[one].edges)
+    return graph.types[relation.source], graph.types[relation.destination]

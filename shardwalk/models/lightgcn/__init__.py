@@ -1,0 +1,1 @@
+"""LightGCN in a few full-batch steps, started from ALS."""

@@ -1,0 +1,208 @@
+"""LightGCN (He et al., 2020), with a softmax over cosines and exact propagation.
+
+It starts from ALS's vectors, and takes a few large steps on all edges. Propagation is linear and
+symmetric, so the backward pass is the same propagation, and no autograd is needed.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardwalk import _native
+from shardwalk.arrays import Floats, aligned_zeros, padded_width
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Config
+from shardwalk.machine import instruction_set
+from shardwalk.models.als.method import Als, default_table
+from shardwalk.models.ranking.dense import by_rows, normalise, product
+from shardwalk.models.ranking.matrix import Factors, GraphMatrix
+from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
+from shardwalk.models.ranking.state import RankingState
+from shardwalk.models.ranking.validation import Validation
+from shardwalk.sizing.graph_size import GraphSize
+
+LAYERS, NEGATIVES, RATE = 3, 512, 0.02
+# At the default rate, a step moves a row by this share of its length at the start of the job.
+_COLD_STEP, _WARM_STEP = 1.0, 0.08
+_TRIAL_TEMPERATURE = 0.11
+# A whole job ranks about this much better than a trial.
+_TRIAL_SHORTFALL = 1.02
+_TEMPERATURES = [0.04 * 1.1**step for step in range(24)]
+# The softmax over cosines leaves popularity out. It comes back through a vector's own length,
+# or through its node's degree, raised to one of these pairs of powers.
+_POWERS = ((0.4, 0.0), (0.7, 0.0), (0.2, 0.08), (0.0, 0.2))
+
+
+class LightGcn(AdamMethod):
+    """A node's vector is the mean of its neighbours' rows over several rounds of propagation."""
+
+    name, steps, min_warm_steps, trial_steps = "lightgcn", 24, 6, 10
+    momentum, square_decay, propagates = 0.75, 0.99, True
+
+    @staticmethod
+    def working_bytes(graph: GraphSize, row: int) -> float:
+        return 3.5 * graph.nodes * row
+
+    @staticmethod
+    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+        products = 1 + 2 * (LAYERS if config.num_layers is None else config.num_layers)
+        scores = (config.neg_num or NEGATIVES) * sum(d.sources for d in graph.directions.values())
+        size = padded_width(config.embed_size)
+        return products + 1, size * (0.12 * products * graph.stored_edges + 0.06 * scores)
+
+    @classmethod
+    def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
+        layers = LAYERS if config.num_layers is None else config.num_layers
+        # Without its own row in the mean, a node cannot learn its edges by heart as easily.
+        return replace(
+            state,
+            layers=layers,
+            keeps_own=layers < 2,
+            temperature=config.temperature or state.temperature,
+        )
+
+    @classmethod
+    def tune(
+        cls, validation: Validation, config: Config, rival: float
+    ) -> tuple[RankingState, float]:
+        """Train briefly. The best temperature hardly depends on the one that the trial used."""
+        first = RankingState(cls.name, str(validation.target), temperature=_TRIAL_TEMPERATURE)
+        state = cls.defaults(validation.graph, config, first)
+        trial = cls(validation.graph, config, state)
+        tables = trial.new_tables()
+        tables[0][:] = default_table(validation, config)
+        trial.start_from_als(tables[0])
+        for number in range(cls.trial_steps):
+            trial.step(tables, number, cls.trial_steps)
+        units, scales = trial.unit_vectors(tables[0])
+        recalls = {
+            powers: validation.recall(units * trial.lengths(scales, *powers)[:, None])
+            for powers in _POWERS
+        }
+        best = max(recalls, key=recalls.__getitem__)
+        fitted = config.temperature or _likeliest_temperature(validation, units)
+        state = replace(state, temperature=fitted, length_power=best[0], degree_power=best[1])
+        return state, _TRIAL_SHORTFALL * recalls[best]
+
+    def start(self, table: Floats) -> None:
+        self.start_from_als(Als.by_default(self.graph, self.config, self.target).fit(table))
+
+    def start_from_als(self, table: Floats) -> None:
+        # ALS can leave a tiny component at zero, from where no gradient would move it.
+        is_zero, size = normalise(self.graph.pool, table) == 0, self.config.embed_size
+        rng = np.random.default_rng(self.config.seed)
+        table[is_zero, :size] = rng.normal(0, size**-0.5, (is_zero.sum(), size))
+
+    def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
+        gradient, loss = self.gradient(tables[0], np.random.default_rng([self.config.seed, number]))
+        length = self.state.row_length
+        # A job of very few steps has no time to settle after large ones.
+        step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
+        rates = np.full(len(gradient), step * (self.config.lr or RATE) / RATE, np.float32)
+        self.apply(tables, gradient, rates, number, total)
+        return loss
+
+    def gradient(self, table: Floats, rng: "np.random.Generator") -> tuple[Floats, float]:
+        """Return the gradient of the rows, which lasts until the next call, and the mean loss."""
+        kernels, of_units = instruction_set(), self._buffers[2]
+        units, scales = self.unit_vectors(table)
+        loss = self._loss.gradient(units, of_units, rng)
+        if self.frozen is not None:
+            scales[self.frozen] = 0
+        by_rows(
+            self.graph.pool,
+            units,
+            lambda at: _native.normalise_backward(units[at], scales[at], of_units[at], kernels),
+        )
+        return self._propagate(of_units), loss
+
+    def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
+        units, scales = self.unit_vectors(table)
+        units *= self.lengths(scales, self.state.length_power, self.state.degree_power)[:, None]
+        if self.frozen is not None:
+            units[self.frozen] = table[self.frozen]
+        return units
+
+    def unit_vectors(self, table: Floats) -> tuple[Floats, Floats]:
+        """Return the vectors at length 1, and the reciprocals of their lengths."""
+        vectors = self._propagate(table)
+        if self.frozen is not None:
+            vectors[self.frozen] = table[self.frozen]
+        return vectors, normalise(self.graph.pool, vectors)
+
+    def lengths(self, scales: Floats, length_power: float, degree_power: float) -> Floats:
+        """Return the lengths that unit vectors are given, so that dot products rank."""
+        own = scales.clip(min=1e-30) ** -np.float32(length_power)
+        return own * self.graph.total_degrees ** np.float32(degree_power)
+
+    def _propagate(self, rows: Floats) -> Floats:
+        """Evaluate the polynomial in the normalised adjacency matrix by Horner's rule."""
+        state, alpha, total = self.state, self.config.res_alpha, rows
+        if not state.layers:
+            np.copyto(self._buffers[0], rows)
+        for layer in reversed(range(state.layers)):
+            out = self._buffers[layer % 2]
+            if alpha is not None:
+                base = np.multiply(rows, np.float32(alpha), out=out)
+                total = self.graph.multiply(self._adjacency(1 - alpha), total, out, base)
+            elif layer or state.keeps_own:
+                total = self.graph.multiply(self._adjacency(1), total, out, rows)
+            else:
+                total = self.graph.multiply(self._adjacency(1 / state.layers), total, out)
+        return self._buffers[0]
+
+    def _adjacency(self, share: float) -> Factors:
+        roots = np.reciprocal(np.sqrt(self.graph.total_degrees))
+        return self.graph.factors(roots * np.float32(share), roots)
+
+    @cached_property
+    def _buffers(self) -> list[Floats]:
+        """Memory is only taken once it is written, so an export does not pay for the third."""
+        width = padded_width(self.config.embed_size)
+        return [aligned_zeros(self.graph.nodes, width, np.empty) for _ in range(3)]
+
+    @cached_property
+    def _loss(self) -> SoftmaxLoss:
+        """Both ends of an edge must pick each other. A busy source's edges each count for less."""
+        graph = self.graph
+
+        def discounts(direction: Relation) -> Floats:
+            is_source = (direction in graph.declared) - (direction.reversed in graph.declared)
+            degrees = graph.of_type(graph.total_degrees, direction.source)
+            return degrees ** np.float32(-0.25 * (1 + is_source))
+
+        factors = {
+            direction: (np.float32(scale) * discounts(direction), discounts(direction.reversed))
+            for direction, scale in graph.scales.items()
+        }
+        negatives = dict.fromkeys(factors, Negatives(self.config.neg_num or NEGATIVES))
+        return SoftmaxLoss(graph, factors, negatives, graph, self.state.temperature)
+
+
+def _likeliest_temperature(validation: Validation, units: Floats) -> float:
+    """Return the temperature at which a sample of the held-out edges is likeliest."""
+    rng, held, target = np.random.default_rng(0), validation.held, validation.target
+    sources, items = (
+        validation.graph.of_type(units, end) for end in (target.source, target.destination)
+    )
+    picked = rng.integers(len(held), size=1024)
+    queries = sources[validation.queries[picked]]
+    positives = items[held.indices[held.offsets[picked] + rng.integers(held.sizes[picked])]]
+    margins = product(queries, items[rng.integers(len(items), size=1024)].T.copy())
+    margins -= np.einsum("ij,ij->i", queries, positives)[:, None]
+
+    def loss(temperature: float) -> float:
+        return float(np.log(np.exp(margins / np.float32(temperature)).sum(axis=1)).mean())
+
+    # The loss is convex in 1 / temperature, so the best is where it stops falling.
+    best = bisect_left(
+        range(len(_TEMPERATURES) - 1),
+        True,
+        key=lambda i: loss(_TEMPERATURES[i + 1]) > loss(_TEMPERATURES[i]),
+    )
+    return _TEMPERATURES[best]

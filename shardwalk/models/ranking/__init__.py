@@ -1,0 +1,1 @@
+"""What the native ranking models share: the graph as a matrix, validation and the trainer."""

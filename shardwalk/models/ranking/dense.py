@@ -1,0 +1,64 @@
+"""Dense arithmetic on the job's own threads.
+
+BLAS would start threads of its own beside them, and its results would depend on their number.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from shardwalk import _native
+from shardwalk.arrays import Floats, aligned_zeros
+from shardwalk.machine import instruction_set
+from shardwalk.parallel import Pool, chunks
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Handing a task to a thread takes about as long as passing over a tenth of this many values.
+_VALUES_PER_TASK = 1 << 19
+
+
+def in_parallel(
+    pool: Pool, work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """Yield the results in order. A lone task runs on the caller's thread."""
+    tasks = list(items)
+    return map(work, tasks) if len(tasks) == 1 or pool.threads == 1 else pool.stream(work, tasks)
+
+
+def by_rows(pool: Pool, table: Floats, work: Callable[[slice], Result]) -> list[Result]:
+    """Call `work` on slices of the table's rows. The slices do not depend on the threads."""
+    step = max(1, _VALUES_PER_TASK // table.shape[1])
+    return list(in_parallel(pool, work, map(as_slice, chunks(0, len(table), step))))
+
+
+def as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop)
+
+
+def empty_like(table: Floats) -> Floats:
+    return aligned_zeros(len(table), table.shape[1], np.empty)
+
+
+def product(left: Floats, right: Floats, out: Floats | None = None) -> Floats:
+    """Return `left @ right` on this thread. The columns of `right` must be padded."""
+    out = aligned_zeros(len(left), right.shape[1], np.empty) if out is None else out
+    is_transposed = left.shape[1] > 1 and left.strides[1] != left.itemsize
+    _native.multiply_dense(
+        left.T if is_transposed else left, is_transposed, right, out, instruction_set()
+    )
+    return out
+
+
+def normalise(pool: Pool, table: Floats) -> Floats:
+    """Scale each row to length 1 in place, and return the factors. A row of zeros gets 0."""
+    scales, kernels = np.empty(len(table), np.float32), instruction_set()
+    by_rows(pool, table, lambda at: _native.normalise(table[at], scales[at], kernels))
+    return scales
+
+
+def lengths(table: Floats) -> Floats:
+    squares: Floats = np.einsum("ij,ij->i", table, table)
+    return np.sqrt(squares)

@@ -1,0 +1,144 @@
+"""`Method`: the arithmetic of one ranking model, which knows nothing of leases or servers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk import _native
+from shardwalk.arrays import Floats, aligned_zeros, padded_width
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Config
+from shardwalk.formats.job import TableSpec
+from shardwalk.machine import instruction_set
+from shardwalk.models.ranking.dense import by_rows
+from shardwalk.models.ranking.matrix import GraphMatrix
+from shardwalk.models.ranking.state import RankingState
+from shardwalk.models.ranking.validation import Validation
+from shardwalk.sizing.graph_size import GraphSize
+
+EMBEDDING = "embedding"
+
+
+def embedding_table(config: Config) -> TableSpec:
+    return TableSpec(EMBEDDING, config.embed_size, 0.5 / math.sqrt(config.embed_size), padded=True)
+
+
+class Method(ABC):
+    """One model on one graph. The same object trains a job, and tries settings on a sample."""
+
+    name: ClassVar[str]
+    steps: ClassVar[int]
+    """The length of a cold job."""
+    min_warm_steps: ClassVar[int]
+    trial_steps: ClassVar[int]
+    """About how many steps' time it takes to tune."""
+    propagates: ClassVar[bool] = False
+    """Whether a node's vector depends on other nodes' rows."""
+
+    def __init__(
+        self,
+        graph: GraphMatrix,
+        config: Config,
+        state: RankingState,
+        frozen: NDArray[np.bool_] | None = None,
+    ) -> None:
+        self.graph, self.config, self.state, self.frozen = graph, config, state, frozen
+        self.target = Relation.parse(state.target)
+
+    @staticmethod
+    def tables(config: Config) -> list[TableSpec]:
+        """Declare the tables that `step` takes. The first holds the model."""
+        return [embedding_table(config)]
+
+    @staticmethod
+    @abstractmethod
+    def working_bytes(graph: GraphSize, row: int) -> float:
+        """Estimate the memory of a step beside the tables. A vector takes `row` bytes."""
+
+    @staticmethod
+    @abstractmethod
+    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+        """Estimate a step's passes over the edges, and the nanoseconds that it takes one core."""
+
+    @staticmethod
+    def suits(target: Relation, sources: int) -> bool:
+        """Tell whether it is worth trying beside other models."""
+        return True
+
+    @classmethod
+    def first_state(cls, graph: GraphMatrix, config: Config, target: Relation) -> RankingState:
+        """Return the settings to use where validation has chosen none."""
+        return cls.defaults(graph, config, RankingState(cls.name, str(target)))
+
+    @classmethod
+    def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
+        """Put the config's settings into the state, and fill in any that are still open."""
+        return state
+
+    @classmethod
+    @abstractmethod
+    def tune(
+        cls, validation: Validation, config: Config, rival: float
+    ) -> tuple[RankingState, float]:
+        """Return the best settings, and the recall to expect. `rival` is the best so far."""
+
+    def start(self, table: Floats) -> None:  # noqa: B027
+        """Turn random rows into those that a cold job starts from."""
+
+    @abstractmethod
+    def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
+        """Pass over all edges once, and return the mean loss."""
+
+    @abstractmethod
+    def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
+        """Return every node's vector. New nodes have rows of zeros. It may change `table`."""
+
+    def new_tables(self) -> list[Floats]:
+        """Make tables as a parameter server would, for a run that is not the job's own."""
+        specs = self.tables(self.config)
+        tables = [
+            aligned_zeros(
+                self.graph.nodes, padded_width(one.columns) if one.padded else one.columns
+            )
+            for one in specs
+        ]
+        values = tables[0][:, : self.config.embed_size]
+        _native.randomise_rows(values, 0, self.config.seed, specs[0].init_scale)
+        return tables
+
+
+class AdamMethod(Method):
+    """A method that takes full-batch steps of Adam, with one second moment for each row."""
+
+    momentum: ClassVar[float]
+    square_decay: ClassVar[float]
+
+    @staticmethod
+    def tables(config: Config) -> list[TableSpec]:
+        return [
+            embedding_table(config),
+            TableSpec("momentum", config.embed_size, padded=True),
+            TableSpec("gradient_square", 1),
+        ]
+
+    def apply(
+        self, tables: Sequence[Floats], gradient: Floats, rates: Floats, number: int, total: int
+    ) -> None:
+        """Move each row by about its rate. The rates run down over the second half of the job."""
+        (values, means, squares), kernels = tables, instruction_set()
+        decays = self.momentum, self.square_decay
+        unbias = math.sqrt(1 - decays[1] ** (number + 1)) / (1 - decays[0] ** (number + 1))
+        rates = rates * np.float32(unbias * min(1, 2 * (1 - number / total)))
+        if self.frozen is not None:
+            rates[self.frozen] = 0
+        by_rows(
+            self.graph.pool,
+            values,
+            lambda at: _native.row_adam(
+                gradient[at], rates[at], *decays, values[at], means[at], squares[at, 0], kernels
+            ),
+        )

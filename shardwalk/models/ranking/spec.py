@@ -1,0 +1,41 @@
+"""Builds the `ModelSpec` of a ranking model from the methods that it may train."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from shardwalk.config.settings import Config
+from shardwalk.errors import UserError
+from shardwalk.models.ranking.export import export_vectors
+from shardwalk.models.ranking.footprint import RankingFootprint
+from shardwalk.models.ranking.method import Method
+from shardwalk.models.ranking.state import history
+from shardwalk.models.ranking.trainer import RankingTrainer, target_of
+from shardwalk.models.spec import ModelSpec, PlaceOf
+
+
+def ranking_spec(
+    name: str, methods: Sequence[type[Method]], keys: set[str], validates: bool = True
+) -> ModelSpec:
+    """The first method's tables must include those of the others."""
+    return ModelSpec(
+        name=name,
+        keys=frozenset({"target", *keys}),
+        tables=methods[0].tables,
+        trainer=partial(RankingTrainer, methods=methods, validates=validates),
+        exporter=partial(export_vectors, methods=methods),
+        validate=validate,
+        memory=partial(RankingFootprint, methods=methods, validates=validates),
+        history=history,
+        family="ranking",
+    )
+
+
+def validate(config: Config, place_of: PlaceOf) -> None:
+    if not config.symmetry:
+        cause = f"{config.model} learns from both ends of each edge, so it needs symmetry"
+        raise UserError(place_of("symmetry"), cause, "Leave symmetry out.")
+    if config.has_features:
+        key = "slots" if config.slots else "dense_features"
+        remedy = f"Use `model: lightgcn` or `model: graphsage`, or leave {key} out."
+        raise UserError(place_of(key), f"{config.model} takes no features", remedy)
+    target_of(config, place_of("target"))
