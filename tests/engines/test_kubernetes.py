@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,7 +101,10 @@ def start_pod(lan, objects, owner, index, address):
 def test_the_manifests_are_accepted_and_their_pods_train(lan, kubectl):
     for folder in (".", "volume"):
         shutil.copytree(TOY, Path(folder, ODD_NAME))
-    files = {"user2click2item": f"{ODD_NAME}/clicks.tsv", "user2buy2item": f"{ODD_NAME}/buys.tsv"}
+    serve = [sys.executable, "-u", "-m", "http.server", "--bind", DESK, "--directory", TOY]
+    lan.start(DESK, *serve).wait_for("Serving")
+    signed = f"http://{DESK}:8000/buys.tsv?sig=s3cret"
+    files = {"user2click2item": f"{ODD_NAME}/clicks.tsv", "user2buy2item": signed}
     launch = [
         "shardwalk",
         "launch",
@@ -121,7 +125,9 @@ def test_the_manifests_are_accepted_and_their_pods_train(lan, kubectl):
             *launch,
             "--dry_run",
             "--set",
-            "task_name=other",
+            f"task_name={'long-' * 12}name",
+            "--secret",
+            "s3",
         )
     )
     kubectl("create", "--dry-run=server", "--validate=strict", "--filename=printed.yaml")
@@ -146,6 +152,9 @@ def test_the_manifests_are_accepted_and_their_pods_train(lan, kubectl):
         if owner["kind"] == "Job":
             started[address].ends_with(0)
     assert community_hit_rate(ODD_NAME, "volume/embeddings") > 0.9
+
+    left = [Path("printed.yaml"), *Path("files").iterdir(), *Path("volume").rglob("*")]
+    assert not [path for path in left if path.is_file() and b"s3cret" in path.read_bytes()]
 
     assert job.poll() is None
     when = "2024-01-01T00:00:00Z"

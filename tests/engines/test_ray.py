@@ -38,13 +38,17 @@ def test_a_job_on_two_nodes_outlives_a_killed_actor(environment, lan):
     words = ["launch", "ray", "--conf", conf, "--address", f"{FIRST}:6379", *CLUSTER_2_2_2]
     job = lan.start(FIRST, "shardwalk", *words, env=environment).wait_for("Joined job", 120)
     assert all(lan.processes(host, "--conf") for host in (FIRST, SECOND))
-    server = next(pid for host in (SECOND, FIRST) for pid in lan.processes(host, "-m param_server"))
-    actor = next(one for one in psutil.Process(server).parents() if one.name().startswith("ray::"))
+    server = next(
+        pid for host in (SECOND, FIRST) for pid in lan.processes(host, "launch param_server")
+    )
+    actor = psutil.Process(server).parent()
+    assert actor.name().startswith("ray::")
     os.kill(actor.pid, signal.SIGKILL)
     assert "Restarting it" in job.ends_with(0, 150)
     assert community_hit_rate(ODD_NAME) > 0.9
     wait_until(
-        lambda: not any(lan.processes(host, " -P -m ") for host in (FIRST, SECOND)), "an end"
+        lambda: not any(lan.processes(host, " shardwalk.launch") for host in (FIRST, SECOND)),
+        "an end",
     )
 
 

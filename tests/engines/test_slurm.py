@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ODD_NAME, community_hit_rate, wait_until, write_config
+from harness import ODD_NAME, community_hit_rate, manifests, wait_until, write_config
 from lan import DESK, FIRST, SECOND, need
+
+
+NODES = {"node1": FIRST, "node2": SECOND}
 
 
 @pytest.fixture
@@ -28,21 +31,26 @@ def slurm(lan, tmp_path):
         SlurmctldPidFile={state}/controller.pid
         SlurmdPidFile={state}/%n.pid
         SlurmdSpoolDir={state}/%n
-        ProctrackType=proctrack/pgid
+        ProctrackType=proctrack/linuxproc
         SelectType=select/cons_tres
+        SelectTypeParameters=CR_Core_Memory
         MpiDefault=none
         SlurmdParameters=config_overrides
         SchedulerParameters=batch_sched_delay=0,sched_interval=1
-        NodeName={FIRST},{SECOND} CPUs=2 RealMemory=4000
+        NodeName=node1,node2 NodeAddr={FIRST},{SECOND} CPUs=2 RealMemory=4000
         PartitionName=all Nodes=ALL Default=YES
     """)
     # This plugin touches no cgroup unless it is asked to.
     (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     environment = {"SLURM_CONF": str(state / "slurm.conf")}
     lan.start(DESK, daemons[1], "-D", env=environment)
-    for host in (FIRST, SECOND):
-        (state / host).mkdir()
-        lan.start(host, daemons[2], "-D", "-N", host, env=environment)
+    for node, host in NODES.items():
+        (state / node).mkdir()
+        # As on Debian, each node resolves its own name to loopback.
+        names = (f"{'127.0.1.1' if name == node else at} {name}\n" for name, at in NODES.items())
+        (hosts := state / f"hosts-{node}").write_text("".join(names))
+        own_hosts = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
+        lan.start(host, *own_hosts, daemons[2], "-D", "-N", node, env=environment)
     wait_until(
         lambda: lan.run(DESK, "sinfo", "-h", "-o", "%D %t", env=environment) == "2 idle\n",
         "the nodes",
@@ -62,10 +70,25 @@ def test_a_submitted_job_runs_on_its_allocation_and_gives_its_exit_code(lan, slu
     ]
     lan.run(DESK, *launch, "--", "--time=5", env=slurm)
     assert community_hit_rate(ODD_NAME) > 0.9
-    assert f"parameter server 1 at {SECOND}:8900" in Path("logs", ODD_NAME, "slurm.log").read_text()
+    assert "parameter server 1 at node2:8900" in Path("logs", ODD_NAME, "slurm.log").read_text()
     assert not list(Path().rglob("hit"))
     gate = ["--set", "eval={hold_out: 0.1, etype: user2buy2item}", "--set", "gate.min_recall=1"]
     assert "gate.min_recall" in lan.run(DESK, *launch, *gate, env=slurm, code=3)
+
+
+@pytest.mark.parametrize("how", ["time limit", "scancel"])
+def test_a_job_that_slurm_ends_leaves_a_checkpoint(lan, slurm, how):
+    conf = write_config(epochs=50_000, max_time=86_400, threads=1)
+    job = lan.start(DESK, "shardwalk", "launch", "slurm", "--conf", conf, "--workers", 2, env=slurm)
+    output = Path("logs/job/slurm.log")
+    wait_until(lambda: output.exists() and "pairs/s" in output.read_text(), "training", 120)
+    assert not manifests()
+    if how == "scancel":
+        lan.run(DESK, "scancel", "--name=job", env=slurm)
+    else:
+        lan.run(DESK, "scontrol", "update", "JobName=job", "TimeLimit=1", env=slurm)
+    assert job.wait(150) != 0
+    assert wait_until(manifests, "a checkpoint", 30)[0].position.first > 0
 
 
 def test_roles_take_their_ids_from_srun(lan, slurm):

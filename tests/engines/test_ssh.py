@@ -48,13 +48,13 @@ def launch(lan, tmp_path):
 
 
 def ours(lan):
-    return [pid for host in HOSTS for pid in lan.processes(host, " -P -m ")]
+    return [pid for host in HOSTS for pid in lan.processes(host, " shardwalk.launch")]
 
 
 def test_a_job_outlives_a_lost_server_and_its_results_come_here(lan, launch):
     write_config(task_name=ODD_NAME, epochs=60, threads=1)
     job = launch().wait_for("Joined job")
-    (server,) = lan.processes(SECOND, "-m param_server")
+    (server,) = lan.processes(SECOND, "launch param_server")
     assert "TOKEN" not in Path(f"/proc/{server}/cmdline").read_text()
     os.kill(server, signal.SIGKILL)
     said = job.ends_with(0)
