@@ -423,6 +423,8 @@ spec:
         - finish
         - --run_id
         - example
+        - --command
+        - shardwalk infer
         - --conf
         - /etc/shardwalk/job.yaml
         - --ip_config

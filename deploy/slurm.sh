@@ -29,7 +29,7 @@ list() { # COUNT FIRST_PORT ROLE
   printf '%s worker\n' "${hosts[@]}"
 } >"$files/ip_list.txt"
 
-/opt/shardwalk/bin/python -P -m shardwalk launch srun --workers 4 --memory 16384MiB --conf "$files/job.yaml" --ip_config "$files/ip_list.txt" &
+/opt/shardwalk/bin/python -P -m shardwalk launch srun --workers 4 --memory 16384MiB --command 'shardwalk infer' --conf "$files/job.yaml" --ip_config "$files/ip_list.txt" &
 trap 'kill -TERM $!' TERM
 # A signal ends the first wait, and the second gives the job time to save.
 wait $! || wait $!

@@ -14,7 +14,7 @@ _PEER_RETRY_SECONDS = 5.0
 
 
 def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | None) -> None:
-    process = ServerProcess(Role.GRAPH, flags, server_id, mode, bind)
+    process = ServerProcess(Role.GRAPH, flags, server_id, mode, bind, registry.validate)
     config, server, members = process.config, process.server, process.cluster.of(Role.GRAPH)
     if len(members) > config.shard_num:
         cause = f"{config.shard_num} virtual shards cannot fill {len(members)} graph servers"

@@ -24,8 +24,8 @@ from shardwalk.rpc.codecs import (
 from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.host import Host
 from shardwalk.rpc.services import AggregatorApi, ParametersApi
+from shardwalk.sizing.limits import AGGREGATOR_POOL_BYTES
 
-POOL_BYTES = 512 << 20
 # A worker is waited for only while it keeps up, and for no longer than one of its steps takes.
 _LONGEST_WAIT_SECONDS = 2.0
 # Other aggregators' workers change the rows too, so cached rows expire.
@@ -209,7 +209,7 @@ class AggregatorService(AggregatorApi):
         host: Host,
         number: int = 0,
         cluster_lines: Sequence[str] = (),
-        pool_bytes: int = POOL_BYTES,
+        pool_bytes: int = AGGREGATOR_POOL_BYTES,
     ) -> None:
         most = min(pool_bytes // (2 * len(servers)), MAX_MESSAGE_BYTES // 2)
         self._upstreams = [_Upstream(server, most) for server in servers]

@@ -126,12 +126,6 @@ class Flags:
         config = load_config(find_config(self.conf), every, check)
         return replace(config, threads=config.threads or share_of_cores())
 
-    @property
-    def names_a_cluster(self) -> bool:
-        from shardwalk.graph4rec import paddle
-
-        return bool(self.ip_config or paddle.graph_lines())
-
     def resolve_cluster(
         self, config: "Config | None", search_folder: bool = False
     ) -> "ClusterConnector | None":

@@ -8,7 +8,7 @@ from shardwalk.cluster import ranks
 from shardwalk.cluster.address import Address
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import Flags, start_log
-from shardwalk.models.registry import validate
+from shardwalk.config.loading import Check
 from shardwalk.monitoring import Metrics, serving_metrics
 from shardwalk.rpc.server import Server
 
@@ -17,9 +17,15 @@ class ServerProcess:
     """A server's config, its cluster, and its port, which is bound but not yet served."""
 
     def __init__(
-        self, role: Role, flags: Flags, server_id: int | None, mode: str | None, bind: str | None
+        self,
+        role: Role,
+        flags: Flags,
+        server_id: int | None,
+        mode: str | None,
+        bind: str | None,
+        check: Check | None = None,
     ) -> None:
-        self._role, self.config = role, flags.config(check=validate)
+        self._role, self.config = role, flags.config(check=check)
         self.number = ranks.server_id(role, server_id, mode)
         self.network = flags.network(self.config)
         self.cluster = self.network.cluster

@@ -30,7 +30,7 @@ def train(flags: Flags, options: WorkerOptions) -> None:
     )
     start_log(config, f"worker-{name}")
     if splits_columns(config) and not flags.resolve_cluster(config) and (rank := team_rank()):
-        require_trainable(config)
+        require_trainable(config, is_split=True)
         from shardwalk.training.column_parallel import train_in_team
 
         result = train_in_team(config, rank)

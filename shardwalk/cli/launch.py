@@ -1,6 +1,9 @@
 """`shardwalk launch`. Each subcommand imports its work late, so that --help is quick."""
 
+import shlex
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +11,7 @@ import click
 
 from shardwalk.cli.flags import PROCESSES, graph_counts, json_flag, print_result, role_counts
 from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
+from shardwalk.redaction import without_secrets
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
@@ -31,6 +35,7 @@ _memory = click.option(
     metavar="SIZE",
     help="The memory within which a worker plans its work. A small job asks for less.",
 )
+_command = click.option("--command", default="shardwalk infer")
 _sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
 
 
@@ -38,6 +43,12 @@ def _config(flags: Flags) -> "Config":
     from shardwalk.models.registry import validate
 
     return flags.config(check=validate)
+
+
+def _this_command() -> str:
+    """Return this launch's command, because infer cannot reach a stopped cluster's checkpoints."""
+    argv = (without_secrets(word) for word in sys.argv[1:] if word.replace("-", "_") != "__dry_run")
+    return shlex.join(["shardwalk", *argv])
 
 
 def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "GraphCounts"]:
@@ -49,7 +60,8 @@ def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
     config = _config(Flags(given["conf"], given["overrides"]))
-    return LaunchSpec.of(config, *roles), GraphCounts(given["edges"], given["nodes"])
+    job = replace(LaunchSpec.of(config, *roles), command=_this_command())
+    return job, GraphCounts(given["edges"], given["nodes"])
 
 
 @click.group()
@@ -90,7 +102,9 @@ def ssh(
     if dry_run:
         click.echo(planned)
     else:
-        print_result(launched(planned.job.config, planned.run), as_json, quiet=True)
+        print_result(
+            launched(planned.job.config, partial(planned.run, _this_command())), as_json, quiet=True
+        )
 
 
 @launch.command()
@@ -131,6 +145,9 @@ def slurm(
 
     machines = machines or given["workers"] or 1
     job, counts = _job_from(given, machines)
+    # The checkpoints are in the shared working folder, so infer can reach them.
+    flags = Flags(given["conf"], given["overrides"])
+    job = replace(job, command=flags.command_line("shardwalk infer"))
     batch = SlurmScript(job, requests_for(job, counts, allowed_cores(), memory), machines, python)
     if dry_run:
         click.echo(batch.script, nl=False)
@@ -179,8 +196,14 @@ def k8s(
 @click.option("--ip_config", type=PATH, required=True)
 @_workers
 @_memory
+@_command
 def srun(
-    conf: str, overrides: tuple[str, ...], ip_config: Path, workers: int | None, memory: int
+    conf: str,
+    overrides: tuple[str, ...],
+    ip_config: Path,
+    workers: int | None,
+    memory: int,
+    command: str,
 ) -> None:
     """Run the job inside a Slurm allocation. The batch script calls this."""
     from shardwalk.launch.slurm import plan_in_allocation
@@ -188,18 +211,19 @@ def srun(
 
     flags = Flags(conf, overrides, ip_config)
     planned = plan_in_allocation(flags, _config(flags), workers, memory)
-    launched(planned.job.config, planned.run)
+    launched(planned.job.config, partial(planned.run, command))
 
 
 @launch.command(hidden=True)
 @config_flags()
 @cluster_flags()
 @click.option("--run_id", required=True)
-def finish(run_id: str, **shared: Any) -> None:
+@_command
+def finish(run_id: str, command: str, **shared: Any) -> None:
     """Wait for a run's workers, and publish their result. The infer pod calls this."""
     from shardwalk.launch.kubernetes import finish_after
     from shardwalk.pipeline import launched
 
     flags = Flags(**shared)
     config = _config(flags)
-    launched(config, lambda: finish_after(run_id, config, flags.network(config)))
+    launched(config, lambda: finish_after(run_id, config, flags.network(config), command))

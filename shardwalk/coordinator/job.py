@@ -20,6 +20,7 @@ from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import JobSpec, Position, WarmStart
+from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import Unreachable, checking_request, error_from, failure_message
@@ -46,7 +47,7 @@ class Job:
         self, spec: JobSpec, save_dir: str, servers: ParameterClient, changed: threading.Condition
     ) -> None:
         self._spec, self._servers, self._changed = spec, servers, changed
-        self._checkpoints = CheckpointManager(save_dir, spec, servers)
+        self._checkpoints = CheckpointManager(save_dir, spec, CheckpointClient(servers.servers))
         self._job_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
         self._opened = time.monotonic()
         self._run = self._generation = ""

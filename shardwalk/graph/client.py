@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -16,9 +15,8 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import MESSAGE_BYTES, Floats, RawWalks, RowArray, pack, unpack
 from shardwalk.config.schema import NodeType, Relation
-from shardwalk.config.settings import Config, differences
+from shardwalk.config.settings import differences
 from shardwalk.csr import Csr
-from shardwalk.data.sources import Inputs
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
@@ -30,9 +28,6 @@ from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import error_from
 from shardwalk.rpc.codecs import decode_numbers
 from shardwalk.rpc.services import GraphApi
-
-if TYPE_CHECKING:
-    from shardwalk.rpc.client import ClusterConnector
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Graph"]
 
@@ -56,20 +51,6 @@ class GraphClient:
             if theirs.fingerprint != self.fingerprint:
                 cause = differences(theirs.contents(), self.summary.contents(), f"on {servers[0]}")
                 raise UserError(server, cause, "Every graph server must read the same edge files.")
-
-    @staticmethod
-    def load(config: Config, inputs: Inputs | None = None) -> "GraphClient":
-        from shardwalk.graph.connect import open_local_graph
-
-        return open_local_graph(config, inputs)
-
-    @staticmethod
-    def connect(
-        config: Config, network: "ClusterConnector", refresh: bool, compare_files: bool = False
-    ) -> "GraphClient":
-        from shardwalk.graph.connect import connect_graph
-
-        return connect_graph(config, network, refresh, compare_files)
 
     def __enter__(self) -> "GraphClient":
         return self
@@ -266,8 +247,6 @@ class GraphClient:
                 )
                 yield request.begin - of_type.first, piece
                 request.begin += len(piece)
-
-    strengths = weighted_degrees
 
     def ids_of(self, node_type: NodeType) -> Ids:
         return self.all_ids(self.summary.type(node_type).rows)

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import MESSAGE_BYTES, RawWalks, pack, unpack
-from shardwalk.config.settings import Config
+from shardwalk.config.graph import GraphOptions
 from shardwalk.data.sources import reading_settings
 from shardwalk.errors import StaleError
 from shardwalk.events import log
@@ -43,7 +43,7 @@ _MAX_WALK_CALLS = 512
 _LOCAL_GROUP_NODES = 1 << 15
 
 
-def shared_settings(config: Config) -> dict[str, str]:
+def shared_settings(config: GraphOptions) -> dict[str, str]:
     """List the settings that a caller's config must have in common with the server's."""
     return graph_settings(config) | reading_settings(config)
 

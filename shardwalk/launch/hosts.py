@@ -79,11 +79,13 @@ class OnHosts:
             [*lines, "", "# The config that each is sent", self._shared.config.strip()]
         )
 
-    def run(self) -> RunResult:
+    def run(self, command: str) -> RunResult:
+        """Run the job. `command` is as in LaunchSpec."""
         log.info("%s", self._ports_to_open())
         with ThreadPoolExecutor(32) as calls:
             list(calls.map(self._check_with_retries, dict.fromkeys(self._hosts.values())))
-        return run_supervised(self.job, self._network, self._start, self._hosts)
+        job = dataclasses.replace(self.job, command=command)
+        return run_supervised(job, self._network, self._start, self._hosts)
 
     def _ports_to_open(self) -> str:
         addresses = ", ".join(str(member.address) for member in self._network.cluster.servers)

@@ -188,7 +188,7 @@ def _pending(items: list[Object]) -> Iterator[ShardwalkError]:
         )
 
 
-def finish_after(run_id: str, config: Config, network: ClusterConnector) -> RunResult:
+def finish_after(run_id: str, config: Config, network: ClusterConnector, command: str) -> RunResult:
     """Wait for the workers' result, and publish it. The infer pod runs this."""
     with ParameterClient.connect(network) as parameters, network.coordinator() as coordinator:
         files, last_busy = CheckpointClient(parameters.servers), time.monotonic()
@@ -206,7 +206,7 @@ def finish_after(run_id: str, config: Config, network: ClusterConnector) -> RunR
                     )
                     is_done |= is_ours and newest.finished
             if is_done:
-                return finish_on_cluster(config, network)
+                return finish_on_cluster(config, network, command=command)
             if job_is_running(network):
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > config.wait_seconds:

@@ -36,6 +36,7 @@ def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
 
 def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
     require_room_here(job)
+    job = dataclasses.replace(job, command=flags.command_line("shardwalk infer"))
     servers = [task for task in job.tasks if task.role is not Role.WORKER]
     addresses = (f"127.0.0.1:{port}" for port in free_ports(len(servers)))
     # A token is needed even here, because this machine's other users can reach loopback.

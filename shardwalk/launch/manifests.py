@@ -147,6 +147,8 @@ class Manifests:
 
     def _infer(self) -> Object:
         argv = ["-P", "-m", "shardwalk", "launch", "finish", "--run_id", self.job.run_id]
+        # Kubernetes would expand $(NAME) in the user's text.
+        argv += ["--command", self.job.command.replace("$", "$$")]
         memory, disk = self.requests.infer_memory, self.requests.infer_disk
         return self._batch("infer", self._pod("infer", argv, memory, "Never", {}, disk), 1)
 

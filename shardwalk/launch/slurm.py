@@ -43,6 +43,7 @@ class SlurmScript:
         launch = [self.python, "-P", "-m", "shardwalk", "launch", "srun"]
         launch += ["--workers", str(counts[Role.WORKER])]
         launch += ["--memory", f"{requests.memory[Role.WORKER]}MiB"]
+        launch += ["--command", job.command]
         text, hidden = job.remote_config()
         needs_urls = f': "${{{OVERRIDES_VARIABLE}:?set it to KEY=URL for each URL with ***}}"\n'
         return f"""\

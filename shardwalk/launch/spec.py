@@ -43,6 +43,8 @@ class LaunchSpec:
     counts: dict[Role, int]
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     splits_columns: bool = False
+    command: str = "shardwalk infer"
+    """The command that publishes this job's result, which the gate's message names."""
 
     def __post_init__(self) -> None:
         if (workers := self.counts[Role.WORKER]) > 1 and not (

@@ -11,6 +11,7 @@ from shardwalk.launch.supervisor import Process, Running, Supervisor
 from shardwalk.pipeline import finish_on_cluster
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
+from shardwalk.training.locate import share_record_with
 
 Starter = Callable[[Task], Running]
 
@@ -20,10 +21,17 @@ def run_supervised(
 ) -> RunResult:
     """`hosts` is for tasks that run on other machines. Infer runs in this process."""
     log.info("Each process keeps a log in %s", log_path(job.config, "run").parent)
+    workers = [task for task in job.tasks if task.role is Role.WORKER]
+    servers = [task for task in job.tasks if task.role is not Role.WORKER]
     with Supervisor() as supervisor:
-        start_tasks(supervisor, job, job.tasks, network, start, hosts)
+        start_tasks(supervisor, job, servers, network, start, hosts)
+        # A warm start must know of any rollback that was made while no server ran.
+        supervisor.keeping_servers_up(partial(share_record_with, job.config, network))
+        start_tasks(supervisor, job, workers, network, start, hosts)
         supervisor.wait_for_workers()
-        return supervisor.keeping_servers_up(partial(finish_on_cluster, job.config, network))
+        return supervisor.keeping_servers_up(
+            partial(finish_on_cluster, job.config, network, command=job.command)
+        )
 
 
 def start_tasks(

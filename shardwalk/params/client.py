@@ -18,7 +18,6 @@ from shardwalk.formats.job import TableLayout
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool, chunks, even_split
 from shardwalk.params.aggregator_client import AggregatorClient, nearest_aggregator
-from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.service import ParameterService
 from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
@@ -57,7 +56,7 @@ class Route:
 EXACT = Route()
 
 
-class ParameterClient(CheckpointClient):
+class ParameterClient:
     """Reads and writes rows, which it splits by server and into pieces that fit a message."""
 
     def __init__(self, servers: Sequence[ParametersApi]) -> None:

@@ -1,5 +1,6 @@
 """`shardwalk launch slurm`, and roles under srun, on a real Slurm of two nodes."""
 
+import shlex
 import socket
 import subprocess
 import sys
@@ -8,7 +9,6 @@ from pathlib import Path
 import pytest
 from harness import ODD_NAME, community_hit_rate, manifests, wait_until, write_config
 from lan import DESK, FIRST, SECOND, need
-
 
 NODES = {"node1": FIRST, "node2": SECOND}
 
@@ -73,7 +73,9 @@ def test_a_submitted_job_runs_on_its_allocation_and_gives_its_exit_code(lan, slu
     assert "parameter server 1 at node2:8900" in Path("logs", ODD_NAME, "slurm.log").read_text()
     assert not list(Path().rglob("hit"))
     gate = ["--set", "eval={hold_out: 0.1, etype: user2buy2item}", "--set", "gate.min_recall=1"]
-    assert "gate.min_recall" in lan.run(DESK, *launch, *gate, env=slurm, code=3)
+    said = lan.run(DESK, *launch, *gate, env=slurm, code=3)
+    assert "gate.min_recall" in said
+    lan.run(DESK, *shlex.split(said.partition("all the same, run: ")[2].splitlines()[0]))
 
 
 @pytest.mark.parametrize("how", ["time limit", "scancel"])

@@ -4,6 +4,7 @@ import http.server
 import os
 import re
 import resource
+import shlex
 import subprocess
 import sys
 import threading
@@ -128,6 +129,14 @@ def test_the_programs_start_beside_a_user_s_modules_of_the_same_names():
         Path(f"{name}.py").write_text("raise SystemExit('this is the wrong module')\n")
     environment = os.environ | {"PYTHONPATH": os.getcwd()}
     shardwalk("run", "--conf", write_config(walk_times=1), "--workers", 1, env=environment)
+    assert len(read_tsv("item")) == 320
+
+
+def test_the_gate_s_command_publishes_what_a_local_cluster_held_back():
+    conf = write_config(walk_times=1, eval={"hold_out": 0.1, "etype": "user2buy2item"})
+    flags = ["--conf", conf, "--set", "gate.min_recall=1", "--workers", 1]
+    last_line = shardwalk("run", *flags, code=3).stderr.splitlines()[-1]
+    command(*shlex.split(last_line.partition("all the same, run: ")[2]))
     assert len(read_tsv("item")) == 320
 
 
