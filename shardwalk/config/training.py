@@ -11,7 +11,9 @@ from shardwalk.config.keys import OPERATIONAL
 class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
     """Which model to train, and how. Each model's spec lists the keys that it reads."""
 
-    model: Annotated[str, Meta(description="The model to train. docs/models.md describes each.")]
+    model: Annotated[
+        str, Meta(description="The model to train. docs/models.md describes each.")
+    ] = "auto"
     model_type: Annotated[
         str | None,
         Meta(
@@ -26,6 +28,20 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
             "else the first."
         ),
     ] = None
+    weighting: Annotated[
+        Literal["auto", "raw", "log", "none"] | None,
+        Meta(
+            description="How edge weights and repeated edges count. By default, the ranking models "
+            "choose by validation, and the others take them raw."
+        ),
+    ] = None
+    relation_weights: Annotated[
+        dict[str, Annotated[float, Meta(ge=0, le=1e6)]],
+        Meta(
+            description="Ranking models: how much each relation counts. By default, chosen by "
+            "validation."
+        ),
+    ] = {}
     regularization: Annotated[
         Annotated[float, Meta(gt=0, le=10)] | None,
         Meta(
@@ -73,8 +89,8 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
         Literal["full", "sampled"] | None,
         Meta(
             description=(
-                "lightgcn and the decoupled models: by default, chosen from the cluster, memory "
-                "and likely time."
+                "Exact or sampled propagation. By default, it is full for plain lightgcn, and "
+                "otherwise chosen from the cluster, the memory and the likely time."
             )
         ),
     ] = None
@@ -153,8 +169,8 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
     epochs: Annotated[
         Annotated[int, Meta(ge=1, le=100_000)] | None,
         Meta(
-            description="Passes of training. By default, walk models make 1, and the others find "
-            "their own length."
+            description="Passes of training. For als, ease and lightgcn, each is one step on all "
+            "edges. By default, walk models make 1, and the others find their own length."
         ),
     ] = None
     lr: Annotated[

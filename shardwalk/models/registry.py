@@ -8,7 +8,11 @@ from collections.abc import Callable, Collection
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats.checkpoint import Manifest
+from shardwalk.models.als.spec import ALS
+from shardwalk.models.auto.spec import AUTO
+from shardwalk.models.ease.spec import EASE
 from shardwalk.models.gnn import spec as gnn
+from shardwalk.models.lightgcn.spec import LIGHTGCN
 from shardwalk.models.skipgram import spec as skipgram
 from shardwalk.models.spec import History, ModelSpec, PlaceOf
 from shardwalk.sizing.graph_size import GraphSize
@@ -17,10 +21,13 @@ from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 MODELS: dict[str, ModelSpec] = {
     spec.name: spec
     for spec in (
+        AUTO,
+        ALS,
+        EASE,
+        LIGHTGCN,
         skipgram.DEEPWALK,
         skipgram.NODE2VEC,
         skipgram.METAPATH2VEC,
-        gnn.LIGHTGCN,
         gnn.GRAPHSAGE,
         gnn.GAT,
         gnn.GIN,

@@ -158,7 +158,7 @@ def test_a_bad_vector_is_named_by_its_line(line):
     ("settings", "message"),
     [
         ({"warm_start_from": "nowhere"}, "nowhere does not exist"),
-        ({"warm_start_from": "logs"}, "holds no embeddings and no finished checkpoint"),
+        ({"warm_start_from": "."}, "holds no embeddings and no finished checkpoint"),
         ({"warm_start_from": "embeddings/job", "embed_size": 8}, "Set `embed_size: 32`"),
         ({"warm_start_from": "checkpoints/job", "model": "lightgcn"}, "another kind of model"),
         ({"warm_start_from": "latest", "freeze": "item", "embed_size": 8}, "embed_size is 8"),

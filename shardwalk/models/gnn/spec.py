@@ -121,10 +121,7 @@ _KEYS = _LAYER_KEYS | {"res_alpha"}
 # A user's own encoder is taken to need as much memory as GIN.
 _CUSTOM = Architecture("custom:Custom", activations=10)
 
-LIGHTGCN = replace(
-    _spec("lightgcn", Architecture("decoupled:LightGcn", is_decoupled=True), _KEYS),
-    family="ranking",
-)
+LIGHTGCN = _spec("lightgcn", Architecture("decoupled:LightGcn", is_decoupled=True), _KEYS)
 GRAPHSAGE = _spec("graphsage", Architecture("layered:GraphSage", activations=4), _KEYS)
 GAT = _spec("gat", Architecture("layered:Gat", activations=4, has_edge_attention=True), _KEYS)
 GIN = _spec("gin", Architecture("layered:Gin", activations=10), _KEYS)
