@@ -56,7 +56,7 @@ class Shop:
         return self.edges
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
-        return ((len(span), partial(self.batch, span)) for span in self.spans())
+        return ((len(span), partial(self.batch, span)) for span in self.chunks())
 
     def chunks(self) -> Iterator[range]:
         return chunks(0, self.edges, BATCH_EDGES)
@@ -77,7 +77,7 @@ class Shop:
 
     def write(self, path: Path) -> Path:
         with path.open("wb") as file, Pool(allowed_cores()) as pool:
-            file.writelines(pool.stream(self._lines, self.spans()))
+            file.writelines(pool.stream(self._lines, self.chunks()))
         return path
 
     def _ids(

@@ -1,4 +1,4 @@
-"""Array types, and packed arrays as messages carry them."""
+"""Names the array types, and packs arrays into the bytes of a message."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ def pack(array: NDArray[Any]) -> bytes:
 
 
 def unpack(data: bytes, element: type[Scalar]) -> NDArray[Scalar]:
-    """A read-only view. Raises ValueError if the length does not fit."""
+    """Returns a read-only view of the bytes. Raises ValueError if their length does not fit."""
     return np.frombuffer(data, element)
 
 
@@ -33,7 +33,7 @@ def padded_width(columns: int) -> int:
 
 
 def aligned_zeros(rows: int, width: int, make: Callable[..., Floats] = np.zeros) -> Floats:
-    """A table that starts on a cache line. With np.empty for `make`, it is not cleared."""
+    """Makes a table that starts on a cache line. With np.empty for `make`, it is not cleared."""
     memory = make(rows * width + _CACHE_LINE_FLOATS, np.float32)
     skip = -(memory.ctypes.data // memory.itemsize) % _CACHE_LINE_FLOATS
     return memory[skip : skip + rows * width].reshape(rows, width)

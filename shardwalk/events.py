@@ -128,25 +128,31 @@ log.addFilter(_hide_secrets)
 
 
 class _QuietFailures(logging.Handler):
+    """A handler that loses a line that it cannot write."""
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk loses log lines, and must not add a traceback for each."""
 
 
 class _Console(_QuietFailures, logging.StreamHandler[TextIO]):
-    pass
+    """Writes lines to standard error."""
 
 
 class _LogFile(_QuietFailures, logging.handlers.RotatingFileHandler):
-    pass
+    """Writes lines to a file that rolls over."""
 
 
 class _Lines(logging.Formatter):
+    """Formats a record as text, with its level if it is a warning or an error."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         return super().formatMessage(record) + label + record.message
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         progress, measures = (getattr(record, name, None) for name in ("progress", "measures"))
         event = asdict(Event(record.levelno, super().format(record), progress, measures))
@@ -169,6 +175,8 @@ def _formatted(handler: logging.Handler, prefix: str) -> logging.Handler:
 
 
 class _Terminal(logging.Handler):
+    """Writes lines to a terminal, and draws progress as a bar."""
+
     def __init__(self) -> None:
         super().__init__()
         self._bar: Any = None

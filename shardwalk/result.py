@@ -1,4 +1,4 @@
-"""What a finished job gives back, and what `--json` prints."""
+"""Defines the result of a finished job."""
 
 import msgspec
 
@@ -8,6 +8,8 @@ from shardwalk.training.warm.drift import WarmReport
 
 
 class RunResult(msgspec.Struct, kw_only=True):
+    """What `--json` prints. The names of its fields are a promise to users."""
+
     job_id: str
     checkpoint: str
     embeddings: str

@@ -1,4 +1,4 @@
-"""Counts, sizes and durations as people write them."""
+"""Reads and writes counts, sizes and durations as people write them."""
 
 import re
 from decimal import Decimal

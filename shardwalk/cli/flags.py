@@ -31,7 +31,7 @@ def graph_counts() -> Decorator:
 
 
 def print_result(result: object, as_json: bool, quiet: bool = False) -> None:
-    """With `quiet`, the log has said all that is needed in words."""
+    """Prints a result. With `quiet` only JSON is printed, as the log has said the rest."""
     import msgspec
 
     if as_json:

@@ -13,6 +13,8 @@ from shardwalk.serving.nearest import Neighbour, nearest
 
 
 class Similar(msgspec.Struct, frozen=True):
+    """What the command prints."""
+
     neighbours: list[Neighbour]
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ _MAX_NODES = 50_000
 
 
 def read_labels(config: Config) -> tuple[Ids, NDArray[np.bool_]]:
-    """Some nodes, and the labels that each has. Commas or further lines give a node several."""
+    """Returns some nodes and their labels. Commas or further lines give a node several."""
     assert config.eval is not None and config.eval.labels is not None
     if importlib.util.find_spec("sklearn") is None:
         raise missing_extra("eval.labels", "labels", "scikit-learn")

@@ -1,4 +1,4 @@
-"""The held-out data: a check before training, and the questions that it asks afterwards."""
+"""Loads the held-out edges, and turns them into queries with their right answers."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from shardwalk.units import plural
 
 
 def check_held_out(config: Config) -> None:
-    """Now a mistake costs seconds, and after training a night."""
+    """Reads the held-out data before training, when a mistake in it costs only seconds."""
     if config.eval and config.eval.labels:
         read_labels(config)
     if config.eval and config.eval.test:
@@ -37,18 +37,18 @@ def scored_relation(config: Config) -> Relation:
 
 def load_held_out(config: Config) -> GraphClient:
     # A node that is rare in this file may well have a vector.
-    one_way = msgspec.structs.replace(config, min_count=1, meta_path=[], symmetry=False)
+    one_way = msgspec.structs.replace(config, min_count=1, symmetry=False)
     relation = scored_relation(config)
     return open_local_graph(one_way, Inputs({relation: held_out_source(config, relation)}))
 
 
 @dataclass(frozen=True)
 class HeldOutQueries:
-    """Sources to rank for. Items are numbered as the graph has them, and then the others."""
+    """The sources to rank for. Items have the graph's numbers, and unknown ones follow."""
 
     ids: Ids
     rows: RowArray
-    """In the graph, or NO_ROW."""
+    """Each source's row in the graph, or NO_ROW."""
     items: Ids
     answers: Csr
     seen: Csr

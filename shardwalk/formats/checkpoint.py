@@ -1,4 +1,4 @@
-"""The checkpoint format. docs/formats.md describes it."""
+"""Reads and writes checkpoints. docs/formats.md describes their format."""
 
 import re
 import shutil
@@ -28,6 +28,8 @@ PART_NAME = r"^part-\d{5}-\d{5,9}\.safetensors\Z"
 
 
 class Part(msgspec.Struct, frozen=True):
+    """One part file: the rows of some consecutive nodes of one type."""
+
     file: Annotated[str, Meta(pattern=PART_NAME)]
     node_type: NodeType
     first_row: int
@@ -37,6 +39,8 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """Lists a checkpoint's parts, and says which job it is of and how far that had come."""
+
     format_version: int
     name: Annotated[str, Meta(pattern=NAME)]
     job_id: str
@@ -62,6 +66,8 @@ class _Versioned(msgspec.Struct):
 
 @dataclass(frozen=True)
 class PartRows:
+    """The contents of a part file."""
+
     part: Part
     ids: Ids
     tables: dict[str, Floats]
@@ -69,6 +75,8 @@ class PartRows:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An open checkpoint, whose parts are read one at a time."""
+
     folder: Path
     manifest: Manifest
     fetch: Callable[[Part], bytes | None] | None = None
@@ -132,7 +140,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 def list_checkpoints(task_folder: Path) -> list[Checkpoint]:
-    """The task's whole checkpoints, the newest first."""
+    """Lists the task's whole checkpoints, the newest first."""
     found = []
     for folder in _folders(task_folder):
         try:
@@ -145,6 +153,7 @@ def list_checkpoints(task_folder: Path) -> list[Checkpoint]:
 
 
 def prune(task_folder: Path, keep: Collection[str]) -> None:
+    """Deletes the task's checkpoints, but for those named in `keep`."""
     for folder in _folders(task_folder):
         if folder.name not in keep:
             # With the manifest gone first, a half-deleted checkpoint is no checkpoint.

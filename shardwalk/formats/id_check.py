@@ -23,7 +23,7 @@ _BARRED = {"parquet": "", "npy": "\n\r", "word2vec": "\n\r\t "}
 
 
 class IdCheck:
-    """Give it every id, and then call finish()."""
+    """Checks ids against an output format. Pass every id to `add`, then call `finish`."""
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._format = output_format

@@ -1,4 +1,4 @@
-"""What a job trains, how far it has come, and what that cost, for calls and manifests."""
+"""Describes a job and its progress, in the form that checkpoints store."""
 
 from typing import Annotated, Literal
 
@@ -21,15 +21,17 @@ class TableSpec(msgspec.Struct, frozen=True):
     init_scale: float = 0.0
     """Rows start uniform within plus and minus this."""
     padded: bool = False
-    """Held as wide as the skip-gram kernel needs."""
+    """Whether rows are padded to the width that the native kernels need."""
 
 
 def moments_of(table: str) -> tuple[str, str]:
-    """The names of the tables that hold Adam's state for one that takes gradients."""
+    """Names the two tables that hold Adam's state for a table."""
     return f"{table}.mean", f"{table}.square"
 
 
 class TableLayout(msgspec.Struct, frozen=True):
+    """The tables of a job, and which rows belong to which node type."""
+
     types: list[TypeRows]
     tables: list[TableSpec]
     seed: Annotated[int, Meta(ge=0)]
@@ -40,7 +42,7 @@ class TableLayout(msgspec.Struct, frozen=True):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """A job is `total` items, walks or steps, in episodes. An episode's units are leased out."""
+    """A job's length, in walks or steps, and how it is cut into episodes for the workers."""
 
     total: Annotated[int, Meta(ge=1)]
     episode_size: Annotated[int, Meta(ge=1)]
@@ -48,12 +50,14 @@ class Plan(msgspec.Struct, frozen=True):
     output_shift: Annotated[int, Meta(ge=0, le=1)] = 0
     """With 1, output partitions are halved, so that one can travel while another is trained."""
     probe_size: Annotated[int, Meta(ge=1)] = 1
-    """Under a time limit, an episode this small first shows the speed."""
+    """Under a time limit, the size of a first episode that measures the speed."""
     reviewed: bool = False
-    """After each episode one worker judges the model, and may change the total."""
+    """Whether one worker validates the model after each episode, and may change the total."""
 
 
 class JobSpec(msgspec.Struct, frozen=True):
+    """Everything that workers must agree on to train one job together."""
+
     task: Annotated[str, Meta(pattern=FOLDER_NAME)]
     settings: dict[str, str]
     graph: GraphSummary
@@ -77,7 +81,7 @@ class JobSpec(msgspec.Struct, frozen=True):
 
 
 class NodeChanges(msgspec.Struct, frozen=True):
-    """One type's nodes, against those that a warm start found."""
+    """Counts one type's nodes against those that a warm start found."""
 
     kept: int
     new: int
@@ -87,12 +91,14 @@ class NodeChanges(msgspec.Struct, frozen=True):
 
 
 class WarmStart(msgspec.Struct, frozen=True):
+    """Where a warm start came from, and how each type's nodes had changed."""
+
     source: str
     types: dict[str, NodeChanges]
 
 
 class Position(msgspec.Struct):
-    """The work that is left."""
+    """How far a job has come, which is what a resumed job needs to know."""
 
     total: int
     first: int = 0
@@ -102,7 +108,7 @@ class Position(msgspec.Struct):
     units: int = 0
     units_done: set[int] = set()
     notes: str = ""
-    """What the model's last review wants to remember."""
+    """The trainer's own state, such as its validation scores, as JSON."""
     warm_start: WarmStart | None = None
     losses: list[tuple[int, float]] = []
     """Pairs trained and the loss then, at up to a few hundred points."""
@@ -122,6 +128,8 @@ class WorkerStats(msgspec.Struct):
 
 
 class WorkerRecord(msgspec.Struct):
+    """One worker process, and what it has done."""
+
     worker_id: int
     host: str
     threads: int
@@ -129,6 +137,8 @@ class WorkerRecord(msgspec.Struct):
 
 
 class JobStatus(msgspec.Struct, frozen=True):
+    """A running or ended job, as `shardwalk status` shows it."""
+
     job_id: str
     task: str
     state: Literal["running", "finished", "stopped"]
@@ -136,7 +146,7 @@ class JobStatus(msgspec.Struct, frozen=True):
     pairs: int
     loss: float | None
     workers: list[WorkerRecord]
-    """Those that are alive."""
+    """The workers that are alive."""
     heartbeats: int
     notices: list[str]
     """What the coordinator has had to say, such as that the job resumes."""

@@ -1,4 +1,4 @@
-"""What a loaded graph holds, in the form that handshakes and manifests carry."""
+"""Summarises a loaded graph, for servers to compare and for checkpoints to store."""
 
 import msgspec
 import xxhash
@@ -8,6 +8,8 @@ from shardwalk.units import plural
 
 
 class TypeRows(msgspec.Struct, frozen=True):
+    """The consecutive rows that one node type has."""
+
     name: NodeType
     first: int
     count: int
@@ -20,12 +22,20 @@ class TypeRows(msgspec.Struct, frozen=True):
 
 
 class EdgeCount(msgspec.Struct, frozen=True):
+    """The count and the digest of one relation's edges."""
+
     name: str
     edges: int
     weighted: bool
     digest: str = ""
     left_out: int = 0
     """Rows of the input that are not edges, because of an empty id or a negative weight."""
+    time_digest: str = ""
+    """A digest of the edges' times, or empty if they have none."""
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.time_digest)
 
     @property
     def relation(self) -> Relation:
@@ -42,22 +52,26 @@ class _Edges(msgspec.Struct, frozen=True):
 
 
 class TypeFeatureSummary(msgspec.Struct, frozen=True):
+    """Statistics of one node type's features."""
+
     loose: int
     """Nodes that have features, but no edge and so no row."""
     slot_entries: int
     means: list[float]
     spreads: list[float]
-    """Of each dense feature."""
+    """The standard deviation of each dense feature."""
 
 
 class FeatureSummary(msgspec.Struct, frozen=True):
+    """Statistics and a digest of all the node files' features."""
+
     slot_values: int
     types: dict[str, TypeFeatureSummary]
     digest: str
 
 
 class GraphSummary(msgspec.Struct, frozen=True):
-    """The same on every server, however many there are."""
+    """A graph's counts and digests. They do not depend on the number of servers."""
 
     types: list[TypeRows]
     relations: list[EdgeCount]
@@ -96,13 +110,13 @@ class GraphSummary(msgspec.Struct, frozen=True):
         return [known.name for known in self.directions].index(str(direction))
 
     def roles(self) -> tuple[set[NodeType], set[NodeType]]:
-        """The types that are ranked for, and those that are ranked. One type may be in both."""
+        """Returns the types that get rankings, and the types that are ranked. One may be both."""
         declared = {counted.relation for counted in self.relations}
         one_way = [relation for relation in declared if relation.reversed not in declared]
         return {r.source for r in one_way}, {r.destination for r in one_way}
 
     def contents(self) -> dict[str, str]:
-        """Each relation in words, to say where two graphs differ."""
+        """Describes each relation in words, to say where two graphs differ."""
         edges = {r.name: f"{plural(r.edges, 'edge')} (digest {r.digest})" for r in self.relations}
         return edges | ({"the features' digest": self.features.digest} if self.features else {})
 

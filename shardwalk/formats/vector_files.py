@@ -1,4 +1,4 @@
-"""Each output format's files: writing one piece by piece, and reading it back likewise."""
+"""Writes and reads the vector files of each output format, a piece at a time."""
 
 import contextlib
 import shutil
@@ -22,6 +22,8 @@ _READ_FLOATS = _READ_BYTES // 4
 
 
 class Writer(Protocol):
+    """Appends vectors to the files of one output format."""
+
     def add(self, ids: Ids, values: Floats) -> None: ...
 
     def close(self) -> None: ...
@@ -112,7 +114,7 @@ class _Text:
 
 
 class _Word2Vec:
-    """The first line counts the others, so those are written aside first."""
+    """Writes word2vec's text. Its first line counts the others, so those go aside first."""
 
     def __init__(self, path: Path, dim: int, pool: Pool) -> None:
         self._path, self._aside = path, path.with_suffix(".lines")
@@ -146,7 +148,7 @@ class _Npy:
             self._write_header()
 
     def _write_header(self) -> None:
-        """numpy pads it so that the count of rows can grow in place."""
+        """Rewrites the header, which numpy pads so that the count of rows can grow in place."""
         self._values.seek(0)
         description = {"descr": "<f4", "fortran_order": False, "shape": (self._count, self._dim)}
         np.lib.format.write_array_header_1_0(self._values, description)

@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The template draws it."""
+"""Works out the geometry of the report's charts, which the template draws."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _MAX_MAPPED_COLUMNS = 256
 
 @dataclass(frozen=True)
 class Curve:
+    """The points of a line chart, with the values for its labels."""
+
     points: str
     lowest: float
     highest: float
@@ -32,7 +34,7 @@ def curve(points: Sequence[tuple[float, float]]) -> Curve | None:
 
 
 def map_places(samples: Sequence[Vectors]) -> list[NDArray[np.float64]]:
-    """The vectors' directions on their two principal axes, with each type centred by itself."""
+    """Projects the vectors' directions on two principal axes, centring each type by itself."""
     units = [unit_rows(sample.values[:, :_MAX_MAPPED_COLUMNS]) for sample in samples]
     centred = np.concatenate([unit - unit.mean(axis=0) for unit in units]).astype(np.float64)
     axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, ::-1]

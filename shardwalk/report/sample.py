@@ -10,7 +10,7 @@ _NEIGHBOURS = 5
 
 
 class Sampler:
-    """Nodes come in the order of their ids' hashes, so a type's first are a random sample."""
+    """Keeps each type's first nodes, which are a random sample as rows are in hash order."""
 
     def __init__(self) -> None:
         self.mapped: dict[NodeType, Vectors] = {}
