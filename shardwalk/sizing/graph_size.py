@@ -39,6 +39,7 @@ class RelationSize:
     edges: int
     weighted: bool
     ends: tuple[DegreeSkew, DegreeSkew] = (DegreeSkew(), DegreeSkew())
+    timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,12 @@ class GraphSize:
         """Size a loaded graph. A summary has no degrees, so no skew is assumed."""
         return GraphSize(
             {rows.name: rows.count for rows in summary.types},
-            {one.relation: RelationSize(one.edges, one.weighted) for one in summary.relations},
+            {
+                one.relation: RelationSize(
+                    one.edges, one.weighted, timed=getattr(one, "timed", False)
+                )
+                for one in summary.relations
+            },
             sum(one.edges for one in summary.directions) > summary.edges,
             id_length,
             features=FeatureSize.of(summary),

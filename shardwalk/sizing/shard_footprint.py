@@ -15,6 +15,8 @@ _LIST_START_BYTES, _ALIAS_BYTES = 16, 8
 # An id table's 16-byte slots are between a third and a half full.
 _ID_TABLE_BYTES = 40
 _SLOT_VALUE_BYTES = 24
+# An edge's time as the store keeps it, and as a spill does.
+_TIME_BYTES, _SPILT_TIME_BYTES = 2, 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class ShardFootprint:
 
     @property
     def adjacency(self) -> int:
-        return round(self._share * sum(map(_adjacency, self.graph.directions.values())))
+        lists = sum(map(_adjacency, self.graph.directions.values()))
+        times = sum(_TIME_BYTES * one.edges for one in self.graph.relations.values() if one.timed)
+        return round(self._share * (lists + times))
 
     @property
     def node_data(self) -> int:
@@ -61,15 +65,20 @@ class ShardFootprint:
     def spill(self) -> int:
         """The peak on disk: the edges that have still to be read, and one direction's bins."""
         graph, record = self.graph, limits.spill_record_bytes
-        logs = {r: one.edges * record(one.weighted) for r, one in graph.relations.items()}
+        logs = {
+            relation: one.edges * (record(one.weighted) + _SPILT_TIME_BYTES * one.timed)
+            for relation, one in graph.relations.items()
+        }
         reads = dict.fromkeys(logs, 1 + graph.symmetry)
         peak = unread = float(sum(logs.values()))
         for direction, size in graph.directions.items():
             bins = 0.0
-            for relation, _ in feeds_of(direction, graph.symmetry):
+            for relation, is_reversed in feeds_of(direction, graph.symmetry):
                 if relation in reads:
                     reads[relation] -= 1
-                    bins += graph.relations[relation].edges * record(size.weighted) * self._share
+                    feed = graph.relations[relation]
+                    times = _SPILT_TIME_BYTES * (feed.timed and not is_reversed)
+                    bins += feed.edges * (record(size.weighted) + times) * self._share
                     unread -= 0 if reads[relation] else logs[relation]
                     peak = max(peak, bins + unread)
         return round(peak)

@@ -1,4 +1,4 @@
-"""LightGCN against dense references in double precision, and as a user runs it."""
+"""The torch LightGCN against dense references in double precision, and as a user runs it."""
 
 import contextlib
 import json
@@ -12,9 +12,18 @@ import numpy as np
 import pytest
 import torch
 from graphs import names_of
-from harness import community_hit_rate, config_of, read_tsv, shardwalk, write_config, write_edges
+from harness import (
+    TOY,
+    community_hit_rate,
+    config_of,
+    read_tsv,
+    shardwalk,
+    write_config,
+    write_edges,
+)
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import run_alone
 
 from shardwalk import _native
 from shardwalk.errors import UserError
@@ -263,7 +272,9 @@ def test_infer_is_exact_a_slice_of_columns_at_a_time(monkeypatch, loss, first_la
         "u2click2i": [(n % 7, n % 11, 1 + n % 3) for n in range(40)],
         "u2buy2i": [(1, 2, 1)],
     }
-    config, _, matrix = graph_and_matrix(relations, epochs=1, embed_size=20, loss=loss)
+    config, _, matrix = graph_and_matrix(
+        relations, epochs=1, embed_size=20, loss=loss, batch_size=512
+    )
     checkpoint, graph = train_alone(config)
     pieces = model_of(config).exporter(
         Export(config, checkpoint, lambda: contextlib.nullcontext(graph), POOL)
@@ -302,6 +313,18 @@ def test_each_variant_finds_the_planted_communities(settings):
     assert community_hit_rate() > 0.9
 
 
+@pytest.mark.parametrize("model", ["graphsage", "decoupled_gcn"])
+def test_a_few_wild_weights_do_not_spoil_a_neural_model(model):
+    clicks = [(*line.split("\t"), 1) for line in (TOY / "clicks.tsv").read_text().splitlines()]
+    clicks[7], clicks[4000] = (*clicks[7][:2], 1e9), (*clicks[4000][:2], 1e30)
+    files = {
+        "user2click2item": write_edges("clicks.tsv", clicks),
+        "user2buy2item": TOY / "buys.tsv",
+    }
+    run_alone(config_of(model=model, etype2files={k: str(v) for k, v in files.items()}, epochs=4))
+    assert community_hit_rate() > 0.9
+
+
 def test_gaps_a_user_with_no_item_and_one_with_every_item():
     edges = [(1000, item) for item in (3, 50, 700)] + [(7, 50)]
     nodes = {"u": write_edges("nodes.tsv", [("u", 1000), ("u", 7), ("u", 55)])}
@@ -316,7 +339,9 @@ def test_gaps_a_user_with_no_item_and_one_with_every_item():
 
 def test_test_data_never_steers_training():
     def trained(**settings):
-        checkpoint, _ = train_alone(config_of(model="lightgcn", threads=1, epochs=3, **settings))
+        checkpoint, _ = train_alone(
+            config_of(model="lightgcn", threads=1, epochs=3, batch_size=512, **settings)
+        )
         return np.concatenate([part.tables["embedding"] for part in checkpoint])
 
     absent = {"test": "no such file.tsv", "etype": "user2buy2item"}
@@ -361,7 +386,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing_bad(monkeypat
 
     monkeypatch.setattr(operations, "cosine_softmax", spoiled)
     with pytest.raises(Exception, match="loss is no longer finite"):
-        train_alone(config_of(model="lightgcn", epochs=500, save_seconds=0.01))
+        train_alone(config_of(model="lightgcn", epochs=500, batch_size=512, save_seconds=0.01))
     kept = list_checkpoints(Path("checkpoints/job"))[0]
     assert calls["steps"] > 1
     assert not kept.manifest.finished

@@ -25,6 +25,8 @@ from shardwalk.launch.local import free_ports
 from shardwalk.models.gnn import trainer
 
 SPLIT = {"propagation": "full", "embed_size": 11, "epochs": 3, "threads": 1}
+# With batch_size set, one process trains lightgcn with torch too.
+SPLIT["batch_size"] = 512
 
 
 def assert_same_as_one_process(**settings):

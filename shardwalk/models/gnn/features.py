@@ -11,6 +11,7 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
 from shardwalk.formats.summary import FeatureSummary
 from shardwalk.graph.client import GraphClient
+from shardwalk.models.gnn.normalisation import Normalisation
 
 Places = NDArray[np.intp]
 # With this many edges, a node's own row and its features count alike. With few, a row of its own
@@ -43,14 +44,18 @@ class FeatureReader:
     """
 
     def __init__(
-        self, graph: GraphClient, trained: FeatureSummary, known: NDArray[np.bool_] | None = None
+        self,
+        graph: GraphClient,
+        normalisation: Normalisation,
+        trained: FeatureSummary,
+        known: NDArray[np.bool_] | None = None,
     ) -> None:
         assert graph.summary.features is not None
         self._graph, self._now = graph, graph.summary.features
         self._trained, self._known = trained, known
         degrees = np.zeros(graph.summary.nodes, np.float32)
         for counted in graph.summary.directions:
-            weighted = graph.weighted_degrees(counted.relation)
+            weighted = normalisation.capped_degrees[counted.relation]
             rows = graph.summary.type(counted.relation.source).rows
             edges_per_weight = np.float32(counted.edges / weighted.sum(dtype=np.float64))
             degrees[rows.start : rows.stop] += weighted * edges_per_weight

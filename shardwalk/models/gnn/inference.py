@@ -68,9 +68,10 @@ class _Inference:
         if ENCODER_FACT in job.settings and job.settings[ENCODER_FACT] != encoder_version(config):
             log.warning("%s has changed since training. Its weights still fit.", config.encoder)
         self._slots, known = self._stored_rows(SLOTS, graph.slot_values())
-        features = job.graph.features
-        self._features = FeatureReader(graph, features, known) if features else None
-        self._normalisation = Normalisation.of(graph)
+        self._normalisation, features = Normalisation.of(graph), job.graph.features
+        self._features = (
+            FeatureReader(graph, self._normalisation, features, known) if features else None
+        )
         self._propagator = SampledPropagator(
             graph,
             self._normalisation,

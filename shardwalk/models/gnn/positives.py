@@ -129,7 +129,7 @@ class Positives:
         shares = np.sqrt([counted.edges for counted in graph.summary.relations])
         self._shares = shares / shares.sum()
         self._orders = [
-            _EdgeOrder(normalisation.weighted_degrees[counted.relation], counted.edges, config.seed)
+            _EdgeOrder(normalisation.capped_degrees[counted.relation], counted.edges, config.seed)
             for counted in graph.summary.relations
         ]
 

@@ -23,7 +23,7 @@ from shardwalk.models.walks import WalkStyle
 if TYPE_CHECKING:
     from shardwalk.models.column_group import ColumnGroup
 
-_STEP_KEYS = frozenset({"loss", "temperature", "batch_size", "neg_num", "lr"})
+_STEP_KEYS = frozenset({"loss", "temperature", "batch_size", "neg_num", "lr", "weighting"})
 _LAYER_KEYS = _STEP_KEYS | {"positives", "num_layers", "sample_num_list", "propagation"}
 
 

@@ -209,7 +209,8 @@ class GradientTrainer(Trainer):
     def _samplers(self, normalisation: Normalisation) -> tuple[Sampler, Sampler]:
         """Make the samplers for training and for validation."""
         graph, layers = self.context.graph, self._sizes.layers
-        reader = FeatureReader(graph, graph.summary.features) if graph.summary.features else None
+        features = graph.summary.features
+        reader = FeatureReader(graph, normalisation, features) if features else None
         if self._propagation.is_full:
             full = FullPropagator(graph, normalisation, layers, self._propagation.streams)
             sampler = Sampler(full, reader, self._held_nodes(), self._group.rank)
