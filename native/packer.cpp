@@ -37,27 +37,35 @@ void sort_by_destination(std::vector<uint32_t>& records, Row destinations) {
   }
 }
 
-// Parallel edges arrive in any order, and the store must not depend on it.
-void sort_weights_of_repeats(std::span<const uint32_t> neighbours, std::span<float> weights) {
+// Parallel edges arrive in any order, and the store must not depend on it. Either of `weights` and
+// `times` may be empty. `repeats` is scratch.
+void sort_repeats(std::span<const uint32_t> neighbours, std::span<float> weights,
+                  std::span<double> times, std::vector<std::pair<float, double>>& repeats) {
   for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
     for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];) ++end;
-    if (end - begin > 1) std::ranges::sort(weights.subspan(begin, end - begin));
+    if (end - begin == 1) continue;
+    repeats.clear();
+    for (size_t i = begin; i < end; ++i) {
+      repeats.emplace_back(weights.empty() ? 1 : weights[i], times.empty() ? 0 : times[i]);
+    }
+    std::ranges::sort(repeats);
+    for (size_t i = begin; i < end; ++i) {
+      if (!weights.empty()) weights[i] = repeats[i - begin].first;
+      if (!times.empty()) times[i] = repeats[i - begin].second;
+    }
   }
 }
 
 }  // namespace
 
-Packer::Packer(Spill spill, Row first_source, Row destinations, std::span<const ListStart> starts,
-               std::span<uint8_t> bytes, std::span<AliasSlot> alias, uint64_t bin_edges)
+EdgeSorter::EdgeSorter(Spill spill, Row first_source, Row destinations,
+                       std::span<const ListStart> starts, RecordLayout layout, uint64_t bin_edges)
     : spill_(spill),
       first_source_(first_source),
       destinations_(destinations),
       starts_(starts),
-      bytes_(bytes),
-      alias_(alias) {
-  require(!starts.empty() && bytes.size() >= starts.back().byte + kBitPadding &&
-              (alias.empty() || alias.size() == starts.back().edge),
-          "the arrays do not fit the lists");
+      layout_(layout) {
+  require(!starts.empty(), "the lists have no starts");
   // Any two adjacent bins hold more than bin_edges, which keeps bin numbers within 16 bits.
   bin_edges = std::max(bin_edges, starts.back().edge / (UINT16_MAX / 2 - 1) + 1);
   const auto sources = static_cast<Row>(starts.size() - 1);
@@ -72,18 +80,17 @@ Packer::Packer(Spill spill, Row first_source, Row destinations, std::span<const 
   filled_.resize(bins());
 }
 
-void Packer::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
-                     std::span<const Row> source_rows, std::span<const Row> destination_rows) {
+void EdgeSorter::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
+                         std::span<const Row> source_rows, std::span<const Row> destination_rows) {
   std::vector<uint32_t> records = log.read(first, count);
-  const size_t log_words = log.record_words(), words = record_words();
+  const RecordLayout logged = log.layout(), ours = layout_;
+  const size_t log_words = logged.words(), words = ours.words();
   // Each look-up in a table by node has a loop to itself, so that many cache misses overlap.
   translate(records, flipped, log_words, source_rows);
   size_t kept = 0;
   for (size_t i = 0; i < records.size(); i += log_words) {
     const uint32_t source = records[i + flipped] - first_source_, to = records[i + !flipped];
-    records[kept] = source;
-    records[kept + 1] = to;
-    if (log_words == 3) records[kept + 2] = records[i + 2];
+    logged.write(&records[kept], source, to, logged.weight(&records[i]), logged.time(&records[i]));
     kept += source < bin_of_.size() ? log_words : 0;
   }
   records.resize(kept);
@@ -97,9 +104,8 @@ void Packer::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool fl
   std::vector<uint32_t> binned(bin_numbers.size() * words);
   for (size_t n = 0, i = 0; n < bin_numbers.size(); ++n, i += log_words) {
     size_t& cursor = ends[bin_numbers[n]];
-    binned[cursor] = records[i];
-    binned[cursor + 1] = records[i + 1];
-    if (words == 3) binned[cursor + 2] = log_words == 3 ? records[i + 2] : std::bit_cast<Row>(1.0f);
+    const uint32_t* record = &records[i];
+    ours.write(&binned[cursor], record[0], record[1], logged.weight(record), logged.time(record));
     cursor += words;
   }
   for (size_t bin = 0, begin = 0; bin < bins(); begin = ends[bin++]) {
@@ -110,15 +116,18 @@ void Packer::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool fl
   }
 }
 
-void Packer::pack(size_t bin) {
+void EdgeSorter::for_each_list(size_t bin, auto visit) const {
   require(bin < bins(), "no such bin");
   const uint64_t base = first_edge(bin), edges = first_edge(bin + 1) - base;
   require(filled_[bin] == edges, "the bin's edges differ from the degrees");
   if (edges == 0) return;
-  const size_t words = record_words();
+  const RecordLayout ours = layout_;
+  const size_t words = ours.words();
   std::vector<uint32_t> records(edges * words);
   spill_.read(base * words, records);
-  (words == 2 ? sort_by_destination<2> : sort_by_destination<3>)(records, destinations_);
+  constexpr std::array kSorts{sort_by_destination<2>, sort_by_destination<3>,
+                              sort_by_destination<4>, sort_by_destination<5>};
+  kSorts[words - 2](records, destinations_);
 
   const Row begin = bin_starts_[bin], end = bin_starts_[bin + 1];
   std::vector<uint64_t> cursors(end - begin);
@@ -126,24 +135,75 @@ void Packer::pack(size_t bin) {
     cursors[source - begin] = starts_[source].edge - base;
   }
   std::vector<uint32_t> neighbours(edges);
-  std::vector<float> weights(alias_.empty() ? 0 : edges);
+  std::vector<float> weights(ours.weighted ? edges : 0);
+  std::vector<double> times(ours.timed ? edges : 0);
   for (size_t i = 0; i < records.size(); i += words) {
     const uint64_t position = cursors[records[i] - begin]++;
     neighbours[position] = records[i + 1];
-    if (words == 3) weights[position] = std::bit_cast<float>(records[i + 2]);
+    if (ours.weighted) weights[position] = ours.weight(&records[i]);
+    if (ours.timed) times[position] = ours.time(&records[i]);
   }
 
-  std::vector<double> scratch;
+  std::vector<std::pair<float, double>> repeats;
   for (Row source = begin; source < end; ++source) {
-    const ListStart& start = starts_[source];
-    const auto degree = static_cast<uint32_t>(starts_[source + 1].edge - start.edge);
-    const auto list = std::span(neighbours).subspan(start.edge - base, degree);
-    EliasFano(degree, destinations_).encode(list, bytes_.data() + start.byte);
-    if (weights.empty() || degree == 0) continue;
-    const auto list_weights = std::span(weights).subspan(start.edge - base, degree);
-    sort_weights_of_repeats(list, list_weights);
-    build_alias(list_weights, &alias_[start.edge], scratch);
+    const uint64_t first = starts_[source].edge, degree = starts_[source + 1].edge - first;
+    if (degree == 0) continue;
+    const auto of_source = [&](auto& values) {
+      return values.empty() ? std::span(values) : std::span(values).subspan(first - base, degree);
+    };
+    if (words > 2)
+      sort_repeats(of_source(neighbours), of_source(weights), of_source(times), repeats);
+    visit(source, of_source(neighbours), of_source(weights), of_source(times));
   }
+}
+
+void EdgeSorter::reweigh(size_t bin, bool logarithm, EdgeLog& out) const {
+  const RecordLayout theirs = out.layout();
+  require(theirs.weighted, "the log takes no weights");
+  std::vector<uint32_t> records;
+  for_each_list(bin, [&](Row source, auto neighbours, auto weights, auto times) {
+    for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
+      double total = 0;
+      for (end = begin; end < neighbours.size() && neighbours[end] == neighbours[begin]; ++end) {
+        total += weights.empty() ? 1 : weights[end];
+      }
+      const double share = (logarithm ? std::log1p(total) : 1) / static_cast<double>(end - begin);
+      for (size_t i = begin; i < end; ++i) {
+        records.resize(records.size() + theirs.words());
+        theirs.write(&records[records.size() - theirs.words()], first_source_ + source,
+                     neighbours[i], static_cast<float>(share), times.empty() ? kNoTime : times[i]);
+      }
+    }
+  });
+  out.append(records, first_source_ + bin_of_.size(), destinations_);
+}
+
+Packer::Packer(Spill spill, Row first_source, Row destinations, std::span<const ListStart> starts,
+               std::span<uint8_t> bytes, std::span<AliasSlot> alias, uint64_t bin_edges,
+               std::span<Recency> recency, const AgeLimits& age_limits)
+    : EdgeSorter(spill, first_source, destinations, starts, {!alias.empty(), !recency.empty()},
+                 bin_edges),
+      bytes_(bytes),
+      alias_(alias),
+      recency_(recency),
+      age_limits_(age_limits) {
+  require(bytes.size() >= starts.back().byte + kBitPadding &&
+              (alias.empty() || alias.size() == starts.back().edge) &&
+              (recency.empty() || recency.size() == starts.back().edge),
+          "the arrays do not fit the lists");
+}
+
+void Packer::pack(size_t bin) {
+  std::vector<double> scratch;
+  for_each_list(bin, [&](Row source, auto neighbours, auto weights, auto times) {
+    const ListStart& start = starts_[source];
+    const EliasFano list(static_cast<uint32_t>(neighbours.size()), destinations_);
+    list.encode(neighbours, bytes_.data() + start.byte);
+    if (layout_.weighted) build_alias(weights, &alias_[start.edge], scratch);
+    if (layout_.timed) {
+      encode_recency(neighbours, times, age_limits_, &recency_[start.edge], scratch);
+    }
+  });
 }
 
 }  // namespace shardwalk

@@ -32,9 +32,7 @@ from shardwalk.serving.embeddings import Embeddings, Id
 ONE_TYPE, TWO_TYPES = "node2node", "user2item"
 
 
-def fit(
-    edges: Any, model: str = "metapath2vec", *, verbose: bool = True, **settings: Any
-) -> Embeddings:
+def fit(edges: Any, model: str = "auto", *, verbose: bool = True, **settings: Any) -> Embeddings:
     """Trains in this process, and returns the vectors. `settings` are config keys.
 
     `edges` is a path, a table, an array, a list of pairs or of paths, a matrix or a networkx graph.

@@ -230,6 +230,10 @@ SQUARE = scipy.sparse.csr_array(np.triu(np.ones((6, 6))))
     ("edges", "model", "relation"),
     [
         (FRIENDS, "node2vec", "node2node"),
+        (FRIENDS, "auto", "node2node"),
+        (nx.to_scipy_sparse_array(KARATE), "auto", "node2node"),
+        (SQUARE, "auto", "user2item"),
+        (SQUARE, "als", "user2item"),
         (FRIENDS, "graphsage", "node2node"),
         (FRIENDS, "lightgcn", "user2item"),
         (KARATE, "metapath2vec", "node2node"),

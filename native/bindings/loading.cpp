@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <nanobind/stl/array.h>
 
 #include "../packer.h"
 #include "arrays.h"
@@ -75,10 +76,10 @@ void bind_packing(nb::module_& module) {
   nb::class_<EdgeLog>(module, "EdgeLog")
       .def(
           "__init__",
-          [](EdgeLog* log, int descriptor, bool weighted) {
-            new (log) EdgeLog(Spill(descriptor), weighted);
+          [](EdgeLog* log, int descriptor, bool weighted, bool timed) {
+            new (log) EdgeLog(Spill(descriptor), weighted, timed);
           },
-          "descriptor"_a, "weighted"_a)
+          "descriptor"_a, "weighted"_a, "timed"_a)
       .def("add", &EdgeLog::add, WithoutGil())
       .def(
           "add_kept",
@@ -95,6 +96,9 @@ void bind_packing(nb::module_& module) {
       .def_prop_ro("zero_weight_edges", &EdgeLog::zero_weight_edges)
       .def_prop_ro("has_weights", &EdgeLog::has_weights)
       .def_prop_ro("fingerprint", &EdgeLog::fingerprint)
+      .def_prop_ro("time_fingerprint", &EdgeLog::time_fingerprint)
+      .def_prop_ro("record_bytes", [](const EdgeLog& log) { return 4 * log.record_words(); })
+      .def("age_limits", &EdgeLog::age_limits, WithoutGil())
       .def("take_end", [](EdgeLog& log, size_t end) {
         auto [counts, weights] = log.take_end(end);
         return std::pair(to_numpy<uint64_t>(std::move(counts)),
@@ -114,28 +118,42 @@ void bind_packing(nb::module_& module) {
       },
       "degrees"_a, "destinations"_a);
 
-  nb::class_<Packer>(module, "Packer")
+  nb::class_<EdgeSorter>(module, "EdgeSorter")
+      .def(
+          "__init__",
+          [](EdgeSorter* sorter, int descriptor, const EdgeLog& like, Row destinations,
+             Vector<const uint64_t> starts, uint64_t bin_edges) {
+            new (sorter) EdgeSorter(Spill(descriptor), 0, destinations,
+                                    structs_of<const ListStart>(starts), like.layout(), bin_edges);
+          },
+          "descriptor"_a, "like"_a, "destinations"_a, "starts"_a.noconvert(), "bin_edges"_a,
+          nb::keep_alive<1, 5>())
+      .def(
+          "scatter",
+          [](EdgeSorter& sorter, const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
+             Vector<const Row> source_rows, Vector<const Row> destination_rows) {
+            sorter.scatter(log, first, count, flipped, span_of(source_rows),
+                           span_of(destination_rows));
+          },
+          WithoutGil())
+      .def_prop_ro("bins", &EdgeSorter::bins)
+      .def("reweigh", &EdgeSorter::reweigh, "bin"_a, "logarithm"_a, "out"_a, WithoutGil());
+
+  nb::class_<Packer, EdgeSorter>(module, "Packer")
       .def(
           "__init__",
           [](Packer* packer, int descriptor, Row first_source, Row destinations,
              Vector<const uint64_t> starts, Vector<uint8_t> bytes, Vector<uint64_t> alias,
-             uint64_t bin_edges) {
-            new (packer) Packer(Spill(descriptor), first_source, destinations,
-                                structs_of<const ListStart>(starts), span_of(bytes),
-                                structs_of<AliasSlot>(alias), bin_edges);
+             uint64_t bin_edges, Vector<Recency> recency, const AgeLimits& age_limits) {
+            new (packer)
+                Packer(Spill(descriptor), first_source, destinations,
+                       structs_of<const ListStart>(starts), span_of(bytes),
+                       structs_of<AliasSlot>(alias), bin_edges, span_of(recency), age_limits);
           },
           "descriptor"_a, "first_source"_a, "destinations"_a, "starts"_a.noconvert(),
-          "packed"_a.noconvert(), "alias"_a.noconvert(), "bin_edges"_a, nb::keep_alive<1, 5>(),
-          nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
-      .def(
-          "scatter",
-          [](Packer& packer, const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
-             Vector<const Row> source_rows, Vector<const Row> destination_rows) {
-            packer.scatter(log, first, count, flipped, span_of(source_rows),
-                           span_of(destination_rows));
-          },
-          WithoutGil())
-      .def_prop_ro("bins", &Packer::bins)
+          "packed"_a.noconvert(), "alias"_a.noconvert(), "bin_edges"_a, "recency"_a.noconvert(),
+          "age_limits"_a, nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>(),
+          nb::keep_alive<1, 9>())
       .def("pack", &Packer::pack, WithoutGil());
 }
 

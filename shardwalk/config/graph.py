@@ -1,6 +1,6 @@
 """The keys that say how the edges are stored as a graph."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -27,6 +27,14 @@ class GraphOptions(ReadOptions, frozen=True, kw_only=True):
     min_count: Annotated[
         int, Meta(ge=1, le=10**12, description="Leave out nodes that are in fewer input edges.")
     ] = 1
+    weighting: Annotated[
+        Literal["auto", "raw", "log", "none"] | None,
+        Meta(
+            description="How the total weight w of a pair and its repeats counts: as w (`raw`), as "
+            "log(1 + w), or as 1 (`none`). By default, the ranking models choose by validation, "
+            "and the others take it raw."
+        ),
+    ] = None
     cache_dir: Annotated[
         str | None,
         Meta(description="Keep the packed graph here, and run from it.", extra=OPERATIONAL),
@@ -41,6 +49,11 @@ class GraphOptions(ReadOptions, frozen=True, kw_only=True):
     @property
     def thread_count(self) -> int:
         return self.threads or allowed_cores()
+
+    @property
+    def stored_weighting(self) -> str:
+        """The weighting that the loader applies. A model that chooses its own needs raw weights."""
+        return self.weighting if self.weighting in ("log", "none") else "raw"
 
     @property
     def has_features(self) -> bool:

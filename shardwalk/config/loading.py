@@ -58,6 +58,8 @@ def load_config(path: Path, overrides: Sequence[str] = (), check: Check | None =
         # Commenting out the floors under `gate:` must not turn the gate off, as `null` does.
         document["gate"] = document.get("gate") or {}
     places = {key: f"{path}, line {line}" for key, line in lines.items()}
+    # An override for one relation must not drop a value that was set once for all of them.
+    document = expand_short_forms(document)
     overridden = {_apply(override, document): f"--set {override}" for override in overrides}
     if document.get("task_name") is None:
         document["task_name"] = path.stem.lstrip(".")
@@ -147,7 +149,9 @@ def locate_input(path: str, folders: Sequence[Path]) -> str:
     if is_url(path := _absolute(path) if path.startswith("file://") else path):
         return path
     places = [_absolute(folder / os.path.expanduser(path)) for folder in folders]
-    return next((place for place in places if local_matches(place)), places[0])
+    # A path may go on inside a file, as `data.zip/clicks.csv` does.
+    found = (p for p in places if local_matches(p) or any(map(Path.is_file, Path(p).parents)))
+    return next(found, places[0])
 
 
 def config_text(config: Config) -> str:

@@ -291,9 +291,12 @@ def _held_out(
             ids[node_type].positions_of(test.all_ids(test.summary.type(node_type).rows))[rows]
         )
         if (unknown := np.mean(positions[-1] == NO_ROW)) > 0.5:
+            cause = "Columns may be swapped, or ids spelt in two ways."
+            if config.eval.hold_out:
+                cause = "A smaller eval.hold_out would leave more of them some history."
             mistakes.append(
                 f"{unknown:.0%} of the held-out edges have a {node_type} that is in no training "
-                "edge. Columns may be swapped, or ids spelt in two ways."
+                f"edge. {cause}"
             )
     if str(relation) in config.etype2files:
         held = np.unique(positions[0].astype(np.uint64) << np.uint64(32) | positions[1])

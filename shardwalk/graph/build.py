@@ -41,6 +41,7 @@ class ShardSpec:
     server_id: int = 0
     servers: int = 1
     min_count: int = 1
+    weighting: str = "raw"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def build_shard(
         ingest.read(progress)
         if spec.min_count > 1:
             ingest.leave_out_rare_nodes(spec.min_count)
+        if spec.weighting != "raw":
+            ingest.reweigh(spec.weighting)
         guard.require_memory(ingest.size())
         store = _ShardBuilder(ingest, spec, guard, pool, progress, zeros).run()
     _native.return_freed_memory()
@@ -160,7 +163,8 @@ class _ShardBuilder:
                 len(spill.edges),
                 spill.edges.has_weights,
                 spill.digest,
-                self.ingest.left_out[relation],
+                spill.left_out,
+                spill.time_digest,
             )
             for relation, spill in self.spills.items()
         ]
@@ -169,6 +173,8 @@ class _ShardBuilder:
                 str(direction),
                 int(degrees[direction].sum()),
                 any(self.spills[r].edges.has_weights for r, _ in self._feeds(direction)),
+                # Times are kept only in the direction that the input declares.
+                time_digest=self.spills[direction].time_digest if direction in self.spills else "",
             )
             for direction in self.directions
         ]
@@ -209,7 +215,10 @@ class _ShardBuilder:
             starts,
             self.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
             self.zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
+            self.zeros(int(starts[-2]) if counted.timed else 0, np.uint16),
         )
+        # Any limits will do for a direction without times.
+        age_limits = self.spills[self._feeds(direction)[0][0]].age_limits
         bin_edges = round(BIN_EDGES * bin_growth(counted.edges))
 
         def report(share: float) -> None:
@@ -226,7 +235,13 @@ class _ShardBuilder:
             first = self._owned(direction, ownership).start
             arrays = (lists.starts, lists.packed, lists.alias)
             packer = _native.Packer(
-                bins.fileno(), first, destination.rows.count, *arrays, bin_edges
+                bins.fileno(),
+                first,
+                destination.rows.count,
+                *arrays,
+                bin_edges,
+                lists.times,
+                age_limits,
             )
             scattered = 0
             for relation, flipped in self._feeds(direction):

@@ -147,7 +147,7 @@ class ShardWriter(contextlib.ExitStack):
             store.ownership,
             store.server_id,
             [self._put(store.ids.text), self._put(store.ids.offsets)],
-            [[self._put(n.starts), self._put(n.packed), self._put(n.alias)] for n in store.lists],
+            [list(map(self._put, lists.arrays)) for lists in store.lists],
             {name: self._put(values) for name, values in store.strengths.items()},
         )
         self._file.truncate(self._end)

@@ -48,18 +48,20 @@ class EndTotals:
 class EdgeSpill:
     """One relation's edges in an unnamed file, which the system removes when the process ends."""
 
-    def __init__(self, descriptor: int, weighted: bool) -> None:
-        self._descriptor, self._record_bytes = descriptor, limits.spill_record_bytes(weighted)
-        self.weighted = weighted
-        self.edges = _native.EdgeLog(descriptor, weighted)
-        self.digest = ""
+    def __init__(self, descriptor: int, weighted: bool, timed: bool) -> None:
+        self._descriptor, self.weighted, self.timed = descriptor, weighted, timed
+        self.edges = _native.EdgeLog(descriptor, weighted, timed)
+        self.digest = self.time_digest = ""
+        self.left_out = 0
+        self.age_limits: list[float] = []
+        """The quantiles of the edges' times, by which each edge's age is encoded."""
 
     def spans_backwards(self, step: int) -> list[range]:
         return list(chunks(0, len(self.edges), step))[::-1]
 
     def discard_from(self, edge: int) -> None:
         """Frees the disk space of this edge and all later ones."""
-        os.ftruncate(self._descriptor, edge * self._record_bytes)
+        os.ftruncate(self._descriptor, edge * self.edges.record_bytes)
 
 
 class Ingest(contextlib.ExitStack):
@@ -73,7 +75,6 @@ class Ingest(contextlib.ExitStack):
         self.tables = {name: _native.IdTable() for name in names}
         self.spills: dict[Relation, EdgeSpill] = {}
         self.ends: dict[tuple[Relation, int], EndTotals] = {}
-        self.left_out: dict[Relation, int] = {}
         self._read_size = self._edges = 0
         self._total_size = max(1, sum(source.size for source in inputs.edges.values()))
         self._next_nodes = self._next_edges = 0.0
@@ -83,7 +84,10 @@ class Ingest(contextlib.ExitStack):
         self._expected = replace(
             sampled,
             types=dict.fromkeys(names, 1),
-            relations={r: RelationSize(n.edges, n.weighted) for r, n in sampled.relations.items()},
+            relations={
+                r: RelationSize(n.edges, n.weighted, timed=n.timed)
+                for r, n in sampled.relations.items()
+            },
         )
 
     def read(self, progress: Progress) -> None:
@@ -111,6 +115,11 @@ class Ingest(contextlib.ExitStack):
                 *(plural(rare, f"{name} node"), min_count, isolated),
             )
 
+    def reweigh(self, weighting: str) -> None:
+        """Replaces each pair's total weight by its logarithm (`log`), or by 1 (`none`)."""
+        for relation in self.spills:
+            self._reweigh(relation, weighting)
+
     def appearances(self) -> dict[NodeType, Counts]:
         """Returns each node's degree over all relations, by arrival number."""
         totals = {name: np.zeros(len(table), np.uint64) for name, table in self.tables.items()}
@@ -129,21 +138,24 @@ class Ingest(contextlib.ExitStack):
                     DegreeSkew.of(self.ends[relation, 0].counts, types[relation.source]),
                     DegreeSkew.of(self.ends[relation, 1].counts, types[relation.destination]),
                 ),
+                spill.timed,
             )
             for relation, spill in self.spills.items()
         }
         return GraphSize(types, relations, self._symmetry, *id_lengths(self.tables, types))
 
-    def _new_spill(self, weighted: bool) -> EdgeSpill:
+    def _new_spill(self, weighted: bool, timed: bool) -> EdgeSpill:
         file = tempfile.TemporaryFile(prefix="shardwalk-", dir=self._guard.spills.path)  # noqa: SIM115
-        return EdgeSpill(self.enter_context(file).fileno(), weighted)
+        return EdgeSpill(self.enter_context(file).fileno(), weighted, timed)
 
     def _take_ends(self, relation: Relation) -> None:
         for side in (0, 1):
             self.ends[relation, side] = EndTotals(*self.spills[relation].edges.take_end(side))
 
     def _read_edges(self, relation: Relation, source: EdgeSource, progress: Progress) -> None:
-        spill = self.spills[relation] = self._new_spill(source.weighted)
+        spill = self.spills[relation] = self._new_spill(
+            source.weighted, getattr(source, "timed", False)
+        )
         edges = spill.edges
         earlier_edges = self._edges
 
@@ -164,7 +176,8 @@ class Ingest(contextlib.ExitStack):
             )
         if not len(edges):
             raise no_edges(source, relation)
-        self.left_out[relation] = source.left_out
+        spill.left_out, spill.age_limits = source.left_out, edges.age_limits()
+        spill.time_digest = f"{edges.time_fingerprint:016x}" if spill.timed else ""
         spill.digest = f"{edges.fingerprint:016x}"
 
     def _read_nodes(self) -> None:
@@ -197,7 +210,7 @@ class Ingest(contextlib.ExitStack):
         self, relation: Relation, sources: NDArray[np.bool], ends: NDArray[np.bool], min_count: int
     ) -> None:
         whole = self.spills[relation]
-        kept = self.spills[relation] = self._new_spill(whole.weighted)
+        kept = self._replace_spill(relation, whole.weighted, min_count)
 
         def copy(span: range) -> int:
             kept.edges.add_kept(whole.edges, span.start, len(span), sources, ends)
@@ -210,6 +223,37 @@ class Ingest(contextlib.ExitStack):
             raise UserError("min_count", cause, "Lower it.")
         dropped = plural(len(whole.edges) - len(kept.edges), f"{relation} edge")
         log.info("min_count: left out %s of %s", dropped, f"{len(whole.edges):,}")
-        # What is kept also depends on the other relations, whose digests are in the fingerprint.
-        kept.digest = digest([whole.digest, min_count])
         self._take_ends(relation)
+
+    def _reweigh(self, relation: Relation, weighting: str) -> None:
+        old, new = self.spills[relation], self._replace_spill(relation, True, weighting)
+        degrees, destinations = self.ends[relation, 0].counts, len(self.ends[relation, 1].counts)
+        starts = _native.plan_lists(degrees, destinations)
+        bin_edges = round(limits.BIN_EDGES * limits.bin_growth(len(old.edges)))
+        # The edges are sorted only to bring repeats together, so the nodes keep their numbers.
+        same = np.arange(max(len(degrees), destinations), dtype=np.uint32)
+
+        def scatter(span: range) -> int:
+            sorter.scatter(old.edges, span.start, len(span), False, same, same)
+            return span.start
+
+        with tempfile.TemporaryFile(prefix="shardwalk-", dir=self._guard.spills.path) as bins:
+            sorter = _native.EdgeSorter(bins.fileno(), old.edges, destinations, starts, bin_edges)
+            for first in self._pool.stream(scatter, old.spans_backwards(bin_edges)):
+                old.discard_from(first)
+            reweigh = partial(sorter.reweigh, logarithm=weighting == "log", out=new.edges)
+            self._pool.each(reweigh, range(sorter.bins))
+        self._take_ends(relation)
+
+    def _replace_spill(self, relation: Relation, weighted: bool, setting: object) -> EdgeSpill:
+        """Starts an empty spill for a relation's edges as a setting will change them."""
+        old = self.spills[relation]
+        new = self.spills[relation] = self._new_spill(weighted, old.timed)
+        # The result may also depend on the other relations, whose digests are in the fingerprint.
+        new.digest = digest([old.digest, setting])
+        new.time_digest, new.age_limits, new.left_out = (
+            old.time_digest,
+            old.age_limits,
+            old.left_out,
+        )
+        return new

@@ -10,7 +10,6 @@ import numpy as np
 
 from shardwalk.config.graph import GraphOptions
 from shardwalk.config.schema import NodeType
-from shardwalk.config.settings import Config
 from shardwalk.data.files import InputFile, content_digest, list_files, version_digest
 from shardwalk.data.sources import EdgeSource, Inputs, feature_sources, inputs_of, reading_settings
 from shardwalk.durable import locked, writing_to
@@ -35,6 +34,7 @@ def graph_settings(options: GraphOptions) -> dict[str, str]:
         "symmetry": str(options.symmetry).lower(),
         "shard_num": str(options.shard_num),
         "min_count": str(options.min_count),
+        "weighting": options.stored_weighting,
         "slots": ", ".join(options.slots) or "empty",
         "dense_features": str(options.dense_features).lower(),
     }
@@ -51,7 +51,7 @@ def visible_inputs(options: GraphOptions) -> dict[str, str]:
     return digests
 
 
-def load_store(options: Config, inputs: Inputs | None = None) -> Store:
+def load_store(options: GraphOptions, inputs: Inputs | None = None) -> Store:
     """Loads the whole graph in this process."""
     return ShardLoader(options).load(inputs)
 
@@ -64,30 +64,44 @@ class ShardLoader:
 
     def __init__(
         self,
-        config: Config,
+        config: GraphOptions,
         server_id: int = 0,
         servers: int | None = None,
         footprint: Footprint | None = None,
     ) -> None:
         self.config, self._servers, self._footprint = config, servers, footprint
         self.placement = ShardSpec(
-            config.symmetry, config.shard_num, server_id, servers or 1, config.min_count
+            config.symmetry,
+            config.shard_num,
+            server_id,
+            servers or 1,
+            config.min_count,
+            config.stored_weighting,
         )
         self.store: Store | None = None
         self.inputs: dict[str, str] = {}
         self.failure: ShardwalkError | None = None
         self.progress = Progress("Loading")
         self._version = ""
-        self._refreshing = threading.Lock()
+        self.is_whole = self._wants_whole = False
+        self._refreshes = 0
+        self._lock, self._loading = threading.Lock(), threading.RLock()
 
-    def load(self, inputs: Inputs | None = None) -> Store:
-        """Loads the configured files, or else the given inputs, which are never cached."""
-        self.progress = Progress("Loading")
+    def load(self, inputs: Inputs | None = None, whole: bool = False) -> Store:
+        """Loads the configured files, or else the given inputs, which are never cached.
+
+        With `whole`, the files' edges include those that `eval.hold_out` keeps from training.
+        """
+        with self._loading:
+            self.progress, self.is_whole = Progress("Loading"), whole and self._holds_out
+            self.store = self._load(inputs)
+            return self.store
+
+    def _load(self, inputs: Inputs | None) -> Store:
         options = self.config
         if inputs is not None:
             store = self._build(inputs, self._guard(mapped=False))
-            self.store = self._with_features(store, inputs.features)
-            return self.store
+            return self._with_features(store, inputs.features)
         for name, path in (options.etype2files | options.ntype2files).items():
             log.info("Reading %s from %s", name, path)
         listing = self._list_files()
@@ -96,42 +110,60 @@ class ShardLoader:
         self.inputs = {name: contents[path] for name, path in options.etype2files.items()}
         guard = self._guard(mapped=bool(options.cache_dir))
         store = self._through_cache(listing, guard) if options.cache_dir else self._read(guard)
-        self.store = self._with_features(store, feature_sources(options))
-        return self.store
+        return self._with_features(store, feature_sources(options))
 
     def state(self) -> tuple[Store | None, ShardwalkError | None]:
         """Returns the shard, or why its load failed. Both are None until that is known."""
-        if self._refreshing.locked():
-            return None, None
-        return None if self.failure else self.store, self.failure
+        with self._lock:
+            if self._refreshes:
+                return None, None
+            return None if self.failure else self.store, self.failure
 
-    def refresh(self, on_change: Callable[[], None]) -> None:
-        """Reloads the shard if its files have changed, or if its last load failed.
+    def refresh(self, on_change: Callable[[], None], whole: bool = False) -> None:
+        """Reloads the shard if its files or `whole` have changed, or if its last load failed.
 
         This returns at once, because even listing the files may take minutes on a slow store.
         """
-        is_first_load = self.store is None and self.failure is None
-        if not is_first_load and self._refreshing.acquire(blocking=False):
-            threading.Thread(target=self._refresh, args=[on_change], daemon=True).start()
+        whole = whole and self._holds_out
+        with self._lock:
+            is_busy = self._refreshes or (self.store is None and self.failure is None)
+            if is_busy and whole == self._wants_whole:
+                return
+            self._wants_whole = whole
+            self._refreshes += 1
+        threading.Thread(target=self._refresh, args=[on_change], daemon=True).start()
+
+    @property
+    def _holds_out(self) -> bool:
+        return bool(self.config.eval and self.config.eval.hold_out)
 
     def _refresh(self, on_change: Callable[[], None]) -> None:
+        with self._loading:
+            try:
+                self._reload_if_changed(on_change, self._wants_whole)
+            except ShardwalkError as error:
+                log.error("%s", error)
+                self.failure = error
+            except Exception as error:
+                log.exception("the load failed")
+                self.failure = JobError("loading", repr(error), "See that server's log.")
+            finally:
+                with self._lock:
+                    self._refreshes -= 1
+
+    def _reload_if_changed(self, on_change: Callable[[], None], whole: bool) -> None:
         self.failure, self.progress = None, Progress("Checking the input files")
-        try:
-            if self.store is None or self._version != _version_of(self._list_files()):
-                log.info("The input files have changed.")
-                # The old graph is dropped first, because there may be no memory for two.
-                self.store = None
-                on_change()
-                self.load()
-                on_change()
-        except ShardwalkError as error:
-            log.error("%s", error)
-            self.failure = error
-        except Exception as error:
-            log.exception("the load failed")
-            self.failure = JobError("loading", repr(error), "See that server's log.")
-        finally:
-            self._refreshing.release()
+        if whole != self.is_whole:
+            log.info("Loading the graph %s its held-out edges.", "with" if whole else "without")
+        elif self.store is None or self._version != _version_of(self._list_files()):
+            log.info("The input files have changed.")
+        else:
+            return
+        # The old graph is dropped first, because there may be no memory for two.
+        self.store = None
+        on_change()
+        self.load(whole=whole)
+        on_change()
 
     def _guard(self, mapped: bool) -> MemoryGuard:
         spills = SpillFolder(Path(tempfile.gettempdir()), "TMPDIR")
@@ -158,7 +190,7 @@ class ShardLoader:
             return with_features(store, sources, self.config, self.placement.servers, pool)
 
     def _read(self, guard: MemoryGuard, zeros: Allocator = np.zeros) -> Store:
-        store = self._build(inputs_of(self.config), guard, zeros)
+        store = self._build(inputs_of(self.config, self.is_whole), guard, zeros)
         if self._version != _version_of(self._list_files()):
             remedy = "Run again once they are complete."
             raise JobError("etype2files", "the files changed while they were being read", remedy)
@@ -166,7 +198,8 @@ class ShardLoader:
 
     def _through_cache(self, listing: Listing, guard: MemoryGuard) -> Store:
         spec = self.placement
-        path = guard.spills.path / f"shard-{spec.server_id}-of-{spec.servers}.bin"
+        name = f"shard-{spec.server_id}-of-{spec.servers}{'-whole' if self.is_whole else ''}.bin"
+        path = guard.spills.path / name
         key = self._cache_key(listing)
 
         def waiting() -> None:
@@ -192,7 +225,7 @@ class ShardLoader:
                 )
                 return secrets.token_hex(8)
         # The format is part of the key, so a file without a checksum is never trained on.
-        paths = [options.etype2files, options.ntype2files]
+        paths = [options.etype2files, options.ntype2files, self.is_whole]
         return digest(
             [cache.FORMAT_VERSION, paths, self._version, self.placement, reading_settings(options)]
         )

@@ -1,7 +1,8 @@
 """Holds a loaded shard as plain arrays, and gives the native core a view of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,12 @@ class PackedLists:
     starts: NDArray[np.uint64]
     packed: NDArray[np.uint8]
     alias: NDArray[np.uint64]
+    times: NDArray[np.uint16] = field(default_factory=lambda: np.zeros(0, np.uint16))
+    """How recent each edge is, as native/edge_times.h encodes it. It is empty without times."""
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.starts, self.packed, self.alias, self.times]
 
     @property
     def edges(self) -> int:
@@ -29,7 +36,7 @@ class PackedLists:
 
     @property
     def size(self) -> int:
-        return self.starts.nbytes + self.packed.nbytes + self.alias.nbytes
+        return sum(array.nbytes for array in self.arrays)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,12 @@ class Store:
         counted = self.summary.directions[direction]
         key = f"{counted.name}.in" if incoming else counted.name
         return self.strengths[key if key in self.strengths else str(counted.relation.reversed)]
+
+    def times_of(self, direction: int, begin: int, end: int) -> NDArray[np.uint16]:
+        """Returns the encoded times of the edges of the owned rows from `begin` up to `end`."""
+        source = self.summary.type(self.summary.directions[direction].relation.source)
+        first, lists = self.ownership.rows(source, self.server_id).start, self.lists[direction]
+        return lists.times[lists.starts[2 * (begin - first)] : lists.starts[2 * (end - first)]]
 
     @property
     def size(self) -> GraphSize:

@@ -124,6 +124,11 @@ def test_default_metapaths_follow_chains_of_relations_and_nothing_more():
     assert len(default_walks([f"hub2{'x' * n}" for n in range(1, 61)])) < 7 * 60
 
 
+def test_set_for_one_relation_keeps_what_the_others_share():
+    text = "model: deepwalk\netype2files: {a2b: e, a2c: e}\ncolumns: [1, 2]"
+    assert load(text, "columns.a2c=[1, 3]").columns == {"a2b": ["1", "2"], "a2c": ["1", "3"]}
+
+
 def test_files_may_be_given_on_one_line():
     config = config_of(etype2files="u2buy2i:./a,b.txt, u2click2i:/data/c.txt")
     assert config.etype2files == {
@@ -139,6 +144,8 @@ def test_an_input_is_looked_for_beside_the_config_and_then_here():
     here = Path.cwd()
     assert config.etype2files == {"a2b": f"{here}/confs/both.tsv", "a2c": f"{here}/here.tsv"}
     assert config.save_dir == f"{here}/checkpoints"
+    inside = config_of(name="confs/job.yaml", etype2files={"a2b": write_edges("x.zip", []) + "/a"})
+    assert inside.etype2files == {"a2b": f"{here}/x.zip/a"}
 
 
 def test_a_bare_name_is_looked_for_here_then_in_user_configs_then_in_the_bundle():

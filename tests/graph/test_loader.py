@@ -5,6 +5,7 @@ import pstats
 import threading
 from pathlib import Path
 
+import pytest
 from harness import config_of, network, wait_until, write_edges
 
 from shardwalk.graph import loader
@@ -47,8 +48,8 @@ def loaded():
     return shard, shard.load()
 
 
-def refreshed(shard):
-    shard.refresh(lambda: None)
+def refreshed(shard, whole=False):
+    shard.refresh(lambda: None, whole)
     wait_until(lambda: any(shard.state()), "the refresh")
     return shard.state()
 
@@ -62,6 +63,23 @@ def test_a_refresh_does_not_wait_for_slow_files_and_hides_the_shard_until_it_kno
     assert shard.store is store, "a running job must keep its graph"
     answered.set()
     assert refreshed(shard)[0] is store
+
+
+@pytest.mark.parametrize("cache_dir", [None, "cache"])
+def test_a_refresh_takes_the_held_out_edges_in_and_the_next_leaves_them_out(cache_dir):
+    files = {"a2b": write_edges("edges.tsv", [(n % 17, n) for n in range(200)])}
+    shard = ShardLoader(config_of(etype2files=files, eval={"hold_out": 0.3}, cache_dir=cache_dir))
+    training = shard.load().summary
+    assert training.edges < 170
+    for _ in range(2):
+        shard.refresh(lambda: None)  # One that is under way must not swallow the next.
+        assert refreshed(shard, whole=True)[0].summary.edges == 200
+        assert refreshed(shard)[0].summary == training
+
+
+def test_without_a_hold_out_the_whole_graph_is_not_loaded_again():
+    shard, store = loaded()
+    assert refreshed(shard, whole=True)[0] is store
 
 
 def test_a_refresh_reports_a_missing_file_and_then_loads_its_replacement():
