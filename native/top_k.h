@@ -1,6 +1,7 @@
 // Exact top-k lists.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/kernels.h"
@@ -8,11 +9,18 @@
 
 namespace shardwalk {
 
+// Narrows and adjusts a search. Each part may be left empty.
+struct SearchOptions {
+  std::optional<std::span<const uint32_t>> candidates;  // The only items to rank, in order.
+  std::span<const float> scales;                        // A factor on each item's scores.
+  std::span<float> scores;                              // Gets the scores of `best`, row by row.
+};
+
 // Fills each query's row of `best` with items, the best first and on a tie the lowest, and then
 // with kNoRow. Query i skips the sorted items seen[seen_offsets[i], seen_offsets[i + 1]).
 void top_k(Matrix<const float> queries, Matrix<const float> items,
            std::span<const int64_t> seen_offsets, std::span<const uint32_t> seen,
-           Matrix<uint32_t> best, const Kernels& kernels);
+           Matrix<uint32_t> best, const Kernels& kernels, const SearchOptions& options = {});
 
 // List i is members[offsets[i], offsets[i + 1]).
 struct ListsView {

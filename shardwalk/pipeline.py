@@ -185,6 +185,7 @@ def launched(config: Config, run: Callable[[], RunResult]) -> RunResult:
     note_toy_data(config)
     check_job(config)
     result = run()
+    note_toy_data(config)
     result.seconds = time.monotonic() - started
     log.info(
         "Done in %s. The embeddings are in %s", duration_text(result.seconds), result.embeddings

@@ -1,5 +1,7 @@
 #include "../rows.h"
 
+#include <nanobind/stl/optional.h>
+
 #include "../dispatch.h"
 #include "../top_k.h"
 #include "arrays.h"
@@ -35,12 +37,17 @@ void bind_rows(nb::module_& module) {
   module.def(
       "top_k",
       [](Rows<const float> queries, Rows<const float> items, Vector<const int64_t> seen_offsets,
-         Vector<const uint32_t> seen, Rows<uint32_t> best, std::string_view instruction_set) {
+         Vector<const uint32_t> seen, std::optional<Vector<const uint32_t>> candidates,
+         Vector<const float> scales, Rows<uint32_t> best, Vector<float> scores,
+         std::string_view instruction_set) {
+        SearchOptions options{std::nullopt, span_of(scales), span_of(scores)};
+        if (candidates) options.candidates = span_of(*candidates);
+        const nb::gil_scoped_release release;
         top_k(matrix_of(queries), matrix_of(items), span_of(seen_offsets), span_of(seen),
-              matrix_of(best), kernels_named(instruction_set));
+              matrix_of(best), kernels_named(instruction_set), options);
       },
-      "queries"_a, "items"_a, "seen_offsets"_a, "seen"_a, "best"_a.noconvert(), "instruction_set"_a,
-      WithoutGil());
+      "queries"_a, "items"_a, "seen_offsets"_a, "seen"_a, "candidates"_a.none(), "scales"_a,
+      "best"_a.noconvert(), "scores"_a.noconvert(), "instruction_set"_a);
   module.def(
       "top_k_by_shared_users",
       [](Vector<const uint32_t> queries, Lists items_of, Lists users_of, Lists seen,

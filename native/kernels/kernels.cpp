@@ -1,4 +1,5 @@
 // Compiled once for each instruction set. The build sets SHARDWALK_SET and SHARDWALK_LANES.
+#include "dot_rows.h"
 #include "least_squares.h"
 #include "product.h"
 #include "row_steps.h"
@@ -13,6 +14,7 @@ extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET),
                                  skip_gram,
                                  multiply,
                                  multiply_sparse,
+                                 dot_rows,
                                  exponentiate,
                                  solve,
                                  row_adam,

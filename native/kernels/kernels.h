@@ -115,6 +115,9 @@ struct Kernels {
   void (*skip_gram)(const SkipGramBatches&);
   void (*multiply)(const Product&);
   void (*multiply_sparse)(const SparseProduct&);
+  // result[i] = vector · rows[i], for a multiple of kProductColumns of rows of any width.
+  void (*dot_rows)(const float* vector, size_t width, const float* const* rows, size_t count,
+                   float* result);
   Exponentiate* exponentiate;
   // Returns the objective before the move, summed over the rows.
   double (*solve)(const LeastSquares&);

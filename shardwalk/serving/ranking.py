@@ -1,5 +1,7 @@
-"""Top-k lists by dot product, and their scores against held-out pairs."""
+"""The exact top-k search behind recommend, similar and eval, and the metrics of its lists."""
 
+import contextlib
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +10,16 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.csr import Csr
-from shardwalk.machine import instruction_set
+from shardwalk.machine import allowed_cores, instruction_set
 from shardwalk.parallel import Pool, chunks
 
-_QUERIES_PER_TASK = 192
+_MIN_QUERIES_PER_TASK, _MAX_QUERIES_PER_TASK = 48, 768
 
 
 @dataclass(frozen=True)
 class RankingScores:
+    """The mean quality of some lists."""
+
     recall: float
     ndcg: float
     hit_rate: float
@@ -26,31 +30,75 @@ def unit_rows(values: Floats) -> Floats:
     return np.divide(values, lengths, out=np.zeros_like(values), where=lengths > 0)
 
 
-def top_k(queries: Floats, items: Floats, seen: Csr, k: int, pool: Pool) -> RowArray:
-    """Each query's best items, the best first, without those in its sorted `seen` list.
+def inverse_lengths(values: Floats) -> Floats:
+    """Returns the factors that turn dot products with these rows into cosines."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", values, values))
+    return np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
-    A list that runs out of items ends in NO_ROW. Memory does not grow with queries times items.
+
+def search(
+    queries: Floats,
+    items: Floats,
+    k: int,
+    seen: Csr | None = None,
+    *,
+    candidates: RowArray | None = None,
+    scales: Floats | None = None,
+    pool: Pool | None = None,
+) -> tuple[RowArray, Floats]:
+    """Finds each query's best items by dot product, and their scores, the best first.
+
+    It leaves out each query's sorted `seen` list, ranks only the sorted `candidates`, and
+    multiplies each item's score by its scale. A list that runs out of items ends in NO_ROW. Memory
+    does not grow with queries times items, and the items are never copied.
     """
-    best = np.empty((len(queries), k), np.uint32)
-    kernels = instruction_set()
+    best, scores = np.empty((len(queries), k), np.uint32), np.empty((len(queries), k), np.float32)
+    lists = empty_lists(len(queries)) if seen is None else seen
+    kernels, factors = instruction_set(), np.empty(0, np.float32) if scales is None else scales
 
     def rank(rows: range) -> None:
-        at, offsets = slice(rows.start, rows.stop), seen.offsets[rows.start : rows.stop + 1]
-        _native.top_k(queries[at], items, offsets, seen.indices, best[at], kernels)
+        at, offsets = slice(rows.start, rows.stop), lists.offsets[rows.start : rows.stop + 1]
+        _native.top_k(
+            queries[at],
+            items,
+            offsets,
+            lists.indices,
+            candidates,
+            factors,
+            best[at],
+            scores[at].ravel(),
+            kernels,
+        )
 
-    pool.each(rank, chunks(0, len(queries), _QUERIES_PER_TASK))
-    return best
+    if len(queries) <= _MIN_QUERIES_PER_TASK:
+        rank(range(len(queries)))
+        return best, scores
+    with contextlib.nullcontext(pool) if pool else Pool(allowed_cores()) as threads:
+        # Every task reads all the items, so tasks are large, but each thread gets an equal number.
+        tasks = threads.threads * math.ceil(len(queries) / threads.threads / _MAX_QUERIES_PER_TASK)
+        step = max(_MIN_QUERIES_PER_TASK, math.ceil(len(queries) / tasks))
+        threads.each(rank, chunks(0, len(queries), step))
+    return best, scores
+
+
+def top_k(queries: Floats, items: Floats, seen: Csr, k: int, pool: Pool) -> RowArray:
+    """Returns just the lists that `search` finds."""
+    return search(queries, items, k, seen, pool=pool)[0]
+
+
+def empty_lists(count: int) -> Csr:
+    return Csr(np.zeros(count + 1, np.int64), np.empty(0, np.uint32))
 
 
 def places_of(chosen: NDArray[np.integer], count: int) -> RowArray:
-    """For each number below `count`, its place among the chosen, or NO_ROW."""
+    """Returns, for each number below `count`, its place among the chosen, or NO_ROW."""
     places = np.full(count, _native.NO_ROW, np.uint32)
     places[chosen] = np.arange(len(chosen))
     return places
 
 
 def looked_up(table: RowArray, places: RowArray) -> RowArray:
-    """table[places], where NO_ROW stays NO_ROW."""
+    """Returns table[places], where NO_ROW stays NO_ROW."""
     return np.append(table, np.uint32(_native.NO_ROW))[np.minimum(places, len(table))]
 
 

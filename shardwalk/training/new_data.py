@@ -48,6 +48,8 @@ class StoredRows:
     weights: Floats
     """Empty if there are none."""
     left_out: int = 0
+    timed: bool = False
+    """Rows with no times count as the newest, which these are."""
 
     @staticmethod
     def read(source: EdgeSource) -> "StoredRows":
