@@ -110,7 +110,7 @@ def test_the_manifests_are_accepted_and_their_pods_train(lan, kubectl):
         "launch",
         "k8s",
         "--conf",
-        write_config(task_name=ODD_NAME, etype2files=files),
+        write_config(task_name=ODD_NAME, etype2files=files, threads=2),
         *CLUSTER_2_2_2,
     ]
     job = lan.start(DESK, *launch).wait_for("Started")
