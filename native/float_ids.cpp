@@ -16,6 +16,8 @@ std::optional<WholeFloat> whole_float(const Id& id) {
   constexpr size_t kLongest = 32;
   if (id.kind != Id::kText || id.length < 3 || id.length > kLongest) return std::nullopt;
   const std::string_view text(id.text, id.length), digits = text.substr(text[0] == '-');
+  // Most text is ruled out here, so that it costs no parsing.
+  if (text.back() != '0' && digits[1] != '.' && (digits[1] | 0x20) != 'e') return std::nullopt;
   if (digits.starts_with("0E-") || digits.starts_with("0E+")) {  // A decimal type's zero.
     const bool is_zero = digits.find_first_not_of("0123456789", 3) == digits.npos;
     return is_zero ? std::optional(WholeFloat{0, true}) : std::nullopt;

@@ -128,8 +128,13 @@ Fault add_edge(const Fields& row, const TextFormat& format, EdgeBatch& batch, Ro
   const std::string_view source = field(format.source), destination = field(format.destination);
   if (is_missing(source) || is_missing(destination)) return ++counts.empty_id, std::nullopt;
   if (std::max(source.size(), destination.size()) > kLongestId) return BadLine::kLongId;
-  const double time = format.time ? parse_time(field(*format.time)).value_or(NAN) : 0;
-  if (std::isnan(time)) return BadLine::kBadTime;
+  double time = 0;
+  if (format.time) {
+    const std::string_view text = field(*format.time);
+    time = parse_time(text, format.day_order).value_or(NAN);
+    const bool may_lack = is_missing(text) ? format.allows_no_time : format.allows_bad_time;
+    if (std::isnan(time) && !may_lack) return BadLine::kBadTime;
+  }
   if (format.weight) {
     const auto weight = parse_weight(field(*format.weight));
     if (!weight) return BadLine::kBadWeight;
@@ -160,6 +165,7 @@ Fault add_neighbours(const Fields& row, EdgeBatch& batch, RowCounts& counts) {
 void add_row(const Fields& row, size_t line, const TextFormat& format, EdgeBatch& batch,
              RowCounts& counts) {
   if (row.filled == 0 || repeats_header(row, format)) return;
+  batch.may_hold_text = true;
   const Fault fault = row.bad_quote         ? BadLine::kBadQuote
                       : format.is_adjacency ? add_neighbours(row, batch, counts)
                                             : add_edge(row, format, batch, counts);
@@ -247,6 +253,29 @@ RowCounts parse_rows(std::vector<std::vector<std::string>> rows, const TextForma
       row.values.push_back(batch.unescaped.emplace_back(std::move(field)));
     }
     add_row(row, line, format, batch, counts);
+  }
+  return counts;
+}
+
+RowCounts parse_cells(std::string_view block, const TextFormat& format,
+                      std::vector<IdList>& cells) {
+  cells.resize(format.min_fields);
+  RowCounts counts;
+  Fields row;
+  Unescaped unescaped;
+  for (size_t line = 0; !block.empty(); line += row.lines) {
+    unescaped.clear();
+    take_row(block, format.separator, row, unescaped);
+    if (row.filled == 0 || repeats_header(row, format)) continue;
+    if (row.bad_quote || row.values.size() < format.min_fields || row.filled > format.max_fields) {
+      const auto cause = row.bad_quote ? BadLine::kBadQuote : BadLine::kFieldCount;
+      if (counts.bad++ < RowCounts::kExamples) counts.examples.push_back({line, cause});
+      continue;
+    }
+    for (size_t column = 0; column < cells.size(); ++column) {
+      if (!is_missing(row.values[column])) cells[column].text.append(row.values[column]);
+      cells[column].offsets.push_back(cells[column].text.size());
+    }
   }
   return counts;
 }

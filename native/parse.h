@@ -7,6 +7,7 @@
 #include "conditions.h"
 #include "fields.h"
 #include "ids.h"
+#include "times.h"
 
 namespace shardwalk {
 
@@ -18,6 +19,7 @@ struct EdgeBatch {
   std::vector<float> weights;  // Empty when the input has none.
   std::vector<double> times;   // Likewise.
   Unescaped unescaped;
+  bool may_hold_text = false;  // False if every id is known to be an integer.
 
   void keep_only(std::span<const bool> kept);
   // Appends the reverse of each edge that is not a self-loop.
@@ -40,6 +42,9 @@ struct TextFormat {
   std::vector<std::string> partition;
   size_t source = 0, destination = 1;
   std::optional<size_t> weight, time;
+  DayOrder day_order = DayOrder::kUnknown;
+  // Whether an empty time, and one that cannot be read, become NaN and not a bad line.
+  bool allows_no_time = false, allows_bad_time = false;
   // Only the rows that pass each comparison, on its column, are taken.
   std::vector<std::pair<size_t, Comparison>> where;
   // A row that repeats these names is passed over.
@@ -76,5 +81,9 @@ RowCounts parse_edges(std::string_view block, size_t skip, const TextFormat& for
 // Each row counts as one line.
 RowCounts parse_rows(std::vector<std::vector<std::string>> rows, const TextFormat& format,
                      EdgeBatch& batch);
+
+// Appends each row's fields to the lists of `cells`, one list for each of the format's
+// `min_fields` columns. Only the format's separator, widths and header are used.
+RowCounts parse_cells(std::string_view block, const TextFormat& format, std::vector<IdList>& cells);
 
 }  // namespace shardwalk

@@ -1,4 +1,5 @@
 // Binds the text parser, and the batches that every reader fills.
+#include "../cells.h"
 #include "../float_ids.h"
 #include "../node_features.h"
 #include "../parse.h"
@@ -58,6 +59,11 @@ void bind_text(nb::module_& module) {
           },
           "1 where it holds, 0 where it does not, and -1 where the field cannot be compared.");
 
+  nb::enum_<DayOrder>(module, "DayOrder")
+      .value("UNKNOWN", DayOrder::kUnknown)
+      .value("MONTH_FIRST", DayOrder::kMonthFirst)
+      .value("DAY_FIRST", DayOrder::kDayFirst);
+
   nb::class_<TextFormat>(module, "TextFormat")
       .def(nb::init<>())
       .def_rw("separator", &TextFormat::separator)
@@ -68,6 +74,9 @@ void bind_text(nb::module_& module) {
       .def_rw("destination", &TextFormat::destination)
       .def_rw("weight", &TextFormat::weight)
       .def_rw("time", &TextFormat::time)
+      .def_rw("day_order", &TextFormat::day_order)
+      .def_rw("allows_no_time", &TextFormat::allows_no_time)
+      .def_rw("allows_bad_time", &TextFormat::allows_bad_time)
       .def_rw("where", &TextFormat::where)
       .def_rw("header", &TextFormat::header)
       .def_rw("takes_rest", &TextFormat::takes_rest)
@@ -93,6 +102,35 @@ void bind_text(nb::module_& module) {
       "The line and fields of each row that is not empty. One with a bad quote keeps one field.");
 }
 
+void bind_cells(nb::module_& module) {
+  using Text = Vector<const uint8_t>;
+  using Offsets = Vector<const uint64_t>;
+  module.def("parse_cells", [](std::string_view block, const TextFormat& format) {
+    std::vector<IdList> cells;
+    RowCounts counts = without_gil([&] { return parse_cells(block, format, cells); });
+    std::vector<std::pair<Vector<uint8_t>, Vector<uint64_t>>> columns;
+    for (IdList& column : cells) columns.push_back(to_numpy(std::move(column)));
+    return std::pair(std::move(columns), std::move(counts));
+  });
+  module.def("cells_as_numbers", [](Text text, Offsets offsets) {
+    return to_numpy<double>(without_gil([&] { return cells_as_numbers(ids_of(text, offsets)); }));
+  });
+  module.def("cells_as_times", [](Text text, Offsets offsets, DayOrder order) {
+    return to_numpy<double>(
+        without_gil([&] { return cells_as_times(ids_of(text, offsets), order); }));
+  });
+  module.def("cells_as_vectors", [](Text text, Offsets offsets, size_t width) {
+    return to_numpy<float>(
+        without_gil([&] { return cells_as_vectors(ids_of(text, offsets), width); }));
+  });
+  module.def("cells_as_tokens", [](Text text, Offsets offsets, char separator) {
+    std::vector<uint32_t> counts;
+    IdList tokens =
+        without_gil([&] { return cells_as_tokens(ids_of(text, offsets), separator, counts); });
+    return std::pair(to_numpy(std::move(tokens)), to_numpy<uint32_t>(std::move(counts)));
+  });
+}
+
 void bind_batches(nb::module_& module) {
   nb::class_<EdgeBatch>(module, "EdgeBatch")
       .def(nb::init<>())
@@ -112,7 +150,9 @@ void bind_batches(nb::module_& module) {
       .def("add_reverses", &EdgeBatch::add_reverses, WithoutGil())
       .def(
           "has_float_ids",
-          [](EdgeBatch& batch, size_t end) { return has_float_ids(ids_at(batch, end)); },
+          [](EdgeBatch& batch, size_t end) {
+            return batch.may_hold_text && has_float_ids(ids_at(batch, end));
+          },
           WithoutGil())
       .def(
           "has_only_whole_numbers",
@@ -142,6 +182,7 @@ void bind_batches(nb::module_& module) {
           [](EdgeBatch& batch, size_t end, Vector<const uint8_t> text,
              Vector<const uint64_t> offsets) {
             const IdListView texts = ids_of(text, offsets);
+            batch.may_hold_text = true;
             std::vector<Id>& ids = ids_at(batch, end);
             ids.reserve(ids.size() + texts.size());
             for (size_t i = 0; i < texts.size(); ++i) ids.push_back(Id::of(texts[i]));
@@ -192,6 +233,7 @@ void bind_batches(nb::module_& module) {
 
 void bind_parsing(nb::module_& module) {
   bind_text(module);
+  bind_cells(module);
   bind_batches(module);
 }
 

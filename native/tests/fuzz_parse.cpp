@@ -1,6 +1,7 @@
 // Any bytes, in any format. The fast path must agree with the general one.
 #include <cmath>
 
+#include "../cells.h"
 #include "../float_ids.h"
 #include "../node_features.h"
 #include "../parse.h"
@@ -40,6 +41,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     format.partition = {"a"};
     format.header = {"a", "b"};
     if (input.ConsumeBool()) format.time = input.up_to<size_t>(4);
+    format.day_order = input.PickValueInArray({DayOrder::kUnknown, DayOrder::kDayFirst});
     format.takes_rest = input.ConsumeBool();
   }
   const size_t skip = input.up_to<size_t>(2);
@@ -83,5 +85,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   EdgeBatch lists;
   parse_edges(block, skip, format, lists);
   CHECK(lists.sources.size() == lists.destinations.size());
+
+  std::vector<IdList> columns;
+  parse_cells(block, format, columns);
+  for (const IdList& column : columns) {
+    const IdListView cells{column.text, column.offsets};
+    std::vector<uint32_t> sizes;
+    cells_as_tokens(cells, '|', sizes);
+    CHECK(sizes.size() == cells.size() && cells_as_vectors(cells, 2).size() == 2 * cells.size());
+    for (double time : cells_as_times(cells, DayOrder::kMonthFirst)) CHECK(!std::isinf(time));
+  }
   return 0;
 }

@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from shardwalk._native import NO_ROW, parse_time
+from shardwalk._native import NO_ROW
 from shardwalk.config.reading import Format, ReadOptions
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.where import Condition
@@ -23,6 +23,7 @@ from shardwalk.data.column_names import ITEM_NAMES, USER_NAMES, family, is_id_na
 from shardwalk.data.columns import INIT_KEY, ColumnSpec
 from shardwalk.data.head import Head, is_number
 from shardwalk.data.tables import TableEdges
+from shardwalk.data.times import TimeSpec
 from shardwalk.errors import UserError
 from shardwalk.ids import Ids
 
@@ -128,7 +129,7 @@ class Inspector:
         if event is not None:
             some = Condition(head.reference(event), "=", head.values(event)[0])
             asked = replace(asked, where=(some,))
-        chosen = self.read(path, asked).columns
+        chosen = self.read(path, replace(asked, time=TimeSpec(is_used=True))).columns
         if relation is None:
             source, destination = (_TYPE_OF_CODE.get(one, name_part(one)) for one in asked.types)
             relation = Relation(NodeType(source or "user"), "", NodeType(destination or "item"))
@@ -139,7 +140,7 @@ class Inspector:
             columns=() if is_plain or self.format == "adjacency" else [*map(head.reference, used)],
             where=[condition for at, condition in chosen.where if at != event],
         )
-        time = next((head.reference(at) for at in _time_columns(head) if at not in used), None)
+        time = None if chosen.time is None else head.reference(chosen.time)
         if event is None:
             return [Guess(relation, path, spec, time)]
         values = self._events(path, head.reference(event), head.reference(chosen.source))
@@ -216,16 +217,6 @@ def _event_columns(head: Head) -> list[int]:
 
     columns = [*head.data_columns, *range(head.width, len(head.all_names))]
     return list(filter(is_event, columns)) if len(columns) > 2 else []
-
-
-def _time_columns(head: Head) -> list[int]:
-    return [
-        at
-        for at, name in enumerate(head.all_names)
-        if (vocabulary.is_time_name(name) if head.has_names else at > 1)
-        and head.holds_times(at)
-        and all(parse_time(value) is not None for value in head.values(at))
-    ]
 
 
 def _ends(head: Head, event: int | None) -> list[int]:

@@ -31,6 +31,7 @@ _FORMAT_SPELLINGS = {
     "edgelist": "networkx",
     "matrix_market": "mtx",
 }
+FeatureKind = Literal["auto", "id", "category", "categories", "number", "date", "text", "vector"]
 # These keys hold a value for each relation, and may be given one value for all of them.
 _PER_RELATION = ("columns", "where", "format")
 _ALL = "*"
@@ -127,6 +128,26 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = {}
+    time_column: Annotated[
+        str | None,
+        Meta(
+            description="The edges' times, by name or position, or `none`. By default, the column "
+            "that is plainly a time.",
+            extra=OPERATIONAL,
+        ),
+    ] = None
+    features: Annotated[
+        dict[str, str],
+        Meta(description="For each node type, a table with a row for each node.", extra=OPERATIONAL),
+    ] = {}
+    feature_columns: Annotated[
+        dict[str, dict[str, FeatureKind]],
+        Meta(
+            description="For each node type, a list of the columns to use, or each with its kind. "
+            "By default, all of them.",
+            extra=OPERATIONAL,
+        ),
+    ] = {}
     max_bad_lines: Annotated[
         int,
         Meta(
@@ -160,6 +181,10 @@ def expand_short_forms(document: dict[str, Any]) -> dict[str, Any]:
         names = {mark: name for name, mark in SEPARATORS.items()}
         escapes = {"\\t": "tab", "\\x01": "hive", "\\001": "hive"}
         document["separator"] = (names | escapes).get(separator, separator)
+    if type(document.get("time_column")) is int:
+        document["time_column"] = str(document["time_column"])
+    if isinstance(chosen := document.get("feature_columns"), dict):
+        document["feature_columns"] = {name: _with_kinds(one) for name, one in chosen.items()}
     for key in _PER_RELATION:
         value = document.get(key)
         # Text that starts with a relation's name and a colon is a mapping on one line.
@@ -168,6 +193,19 @@ def expand_short_forms(document: dict[str, Any]) -> dict[str, Any]:
         values = value if isinstance(value, dict) else {_ALL: value}
         document[key] = {name: _expanded(key, one) for name, one in values.items()}
     return document
+
+
+def _with_kinds(columns: Any) -> Any:
+    """Turns `[title, {year: category}]` into a mapping from each column to its kind."""
+    if isinstance(columns, str):
+        pairs = (one.partition(":") for one in columns.split(","))
+        columns = {name.strip(): kind.strip() for name, _, kind in pairs}
+    if not isinstance(columns, list | tuple | dict):
+        return columns
+    kinds: dict[Any, Any] = {}
+    for one in [columns] if isinstance(columns, dict) else columns:
+        kinds |= one if isinstance(one, dict) else {str(one): None}
+    return {str(name): kind or "auto" for name, kind in kinds.items()}
 
 
 def _expanded(key: str, value: Any) -> Any:
@@ -211,5 +249,12 @@ def check_reading(config: ReadOptions, place_of: Callable[[str], str]) -> None:
         if len(columns) not in (2, 3):
             remedy = "Write [source, destination] or [source, destination, weight]."
             raise UserError(place_of(key), f"{key} lists {len(columns)}", remedy)
+    for name in config.feature_columns.keys() - config.features.keys():
+        cause = f"feature_columns is set for {excerpt(name)}, which has no table in features"
+        raise UserError(place_of(f"feature_columns.{name}"), cause, "Add its table there.")
+    times = {config.time_column, config.eval and config.eval.time_column} - {None, "none", "None"}
+    if len(times) > 1:
+        cause = "time_column and eval.time_column name different columns"
+        raise UserError(place_of("time_column"), cause, "Name the same column in both.")
     for name, conditions in config.where.items():
         parse_where(conditions, place_of(f"where.{name}"))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, BadLine, EdgeBatch, parse_time
+from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, BadLine, DayOrder, EdgeBatch, cells_as_times
 from shardwalk.config.where import Condition
 from shardwalk.data.bad_rows import BAD_VALUES, Parsed
 from shardwalk.data.columns import Columns
@@ -57,8 +57,13 @@ class ArrowRows:
         faults[BadLine.Cause.LONG_ID] = take_out(_long(ends[0]) | _long(ends[1]))
         times: NDArray[np.float64] = np.empty(0)
         if columns.time is not None:
-            times = self._times(batch, columns.time)
-            faults[BadLine.Cause.BAD_TIME] = take_out(~np.isfinite(times))
+            values = self._column(batch, columns.time)
+            times = _times(values, columns.day_order)
+            if columns.time_spec.column:
+                unread = np.isnan(times)
+                if unread.any() and not columns.time_spec.is_required:
+                    unread &= ~_missing(_texts(values))
+                faults[BadLine.Cause.BAD_TIME] = take_out(unread)
         weights: NDArray[Any] = np.empty(0, np.float32)
         if columns.weight is not None:
             weights = self._weights(batch, columns.weight)
@@ -125,18 +130,6 @@ class ArrowRows:
             cause = f"{self.head.label(column)} holds {excerpt(str(values.type))}, not {role}"
             raise UserError(self.place, cause, "Choose others with `columns`.") from None
 
-    def _times(self, batch: Any, column: int) -> NDArray[np.float64]:
-        """Returns NaN for a time that cannot be read."""
-        values = self._column(batch, column)
-        if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
-            since = values.to_numpy(zero_copy_only=False) - np.datetime64(0, "s")
-            return since / np.timedelta64(1, "s")
-        if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-            coded = values.fill_null("").dictionary_encode()
-            distinct = np.array(list(map(parse_time, coded.dictionary.to_pylist())), np.float64)
-            return distinct[coded.indices.to_numpy()]
-        return self._cast(values, column, pa.float64(), "times").to_numpy(zero_copy_only=False)
-
     def _rest(self, batch: Any, columns: Columns) -> Any:
         import pyarrow.compute as pc
 
@@ -165,6 +158,28 @@ def _plain(values: Any) -> Any:
         texts = [str(uuid.UUID(bytes=one)) for one in coded.dictionary.to_pylist()]
         return pa.array(texts, pa.large_string()).take(coded.indices)
     return values
+
+
+def _texts(values: Any) -> Any:
+    """The values as text, with null for NaN and for a type that has no text."""
+    if pa.types.is_floating(values.type):
+        values = pa.array(values.to_numpy(zero_copy_only=False), from_pandas=True)
+    try:
+        return values.cast(pa.large_string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return pa.nulls(len(values), pa.large_string())
+
+
+def _times(values: Any, order: DayOrder) -> NDArray[np.float64]:
+    """Returns NaN for a time that cannot be read."""
+    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+        since = values.to_numpy(zero_copy_only=False) - np.datetime64(0, "s")
+        return since / np.timedelta64(1, "s")
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        numbers = values.to_numpy(zero_copy_only=False).astype(np.float64)
+        return np.where(np.isfinite(numbers), numbers, np.nan)
+    texts = _texts(values).fill_null("")
+    return cells_as_times(_bytes(texts), _offsets(texts), order)
 
 
 def _shown(values: Any) -> list[str]:

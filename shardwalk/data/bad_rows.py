@@ -20,7 +20,7 @@ BAD_VALUES = {
     ),
     BadLine.Cause.BAD_TIME: (
         "the time cannot be read",
-        "Write times as numbers, or with the year first, such as 2024-01-31 13:45.",
+        "Write all times alike, as numbers or as dates such as 2024-01-31 13:45.",
     ),
     BadLine.Cause.NOT_COMPARABLE: (
         "a value cannot be compared with the one in `where`",

@@ -26,5 +26,9 @@ class EdgeSource(Source[EdgeBatch], Protocol):
     def weighted(self) -> bool: ...
 
     @property
+    def timed(self) -> bool:
+        """Whether each batch has a time for each edge, which is NaN where it is not known."""
+
+    @property
     def left_out(self) -> int:
         """The rows of the last whole pass that had an empty id or a negative weight."""

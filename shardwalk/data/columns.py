@@ -11,15 +11,19 @@ from typing import Literal
 
 import yaml
 
+from shardwalk._native import DayOrder
 from shardwalk.config.reading import Format
 from shardwalk.config.where import Condition
 from shardwalk.data import column_names as vocabulary
 from shardwalk.data.column_names import direction, family, folded, is_id_name, stem
 from shardwalk.data.head import Head
+from shardwalk.data.times import TimeSpec, plain_time
 from shardwalk.errors import UserError, excerpt, nearest_hint
 
 # As a ColumnSpec's key, this makes refusals suggest flags of `shardwalk init`, not config lines.
 INIT_KEY = "--columns"
+
+NO_TIME = TimeSpec()
 
 _GENERIC_TYPES = {"user", "u", "item", "i"}
 _YES_AND_NO = ({"yes", "y", "t"}, {"no", "n", "f"})
@@ -37,7 +41,7 @@ class ColumnSpec:
     columns: Sequence[str] = ()
     where: Sequence[Condition] = ()
     kind: Literal["edges", "nodes", "features", "values"] = "edges"
-    time: str | None = None
+    time: TimeSpec = NO_TIME
     format: Format | None = None
     relation: str = ""
     """Set if the config has several relations, so that a suggested line must name this one."""
@@ -94,6 +98,8 @@ class Columns:
     by_elimination: bool = False
     """An end was chosen only because no other column was left."""
     warnings: tuple[str, ...] = ()
+    time_spec: TimeSpec = NO_TIME
+    day_order: DayOrder = DayOrder.UNKNOWN
 
     @property
     def used(self) -> list[int]:
@@ -114,7 +120,9 @@ class Columns:
         weight = "no weight" if self.weight is None else f"weight {head.label(self.weight)}"
         ends = f"source {head.label(self.source)}, destination {head.label(self.destination)}"
         rows = " and ".join(str(condition) for _, condition in self.where)
-        return f"{ends}, {weight}" + (f", rows with {excerpt(rows)}" if rows else "")
+        orders = {DayOrder.DAY_FIRST: " (day first)", DayOrder.MONTH_FIRST: " (month first)"}
+        time = "" if self.time is None else f", time {head.label(self.time)}{orders.get(self.day_order, '')}"
+        return f"{ends}, {weight}{time}" + (f", rows with {excerpt(rows)}" if rows else "")
 
 
 def choose_columns(head: Head, spec: ColumnSpec, place: str) -> Columns:
@@ -142,7 +150,7 @@ class _Chooser:
         if spec.is_inherited and head.width == 2 and not self._has_inherited_columns():
             return _Chooser(head, replace(spec, columns=(), where=()), self.place).edges()
         where = [(self._find(one.column, "where"), one) for one in spec.where]
-        time = self._find(spec.time, "eval.time_column") if spec.time else None
+        time = self._named_time()
         if spec.columns:
             chosen = [self._find(column, spec.key) for column in spec.columns]
             if len(set(chosen)) < len(chosen):
@@ -162,10 +170,15 @@ class _Chooser:
                 raise self._refusal(cause, "Write a row for each id in a list.")
             raise UserError(self.place, cause, spec.adjacency_advice(head))
         weight = chosen[2] if chosen[2:] else None
+        if time in chosen and not spec.time.is_required:
+            time = None
+        elif spec.time.is_used and not spec.time.column:
+            time = plain_time(head, [at for at in self.free + self.partitions if at not in chosen])
         return Columns(
             *(chosen[0], chosen[1], weight, time, tuple(where)),
             by_elimination=self.by_elimination,
             warnings=tuple(self.warnings),
+            time_spec=spec.time,
         )
 
     def nodes(self) -> Columns:
@@ -215,6 +228,20 @@ class _Chooser:
             raise self._refusal(cause, form)
         return Columns(node, value)
 
+    def _named_time(self) -> int | None:
+        """A relation need not have the config's time column, unless edges are held out by it."""
+        time = self.spec.time
+        if not time.column:
+            return None
+        try:
+            column = self._find(time.column, "eval.time_column")
+        except UserError:
+            if time.is_required:
+                raise
+            return None
+        # A position can only be a time in a table that has two more columns.
+        return column if time.is_required or len(self.names) > 2 else None
+
     def _edges_by_name(self, untaken: list[int]) -> list[int]:
         candidates = [at for at in untaken if not self._has_other_role(at)]
         ends = self._ends_by_type()
@@ -229,6 +256,7 @@ class _Chooser:
             cause = f"{' or '.join(map(self.head.label, weights))} may be the weight"
             raise self._unclear(cause, [source, destination, weights[0]])
         others = [at for at in candidates if at not in ends and not is_id_name(self.names[at])]
+        others = [at for at in others if not self.head.holds_times(at)]
         if len(self.free) == 3 and others and not weights and self.head.holds_numbers(others[0]):
             self._warn_of_no_weight("has no weight's name", [source, destination], others[0])
         return [source, destination, *weights]
@@ -347,7 +375,9 @@ class _Chooser:
             raise self._unclear(cause, [chosen[0], chosen[1 + is_triple]])
         if chosen == [0, 1, 2] and head.holds_triples():
             raise self._unclear("its rows may be triples of node, relation and node", [0, 2])
-        if len(chosen) == 2 and times:
+        # The log names a column that is taken as the time, so that needs no warning.
+        is_taken = self.spec.time.is_used and plain_time(head, times) is not None
+        if len(chosen) == 2 and times and not is_taken:
             self._warn_of_no_weight("looks like a time", chosen, times[0])
         return chosen
 

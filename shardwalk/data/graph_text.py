@@ -39,7 +39,7 @@ class AdjacencyTable:
     def __init__(
         self, file: InputFile, blocks: Iterator[Block], spec: ColumnSpec, options: ReadOptions
     ) -> None:
-        if spec.kind != "edges" or spec.where or spec.time or spec.columns not in ((), ["1", "2"]):
+        if spec.kind != "edges" or spec.where or spec.time.is_required or spec.columns not in ((), ["1", "2"]):
             remedy = "Leave out `columns`, `where` and the time column for it."
             raise UserError(file.path, "an adjacency list has no columns to choose", remedy)
         self.file, self._separator = file, options.separator

@@ -37,6 +37,10 @@ class FilteredSource:
         return self.whole.weighted
 
     @property
+    def timed(self) -> bool:
+        return self.whole.timed
+
+    @property
     def left_out(self) -> int:
         return self.whole.left_out
 

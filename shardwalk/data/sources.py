@@ -19,7 +19,8 @@ from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import list_files, version_digest
 from shardwalk.data.head import Head
 from shardwalk.data.tables import TableEdges, TableNodes
-from shardwalk.errors import UserError
+from shardwalk.data.times import TimeSpec
+from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats.summary import digest
 from shardwalk.ids import Ids
 from shardwalk.machine import allowed_cores
@@ -55,6 +56,10 @@ class Chained:
         return any(part.weighted for part in self.parts)
 
     @property
+    def timed(self) -> bool:
+        return any(part.timed for part in self.parts)
+
+    @property
     def left_out(self) -> int:
         return sum(part.left_out for part in self.parts)
 
@@ -64,19 +69,23 @@ class Chained:
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         for part in self.parts:
             for size, make in part.batches():
-                yield size, make if part.weighted == self.weighted else partial(_weighing_one, make)
+                yield size, partial(self._completed, part, make)
 
-
-def _weighing_one(make: Callable[[], EdgeBatch]) -> EdgeBatch:
-    batch = make()
-    batch.add_weights(np.ones(len(batch), np.float32))
-    return batch
+    def _completed(self, part: EdgeSource, make: Callable[[], EdgeBatch]) -> EdgeBatch:
+        """Gives a batch the weights and times that only the other parts have."""
+        batch = make()
+        if self.weighted and not part.weighted:
+            batch.add_weights(np.ones(len(batch), np.float32))
+        if self.timed and not len(batch.times()):
+            batch.add_times(np.full(len(batch), np.nan))
+        return batch
 
 
 def reading_settings(options: ReadOptions) -> dict[str, str]:
     """Everything that changes how the same files are read."""
     keys = ("format", "encoding", "separator", "header", "columns", "where", "max_bad_lines")
-    values = {key: getattr(options, key) for key in keys} | {"reading rules": _RULES_VERSION}
+    values = {key: getattr(options, key) for key in (*keys, "time_column")}
+    values["reading rules"] = _RULES_VERSION
     if options.eval and options.eval.hold_out:
         values |= {
             f"eval.{key}": getattr(options.eval, key)
@@ -101,6 +110,7 @@ def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
         whole = edge_source(options.etype2files[str(relation)], options, str(relation))
         return holdout.FilteredSource(whole, _hold_out_rule(options), keeps_held=True)
     spec = replace(_spec_of(options, str(relation)), key="eval.columns", is_inherited=True)
+    spec = replace(spec, time=TimeSpec())
     if options.eval.columns:
         spec = replace(spec, columns=options.eval.columns, where=(), is_inherited=False)
         if spec.format == "adjacency":  # A file that has columns is no adjacency list.
@@ -114,6 +124,12 @@ def inputs_of(options: GraphOptions, whole: bool = False) -> Inputs:
         Relation.parse(name): edge_source(path, options, name)
         for name, path in options.etype2files.items()
     }
+    if (time := TimeSpec.of(options)).column and time.is_used and not any(one.timed for one in edges.values()):
+        heads = filter(None, (head_of(path, options) for path in options.etype2files.values()))
+        if names := [name for head in heads for name in head.all_names]:
+            cause = f"no relation has the unused column {excerpt(time.column)}"
+            remedy = nearest_hint(time.column, filter(None, [*names[:100], "none"]))
+            raise UserError("time_column", cause, remedy)
     if options.eval and options.eval.hold_out and not whole:
         rule = _hold_out_rule(options)
         # Any relation's later edges would give the held-out ones away.
@@ -169,7 +185,7 @@ def _spec_of(options: ReadOptions, name: str) -> ColumnSpec:
         (relation.source, relation.destination),
         options.columns.get(name, ()),
         parse_where(options.where.get(name, "")),
-        time=options.eval.time_column if options.eval else None,
+        time=TimeSpec.of(options),
         format=options.format.get(name),
         relation=name if len(options.etype2files) > 1 else "",
     )

@@ -9,19 +9,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from logging import INFO, WARNING
 
-from shardwalk._native import EdgeBatch, NodeBatch
+import numpy as np
+
+from shardwalk._native import EdgeBatch, NodeBatch, parse_time
 from shardwalk.config.reading import ReadOptions
 from shardwalk.config.where import Condition
 from shardwalk.data.archives import list_parts
-from shardwalk.data.bad_rows import BadRowCounter, Totals
+from shardwalk.data.bad_rows import BadRowCounter, Parsed, Piece, Totals
 from shardwalk.data.column_names import folded, stem
 from shardwalk.data.columns import Columns, ColumnSpec, choose_columns
 from shardwalk.data.file_formats import Table, open_table
 from shardwalk.data.files import PARALLEL_REQUESTS, InputFile
 from shardwalk.data.float_ids import with_integer_ids
 from shardwalk.data.head import Head
+from shardwalk.data.times import day_order
 from shardwalk.errors import UserError, excerpt
 from shardwalk.events import log
+from shardwalk.ids import Ids
 from shardwalk.redaction import without_secrets
 from shardwalk.units import plural
 
@@ -59,6 +63,10 @@ class TableEdges:
         return self._lead is not None and self.columns.weight is not None
 
     @property
+    def timed(self) -> bool:
+        return self._spec.time.is_used and self._lead is not None and self.columns.time is not None
+
+    @property
     def head(self) -> Head | None:
         """None for an input with no rows."""
         return self._lead.head if self._lead else None
@@ -67,7 +75,17 @@ class TableEdges:
     def columns(self) -> Columns:
         """The columns that are read from `head`, which must not be None."""
         assert self._lead is not None
-        return choose_columns(self._lead.head, self._spec, self._lead.file.path)
+        head = self._lead.head
+        columns = choose_columns(head, self._spec, self._lead.file.path)
+        if (time := columns.time) is None:
+            return columns
+        if time >= head.width and not self._spec.time.column:
+            # One day's folder says nothing about the order of its rows.
+            days = {file.partitions.get(head.all_names[time]) for file in self._files}
+            if len(days) < 2:
+                return replace(columns, time=None)
+        order = day_order(head.values(time), self._column_as_lines(head, head.all_names[time], time))
+        return replace(columns, day_order=order)
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
         if (lead := self._lead) is None:
@@ -84,7 +102,7 @@ class TableEdges:
             self._say(INFO, place, f"{table}{chosen}.")
             for warning in columns.warnings:
                 self._say(WARNING, place, f"{warning}.")
-            pieces = table.pieces(_without_met_conditions(columns, table.head))
+            pieces = self._pieces(table, columns)
             for size, parse in with_integer_ids(pieces, id_ends, place):
                 yield size, counter.counted(parse)
             for warning in table.warnings:
@@ -105,6 +123,39 @@ class TableEdges:
                 if len(table.head.rows) > 1 or (table.head.rows and table.head.names):
                     break
         return _Lead(found.file, found.head, found.warnings) if found else None
+
+    def _pieces(self, table: Table, columns: Columns) -> Iterator[Piece]:
+        """Reads a part. What its folders say holds for all its rows, so no row is asked for it."""
+        head, time = table.head, columns.time
+        where = tuple(
+            (at, condition)
+            for at, condition in columns.where
+            if at < head.width or not any(map(condition.comparison.holds, head.values(at)))
+        )
+        shared: float | None = None
+        if time is None and self.columns.time is not None:
+            shared = np.nan
+        elif time is not None and time >= head.width:
+            shared = parse_time("".join(head.values(time)), columns.day_order)
+        if shared is None:
+            return table.pieces(replace(columns, where=where))
+
+        def at_one_time(parse: Callable[[], Parsed]) -> Parsed:
+            parsed = parse()
+            parsed.edges.add_times(np.full(len(parsed.edges), shared))
+            return parsed
+
+        pieces = table.pieces(replace(columns, where=where, time=None))
+        return ((size, partial(at_one_time, parse)) for size, parse in pieces)
+
+    def _column_as_lines(self, lead: Head, name: str, position: int) -> Iterator[bytes]:
+        """One column's values from all the parts that have it, in blocks of lines."""
+        for table in self._tables(lead):
+            names = table.head.all_names
+            at = names.index(name) if name and name in names else position
+            if table.head.rows and at < len(names):
+                for _, parse in table.pieces(Columns(at, at)):
+                    yield Ids(*parse().edges.ids(0)).lines()
 
     def _tables(self, lead: Head) -> Iterator[Table]:
         """Opens each part in turn. In an object store, the next few are fetched meanwhile."""
@@ -132,7 +183,9 @@ class TableEdges:
             return first
         if head.has_names and sorted(names) == sorted(lead_names) == sorted(set(names)):
             return first.moved(lambda at: names.index(lead_names[at]))
-        columns = choose_columns(head, self._spec, place)
+        columns = replace(choose_columns(head, self._spec, place), day_order=first.day_order)
+        if first.time is None:
+            columns = replace(columns, time=None)
         remedy = (
             "Give all the parts the same columns, or name the right ones in the path, as in "
             f"{os.path.dirname(place)}/{os.path.basename(lead.file.path)}."
@@ -178,16 +231,6 @@ def _may_hold(condition: Condition, file: InputFile) -> bool:
     """False if a `key=value` folder rules out all the file's rows, so that it is never opened."""
     values = [v for name, v in file.partitions.items() if folded(name) == folded(condition.column)]
     return not values or condition.comparison.holds(values[-1]) is not False
-
-
-def _without_met_conditions(columns: Columns, head: Head) -> Columns:
-    """Drops the conditions that a part's folders meet, so that no row is tested for them."""
-    where = tuple(
-        (at, condition)
-        for at, condition in columns.where
-        if at < head.width or not any(map(condition.comparison.holds, head.values(at)))
-    )
-    return replace(columns, where=where)
 
 
 class TableNodes:

@@ -35,6 +35,9 @@ def text_format(head: Head, columns: Columns, fields: Sequence[int]) -> TextForm
     form.partition = list(head.partition.values())
     form.source, form.destination = columns.source, columns.destination
     form.weight, form.time, form.takes_rest = columns.weight, columns.time, columns.takes_rest
+    form.day_order = columns.day_order
+    form.allows_no_time = not columns.time_spec.is_required
+    form.allows_bad_time = not columns.time_spec.column
     form.where = [(at, condition.comparison) for at, condition in columns.where]
     return form
 

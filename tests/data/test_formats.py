@@ -240,12 +240,12 @@ def test_parquet_takes_the_same_columns_rows_and_rules(caplog, monkeypatch):
     assert "skipped 1 bad line" in caplog.text and "row 5: the weight" in caplog.text
 
 
-def test_parquet_nodes_and_times(caplog):
+def test_parquet_nodes_and_times():
     times = pa.array([1], pa.timestamp("s"))
     nodes = write_parquet("nodes.parquet", type=["user", "item", "user"], id=[1, 2, 9])
     graph = load(write_parquet(**{"0": [1], "1": [2], "2": times}), ntype2files={"user": nodes})
     assert graph.summary.type("user").without_edges == 1
-    assert "'2' looks like a time" in caplog.text and not graph.summary.relations[0].weighted
+    assert not graph.summary.relations[0].weighted
 
 
 def test_parquet_that_cannot_be_read_is_named(monkeypatch):

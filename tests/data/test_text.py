@@ -144,8 +144,9 @@ def test_what_is_wrong_or_unclear_is_named(content, settings, message):
     ],
 )
 def test_a_time_is_no_weight_and_the_log_says_so(time, caplog):
+    caplog.set_level(logging.INFO)
     assert_holds(load(ROWS.replace("\n", f",{time}\n")), EDGES)
-    assert "column 3 looks like a time" in caplog.text
+    assert "no weight, time column 3" in caplog.text
 
 
 def test_the_config_overrules_each_guess(caplog):
