@@ -44,7 +44,7 @@ std::vector<float> cells_as_vectors(IdListView cells, size_t width) {
     const std::span row = std::span(values).subspan(i * width, width);
     size_t count = 0;
     bool is_whole = true;
-    for_each_piece(cells[i], ",;| \t\n", [&](std::string_view piece) {
+    for_each_piece(cells[i], ",;| \t\n\x1f", [&](std::string_view piece) {
       const double number = parse_decimal(piece).value_or(NAN);
       is_whole &= count < width && std::abs(number) <= std::numeric_limits<float>::max();
       if (is_whole) row[count++] = static_cast<float>(number);
@@ -58,7 +58,11 @@ IdList cells_as_tokens(IdListView cells, char separator, std::vector<uint32_t>& 
   IdList tokens;
   for (size_t i = 0; i < cells.size(); ++i) {
     uint32_t& count = counts.emplace_back();
-    for_each_piece(cells[i], {&separator, 1}, [&](std::string_view token) {
+    // A list from a format that has lists is cut at its own marks.
+    const char mark = cells[i].ends_with(kListMark) ? kListMark
+                      : separator == kListMark      ? '|'
+                                                    : separator;
+    for_each_piece(cells[i], {&mark, 1}, [&](std::string_view token) {
       tokens.offsets.push_back(tokens.text.append(token).size());
       ++count;
     });

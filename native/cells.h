@@ -6,6 +6,9 @@
 
 namespace shardwalk {
 
+// Follows each item of a list that came from Parquet or JSON.
+inline constexpr char kListMark = '\x1f';
+
 // Each of these gives NaN for a cell that it cannot read.
 std::vector<double> cells_as_numbers(IdListView cells);
 std::vector<double> cells_as_times(IdListView cells, DayOrder order);

@@ -53,7 +53,7 @@ bool has_float_ids(std::span<const Id> ids) {
 
 bool are_whole_numbers(std::span<const Id> ids) {
   return std::ranges::all_of(ids, [](const Id& id) {
-    if (id.kind != Id::kText || whole_float(id)) return true;
+    if (id.kind != Id::kText || id.length == 0 || whole_float(id)) return true;
     // The null that made the column floats may be spelt out.
     const std::string_view text(id.text, id.length);
     return text == "nan" || text == "NaN" || text == "NA" || text == "null" || text == "NULL";

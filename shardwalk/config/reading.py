@@ -138,7 +138,9 @@ class ReadOptions(Settings, frozen=True, kw_only=True):
     ] = None
     features: Annotated[
         dict[str, str],
-        Meta(description="For each node type, a table with a row for each node.", extra=OPERATIONAL),
+        Meta(
+            description="For each node type, a table with a row for each node.", extra=OPERATIONAL
+        ),
     ] = {}
     feature_columns: Annotated[
         dict[str, dict[str, FeatureKind]],

@@ -1,7 +1,7 @@
 """Turns Arrow's record batches into edges, by the same rules as the text parser."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, BadLine, DayOrder, EdgeBatch, cells_as_times
+from shardwalk._native import (
+    BAD_LINE_EXAMPLES,
+    LONGEST_ID,
+    BadLine,
+    DayOrder,
+    EdgeBatch,
+    cells_as_times,
+)
 from shardwalk.config.where import Condition
 from shardwalk.data.bad_rows import BAD_VALUES, Parsed
+from shardwalk.data.batches import LIST_MARK, Cells
 from shardwalk.data.columns import Columns
 from shardwalk.data.float_ids import inexact_id
 from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt
+from shardwalk.ids import Ids
 
 Flags = NDArray[np.bool_]
 
@@ -88,6 +97,10 @@ class ArrowRows:
             if rows[row]
         ]
         return Parsed(edges, filtered, int(empty_id), int(negative), len(bad), examples)
+
+    def cells(self, batch: Any, columns: Sequence[int]) -> list[Cells]:
+        arrays = [self._ids(batch, columns[0]), *(self._column(batch, at) for at in columns[1:])]
+        return list(map(_cells, arrays))
 
     def _column(self, batch: Any, column: int) -> Any:
         if column >= self.head.width:
@@ -168,6 +181,30 @@ def _texts(values: Any) -> Any:
         return values.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return pa.nulls(len(values), pa.large_string())
+
+
+def _cells(values: Any) -> Cells:
+    import pyarrow.compute as pc
+
+    if isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+        if pa.types.is_floating(values.type.value_type) and lengths.any():
+            width = int(np.bincount(lengths[lengths > 0]).argmax())
+            vectors = np.full((len(values), width), np.nan, np.float32)
+            whole = values.filter(lengths == width).flatten().to_numpy(zero_copy_only=False)
+            vectors[lengths == width] = whole.reshape(-1, width)
+            vectors[~np.isfinite(vectors).all(axis=1)] = np.nan
+            return vectors
+        items = _texts(_plain(values.flatten())).fill_null("")
+        lists = pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), items)
+        mark, nothing = (pa.scalar(text, pa.large_string()) for text in (LIST_MARK, ""))
+        joined = pc.binary_join_element_wise(pc.binary_join(lists, mark), nothing, mark)
+        values = pc.if_else(lengths > 0, joined, nothing)
+    texts = _texts(values).fill_null("")
+    if _bytes(texts).max(initial=0) > 127:
+        texts.validate(full=True)
+    offsets = _offsets(texts)
+    return Ids(_bytes(texts)[offsets[0] : offsets[-1]].copy(), offsets - offsets[0])
 
 
 def _times(values: Any, order: DayOrder) -> NDArray[np.float64]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardwalk._native import BAD_LINE_EXAMPLES, LONGEST_ID, BadLine, EdgeBatch
+from shardwalk.data.batches import Cells
 from shardwalk.errors import UserError
 
 # What is wrong with a row's values and what to do about it, whatever the file's format.
@@ -45,6 +46,8 @@ class Parsed:
 
 Piece = tuple[int, Callable[[], Parsed]]
 """A piece's size in stored bytes, and a call that parses it on any thread."""
+CellBlock = tuple[list[Cells], Parsed | None]
+"""Some columns of a piece, and its bad rows if its format can have any."""
 
 
 @dataclass

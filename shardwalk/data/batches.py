@@ -1,9 +1,18 @@
-"""The interface through which every reader hands its edges or nodes to a load."""
+"""The interface through which every reader hands its edges, nodes or cells to the rest."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardwalk._native import EdgeBatch, NodeBatch
+from shardwalk.ids import Ids
+
+Cells = Ids | NDArray[np.float32]
+"""A column as text, in which a missing value is empty, or as a matrix if it holds vectors."""
+LIST_MARK = "\x1f"
+"""In Cells, this follows each item of a list from Parquet or JSON. native/cells.h has it too."""
 
 Batch = TypeVar("Batch", EdgeBatch, NodeBatch, covariant=True)
 

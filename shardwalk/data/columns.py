@@ -40,7 +40,7 @@ class ColumnSpec:
     """The node types of an edge's ends. For values: the node type, and `label` or `name`."""
     columns: Sequence[str] = ()
     where: Sequence[Condition] = ()
-    kind: Literal["edges", "nodes", "features", "values"] = "edges"
+    kind: Literal["edges", "nodes", "features", "values", "catalogue", "ids"] = "edges"
     time: TimeSpec = NO_TIME
     format: Format | None = None
     relation: str = ""
@@ -121,17 +121,47 @@ class Columns:
         ends = f"source {head.label(self.source)}, destination {head.label(self.destination)}"
         rows = " and ".join(str(condition) for _, condition in self.where)
         orders = {DayOrder.DAY_FIRST: " (day first)", DayOrder.MONTH_FIRST: " (month first)"}
-        time = "" if self.time is None else f", time {head.label(self.time)}{orders.get(self.day_order, '')}"
+        time = (
+            ""
+            if self.time is None
+            else f", time {head.label(self.time)}{orders.get(self.day_order, '')}"
+        )
         return f"{ends}, {weight}{time}" + (f", rows with {excerpt(rows)}" if rows else "")
 
 
 def choose_columns(head: Head, spec: ColumnSpec, place: str) -> Columns:
+    if spec.kind in ("catalogue", "ids"):
+        return _Chooser(head, spec, place).ids()
     if head.width + len(head.partition) < 2:
         raise UserError(place, "there is no second column", f"It starts:{head.shown()}")
     chooser = _Chooser(head, spec, place)
     if spec.is_nodes:
         return chooser.nodes()
     return chooser.values() if spec.kind == "values" else chooser.edges()
+
+
+def find_column(head: Head, column: str, key: str, place: str) -> int:
+    """Finds the column that the config names, or gives by its position from 1."""
+    names = head.all_names
+    if column.isdecimal():
+        if len(column) > 9 or not 1 <= int(column) <= head.width:
+            cause = f"{key} asks for column {excerpt(column)}, but there are {head.width}"
+            raise UserError(place, cause, f"Columns count from 1. It starts:{head.shown()}")
+        return int(column) - 1
+    searches = (
+        [at for at in among if spell(names[at]) == spell(column)]
+        for among in (range(head.width), range(head.width, len(names)))
+        for spell in (str, folded)
+    )
+    found: list[int] = next(filter(None, searches), [])
+    if len(found) == 1:
+        return found[0]
+    cause = f"{key} asks for the column {excerpt(column)}, but {len(found) or 'none'} of its "
+    cause += "columns have that name" if head.names else "lines is a header with that name"
+    remedy = "Choose columns by position, such as [1, 2]."
+    if head.names and not found:
+        remedy = nearest_hint(column, [name[:80] for name in names[:100]])
+    raise UserError(place, cause, f"{remedy} It starts:{head.shown()}")
 
 
 class _Chooser:
@@ -227,6 +257,27 @@ class _Chooser:
             cause = f"its names do not say which columns hold the id and the {what}"
             raise self._refusal(cause, form)
         return Columns(node, value)
+
+    def ids(self) -> Columns:
+        """Finds the ids in a table that has a row for each node."""
+        head, spec, node = self.head, self.spec, None
+        if spec.columns:
+            node = self._find(spec.columns[0], spec.key)
+        elif head.has_names and len(self.free) > 1:
+            node = self._id_column(self.free)
+            # pandas writes a Series after its row numbers.
+            is_series = len(self.names) == 2 and vocabulary.is_index_name(self.names[0])
+            node = int(spec.kind == "ids") if node is None and is_series else node
+        else:
+            node = self.free[0]
+        if node is not None:
+            return Columns(node, node)
+        cause = "its names do not say which column holds the ids"
+        if spec.kind == "ids":
+            raise self._refusal(cause, "Keep only the ids, or name their column `id`.")
+        first = next((at for at in self.free if is_id_name(self.names[at])), 0)
+        line = spec.line("feature_columns", {spec.types[0]: {head.reference(first): "id"}})
+        raise UserError(self.place, cause, spec.advice(head, f"{head.label(first)} does", line))
 
     def _named_time(self) -> int | None:
         """A relation need not have the config's time column, unless edges are held out by it."""
@@ -440,26 +491,7 @@ class _Chooser:
         return {"1", "2", *map(folded, self.names)} >= set(map(folded, asked))
 
     def _find(self, column: str, key: str) -> int:
-        head = self.head
-        if column.isdecimal():
-            if len(column) > 9 or not 1 <= int(column) <= head.width:
-                cause = f"{key} asks for column {excerpt(column)}, but there are {head.width}"
-                raise self._refusal(cause, "Columns count from 1.")
-            return int(column) - 1
-        searches = (
-            [at for at in among if spell(self.names[at]) == spell(column)]
-            for among in (range(head.width), self.partitions)
-            for spell in (str, folded)
-        )
-        found: list[int] = next(filter(None, searches), [])
-        if len(found) == 1:
-            return found[0]
-        cause = f"{key} asks for the column {excerpt(column)}, but {len(found) or 'none'} of its "
-        cause += "columns have that name" if head.names else "lines is a header with that name"
-        remedy = "Choose columns by position, such as [1, 2]."
-        if head.names and not found:
-            remedy = nearest_hint(column, [name[:80] for name in self.names[:100]])
-        raise UserError(self.place, cause, f"{remedy} It starts:{head.shown()}")
+        return find_column(self.head, column, key, self.place)
 
     def _warn_of_no_weight(self, reason: str, ends: list[int], column: int) -> None:
         agree, weigh = (self.spec.columns_line(self.head, one) for one in (ends, [*ends, column]))

@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 
 from shardwalk._native import count_lines, first_rows
 from shardwalk.config.reading import SEPARATORS, Separator
-from shardwalk.data.column_names import KNOWN_NAMES, folded, is_id_name, stem
+from shardwalk.data.column_names import KNOWN_NAMES, NODE_NAMES, family, folded, is_id_name, stem
 from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import InputFile
 from shardwalk.data.head import SAMPLE_ROWS, Head, is_number
@@ -53,10 +53,12 @@ def find_dialect(
     assert notes is not None
     text, above = text[notes.end() :], count_lines(notes[0])
     separator = separator or _find_separator(text, lead.separator if lead else None, file.path)
+    if spec.kind == "ids" and (separator == "space" or _split_shares(_first_rows(text, separator))[0] <= 0.5):
+        separator = "tab"  # Each line is one id, whatever it holds.
     found = [(above + line, fields) for line, fields in _first_rows(text, separator)]
     rows = [(line, _filled(fields) or [""]) for line, fields in found]
     # Where the folders give one end of each edge, the file may hold only the other.
-    width = _usual_width(rows, default=1 if file.partitions else 2)
+    width = _usual_width(rows, default=1 if file.partitions or spec.kind == "ids" else 2)
     comments = _leading_comments(rows, width)[: SAMPLE_ROWS - 2]
     skip, rows = comments[-1][0] + 1 if comments else above, rows[len(comments) :]
     at, is_guess = None, False
@@ -176,7 +178,7 @@ def _find_header(
             return at, False  # pandas wrote a frame whose columns have no names.
         if is_node or (is_number(fields[0]) and len(fields) >= width):
             break
-        if fields != list(known_names) and _has_known_names(fields, spec, width == 1):
+        if fields != list(known_names) and _has_known_names(fields, spec, width):
             return at, False
         if guess is None and _stands_out(fields, below):
             guess = at
@@ -187,17 +189,25 @@ def _find_header(
     return guess, guess is not None
 
 
-def _has_known_names(fields: list[str], spec: ColumnSpec, is_alone: bool) -> bool:
-    """`is_alone` says that the table has a single column."""
+def _has_known_names(fields: list[str], spec: ColumnSpec, width: int) -> bool:
     if spec.names and set(spec.names) <= set(map(folded, fields)):
         return True
     # A type's name of a letter or two is as likely to be an id.
     usual = KNOWN_NAMES | {stem(name) for name in spec.types if len(name) > 2}
     known = sum(stem(field) in usual or is_id_name(field) for field in fields)
     if len(fields) == 1:
-        return bool(known) and is_alone
+        return bool(known) and width == 1
+    # A table of nodes names its ids, but its other columns may be called anything.
+    if spec.kind in ("catalogue", "ids") and len(fields) >= width and _names_ids(fields, spec):
+        return True
     is_sentence = len(fields) > 2 * known + 2 and not any(map(is_id_name, fields))
     return known >= 2 and not is_sentence and not any(map(is_number, fields))
+
+
+def _names_ids(fields: list[str], spec: ColumnSpec) -> bool:
+    usual = {*NODE_NAMES, stem(spec.types[0]), *(family(spec.types[0]) or ())}
+    has_id = (stem(fields[0]) in usual and len(fields[0]) > 1) or any(map(is_id_name, fields))
+    return has_id and all(len(field) < 100 for field in fields) and not is_number(fields[0])
 
 
 def _kind(value: str) -> int:

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
 from shardwalk.config.reading import Format, ReadOptions
 from shardwalk.data import compression
-from shardwalk.data.bad_rows import Piece
+from shardwalk.data.bad_rows import CellBlock, Piece
 from shardwalk.data.blocks import read_blocks, reading_stream
 from shardwalk.data.columns import Columns, ColumnSpec
 from shardwalk.data.files import InputFile
@@ -82,6 +82,9 @@ class Table(Protocol):
     """What may have been misread. Reading the pieces can add to it."""
 
     def pieces(self, columns: Columns) -> Iterator[Piece]: ...
+
+    def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        """Reads some of the file's own columns as they are. The first of them holds ids."""
 
 
 @contextlib.contextmanager

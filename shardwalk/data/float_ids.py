@@ -17,6 +17,17 @@ def canonical_ids(ids: Ids) -> Ids:
     return Ids(*batch.ids(0))
 
 
+def integer_ids(ids: Ids, place: str) -> Ids:
+    """Converts the floats of a whole column of ids, if all that are not empty are whole numbers."""
+    batch = EdgeBatch()
+    batch.add_texts(0, ids.text, ids.offsets)
+    if not (batch.has_float_ids(0) and batch.has_only_whole_numbers(0)):
+        return ids
+    if inexact := batch.floats_to_integers(0):
+        raise inexact_id(place, inexact)
+    return Ids(*batch.ids(0))
+
+
 def inexact_id(place: str, shown: str) -> UserError:
     return UserError(
         place,

@@ -1,13 +1,13 @@
 """Reads adjacency lists and Matrix Market files, whose rows the native parser can stream."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 
 from shardwalk._native import count_lines, first_rows
 from shardwalk.config.reading import SEPARATORS, ReadOptions
-from shardwalk.data.bad_rows import Parsed, Piece
+from shardwalk.data.bad_rows import CellBlock, Parsed, Piece
 from shardwalk.data.blocks import Block
 from shardwalk.data.column_names import KNOWN_NAMES, is_id_name, stem
 from shardwalk.data.columns import Columns, ColumnSpec
@@ -33,13 +33,27 @@ def _after_comments(blocks: Iterator[Block], comment: str) -> Block:
     return Block("", 0, 0)
 
 
-class AdjacencyTable:
+class _GraphTable:
+    """A file that can only hold edges."""
+
+    file: InputFile
+
+    def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        raise UserError(self.file.path, f"this is {self}", "Give a table with a row for each node.")
+
+
+class AdjacencyTable(_GraphTable):
     """Each line is a source and then its destinations."""
 
     def __init__(
         self, file: InputFile, blocks: Iterator[Block], spec: ColumnSpec, options: ReadOptions
     ) -> None:
-        if spec.kind != "edges" or spec.where or spec.time.is_required or spec.columns not in ((), ["1", "2"]):
+        if (
+            spec.kind != "edges"
+            or spec.where
+            or spec.time.is_required
+            or spec.columns not in ((), ["1", "2"])
+        ):
             remedy = "Leave out `columns`, `where` and the time column for it."
             raise UserError(file.path, "an adjacency list has no columns to choose", remedy)
         self.file, self._separator = file, options.separator
@@ -76,7 +90,7 @@ class AdjacencyTable:
         return Block(text.replace(":\t", " "), block.first_line, block.stored_bytes)
 
 
-class MatrixMarketTable:
+class MatrixMarketTable(_GraphTable):
     """A sparse matrix in coordinate form. The ids are its row and column numbers, from 1."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """Reads a Parquet file in batches of rows, and only the columns that are needed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwalk.data.arrow_rows import ArrowRows, head_of
-from shardwalk.data.bad_rows import Parsed, Piece
+from shardwalk.data.bad_rows import CellBlock, Parsed, Piece
 from shardwalk.data.columns import Columns
 from shardwalk.data.files import InputFile
 from shardwalk.data.head import SAMPLE_ROWS
@@ -48,6 +48,12 @@ class ParquetTable:
                 share = size * (row + len(batch)) // rows - size * row // rows
                 yield share, partial(self._parse, batch, row, columns)
                 row += len(batch)
+
+    def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        names = sorted({self.head.names[at] for at in columns})
+        with self._reading():
+            for batch in self._parquet.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
+                yield self._rows.cells(batch, columns), None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -5,18 +5,20 @@ import ast
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from shardwalk._native import EdgeBatch, TextFormat
-from shardwalk.data.bad_rows import Parsed, Piece
+from shardwalk.data.bad_rows import CellBlock, Parsed, Piece
+from shardwalk.data.batches import LIST_MARK
 from shardwalk.data.blocks import Block
 from shardwalk.data.columns import Columns
 from shardwalk.data.files import InputFile
 from shardwalk.data.head import SAMPLE_ROWS, Head
 from shardwalk.data.text import explained, text_format
 from shardwalk.errors import UserError, excerpt
+from shardwalk.ids import Ids
 
 _MAX_COLUMNS = 1000
 _DAMAGE = (ValueError, SyntaxError, TypeError, RecursionError)
@@ -60,6 +62,20 @@ class _RecordTable(abc.ABC):
         for block in self._blocks:
             yield block.stored_bytes, functools.partial(self._parse, block, names, form)
 
+    def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        names = [self.head.names[at] for at in columns]
+        for block in self._blocks:
+            rows, bad = [], []
+            for number, line in enumerate(block.text.split("\n"), block.first_line + 1):
+                try:
+                    if record := self.decode(line):
+                        rows.append([_cell(record.get(name)) for name in names])
+                except _DAMAGE:
+                    cause = f"expected {self.expected}, but found {excerpt(line)}"
+                    bad.append(UserError(f"{self.file.path}, line {number}", cause, "Correct it."))
+            cells = [Ids.of(row[at] for row in rows) for at in range(len(names))]
+            yield [*cells], Parsed(EdgeBatch(), 0, 0, 0, len(bad), bad)
+
     def _parse(self, block: Block, names: list[str], form: TextFormat) -> Parsed:
         rows = []
         for line in block.text.split("\n"):
@@ -80,6 +96,14 @@ def _text(value: Any) -> str:
     if isinstance(value, list | dict):
         raise TypeError("not a single value")
     return "" if value is None else str(value).lower()
+
+
+def _cell(value: Any) -> str:
+    """Flattens nested values into one list."""
+    if not isinstance(value, list | dict):
+        return _text(value)
+    items = value.values() if isinstance(value, dict) else value
+    return "".join(text.rstrip(LIST_MARK) + LIST_MARK for text in map(_cell, items) if text)
 
 
 class JsonLinesTable(_RecordTable):

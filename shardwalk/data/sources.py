@@ -17,6 +17,7 @@ from shardwalk.data.batches import EdgeSource as EdgeSource
 from shardwalk.data.batches import Source
 from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import list_files, version_digest
+from shardwalk.data.float_ids import integer_ids
 from shardwalk.data.head import Head
 from shardwalk.data.tables import TableEdges, TableNodes
 from shardwalk.data.times import TimeSpec
@@ -67,17 +68,19 @@ class Chained:
         return " and ".join(map(str, self.parts))
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
-        for part in self.parts:
+        for number, part in enumerate(self.parts):
+            # Edges with no time count as the newest if they come after those that have one.
+            time = np.inf if any(one.timed for one in self.parts[:number]) else np.nan
             for size, make in part.batches():
-                yield size, partial(self._completed, part, make)
+                yield size, partial(self._completed, part, time, make)
 
-    def _completed(self, part: EdgeSource, make: Callable[[], EdgeBatch]) -> EdgeBatch:
+    def _completed(self, part: EdgeSource, time: float, make: Callable[[], EdgeBatch]) -> EdgeBatch:
         """Gives a batch the weights and times that only the other parts have."""
         batch = make()
         if self.weighted and not part.weighted:
             batch.add_weights(np.ones(len(batch), np.float32))
         if self.timed and not len(batch.times()):
-            batch.add_times(np.full(len(batch), np.nan))
+            batch.add_times(np.full(len(batch), time))
         return batch
 
 
@@ -124,7 +127,11 @@ def inputs_of(options: GraphOptions, whole: bool = False) -> Inputs:
         Relation.parse(name): edge_source(path, options, name)
         for name, path in options.etype2files.items()
     }
-    if (time := TimeSpec.of(options)).column and time.is_used and not any(one.timed for one in edges.values()):
+    if (
+        (time := TimeSpec.of(options)).column
+        and time.is_used
+        and not any(one.timed for one in edges.values())
+    ):
         heads = filter(None, (head_of(path, options) for path in options.etype2files.values()))
         if names := [name for head in heads for name in head.all_names]:
             cause = f"no relation has the unused column {excerpt(time.column)}"
@@ -176,6 +183,17 @@ def two_columns(
         remedy = f"A line is an id, a tab and its {second}."
         raise UserError(path, f"there is no {second} here", remedy)
     return ids, values
+
+
+def id_list(path: str, encoding: str, key: str, node_type: str) -> Ids:
+    """Reads a file with one id on each line, or the ids of any table."""
+    spec = ColumnSpec(key, (node_type, node_type), kind="ids")
+    table = TableEdges(path, spec, ReadOptions(etype2files={}, encoding=encoding))
+    if table.head is None:
+        return Ids.of([])
+    (ids,) = table.cells([table.columns.source])
+    assert isinstance(ids, Ids)
+    return integer_ids(ids.take(np.flatnonzero(np.diff(ids.offsets))), str(table))
 
 
 def _spec_of(options: ReadOptions, name: str) -> ColumnSpec:

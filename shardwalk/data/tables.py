@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,11 +11,12 @@ from logging import INFO, WARNING
 
 import numpy as np
 
-from shardwalk._native import EdgeBatch, NodeBatch, parse_time
+from shardwalk._native import EdgeBatch, NodeBatch, cells_as_vectors, parse_time
 from shardwalk.config.reading import ReadOptions
 from shardwalk.config.where import Condition
 from shardwalk.data.archives import list_parts
 from shardwalk.data.bad_rows import BadRowCounter, Parsed, Piece, Totals
+from shardwalk.data.batches import Cells
 from shardwalk.data.column_names import folded, stem
 from shardwalk.data.columns import Columns, ColumnSpec, choose_columns
 from shardwalk.data.file_formats import Table, open_table
@@ -84,7 +85,9 @@ class TableEdges:
             days = {file.partitions.get(head.all_names[time]) for file in self._files}
             if len(days) < 2:
                 return replace(columns, time=None)
-        order = day_order(head.values(time), self._column_as_lines(head, head.all_names[time], time))
+        order = day_order(
+            head.values(time), self._column_as_lines(head, time)
+        )
         return replace(columns, day_order=order)
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
@@ -108,6 +111,31 @@ class TableEdges:
             for warning in table.warnings:
                 self._say(WARNING, place, f"{warning}.")
         counter.close()
+
+    def cells(self, columns: Sequence[int]) -> list[Cells]:
+        """Reads whole columns of `head` into memory. A part may lack any but the first, the ids."""
+        assert self._lead is not None
+        lead = self._lead.head
+        counter = BadRowCounter(self._options.max_bad_lines, self._report)
+        pieces: list[list[Cells]] = [[] for _ in columns]
+        for table in self._tables(lead):
+            head = table.head
+            if not head.rows:
+                continue
+            places = [_same_column(head, lead, at) for at in columns]
+            if places[0] is None or places[0] >= head.width:
+                cause = f"it does not hold the ids in {lead.label(columns[0])}"
+                raise UserError(table.file.path, cause, "Give all the parts the same columns.")
+            own = [at for at in places if at is not None and at < head.width]
+            for block, bad in table.cells(own):
+                if bad:
+                    counter.counted(partial(lambda parsed: parsed, bad))()
+                read = dict(zip(own, block, strict=True))
+                for found, at in zip(pieces, places, strict=True):
+                    shared = "" if at is None or at in read else "".join(head.values(at))
+                    found.append(read[at] if at in read else Ids.of([shared] * len(block[0])))
+        counter.close()
+        return [_joined(found, f"{self}, {lead.label(at)}") for found, at in zip(pieces, columns, strict=True)]
 
     @cached_property
     def _lead(self) -> _Lead | None:
@@ -148,12 +176,10 @@ class TableEdges:
         pieces = table.pieces(replace(columns, where=where, time=None))
         return ((size, partial(at_one_time, parse)) for size, parse in pieces)
 
-    def _column_as_lines(self, lead: Head, name: str, position: int) -> Iterator[bytes]:
+    def _column_as_lines(self, lead: Head, column: int) -> Iterator[bytes]:
         """One column's values from all the parts that have it, in blocks of lines."""
         for table in self._tables(lead):
-            names = table.head.all_names
-            at = names.index(name) if name and name in names else position
-            if table.head.rows and at < len(names):
+            if table.head.rows and (at := _same_column(table.head, lead, column)) is not None:
                 for _, parse in table.pieces(Columns(at, at)):
                     yield Ids(*parse().edges.ids(0)).lines()
 
@@ -231,6 +257,32 @@ def _may_hold(condition: Condition, file: InputFile) -> bool:
     """False if a `key=value` folder rules out all the file's rows, so that it is never opened."""
     values = [v for name, v in file.partitions.items() if folded(name) == folded(condition.column)]
     return not values or condition.comparison.holds(values[-1]) is not False
+
+
+def _same_column(head: Head, lead: Head, column: int) -> int | None:
+    """Finds one of the lead's columns in a part, by its name or else by its position."""
+    name, names = lead.all_names[column], head.all_names
+    if names != lead.all_names and name and head.has_names:
+        return names.index(name) if name in names else None
+    return column if column < len(names) else None
+
+
+def _joined(pieces: list[Cells], place: str) -> Cells:
+    widths = {piece.shape[1] for piece in pieces if not isinstance(piece, Ids)}
+    if not widths:
+        return Ids.join([piece for piece in pieces if isinstance(piece, Ids)])
+    if len(widths) > 1:
+        cause = f"its vectors have {min(widths):,} numbers in some rows and {max(widths):,} in others"
+        raise UserError(place, cause, "Make them all with the same model.")
+    (width,) = widths
+    return np.concatenate(
+        [
+            cells_as_vectors(one.text, one.offsets, width).reshape(-1, width)
+            if isinstance(one, Ids)
+            else one
+            for one in pieces
+        ]
+    )
 
 
 class TableNodes:

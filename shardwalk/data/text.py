@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
 
-from shardwalk._native import BadLine, EdgeBatch, RowCounts, TextFormat
+from shardwalk._native import BadLine, EdgeBatch, RowCounts, TextFormat, parse_cells
 from shardwalk.config.reading import SEPARATORS, ReadOptions
-from shardwalk.data.bad_rows import BAD_VALUES, Parsed, Piece
+from shardwalk.data.bad_rows import BAD_VALUES, CellBlock, Parsed, Piece
 from shardwalk.data.blocks import Block
 from shardwalk.data.columns import Columns, ColumnSpec
 from shardwalk.data.dialect import TextDialect, find_dialect
 from shardwalk.data.files import InputFile
 from shardwalk.data.head import Head
 from shardwalk.errors import UserError, excerpt
+from shardwalk.ids import Ids
 
 _ANY_WIDTH = 1 << 32
 _TOTAL = re.compile(r'"?(grand )?(totals?|sum):?"?([\t,;|]| +[-\d])|\(\d+ rows?\)$', re.IGNORECASE)
@@ -85,11 +86,11 @@ class TextTable:
         separator = "comma" if file.is_sheet else options.separator
         for block in blocks:
             header = options.header
-            if spec.is_nodes or (header and lead):
+            if spec.kind not in ("edges", "values") or (header and lead):
                 header = None  # Only the first part of an edge file is sure to have it.
             self._dialect = dialect = find_dialect(block.text, file, spec, separator, header, lead)
             self.head = dialect.head
-            if dialect.is_guess and not spec.is_nodes:
+            if dialect.is_guess and spec.kind == "edges":
                 self.warnings.append(
                     f"line {dialect.header_line}, {excerpt(', '.join(self.head.names))}, is "
                     "taken as a header. Set `header: true` to agree, or false if it is data"
@@ -119,6 +120,15 @@ class TextTable:
             assert block is not None
             rows = block if following else self._without_total(block)
             yield block.stored_bytes, partial(parse_block, self.file, rows, form, expected)
+
+    def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        form = text_format(self.head, Columns(0, 0), range(self.head.width))
+        form.header = list(self.head.names)
+        expected = self._expected(Columns(0, 0))
+        for block in self._blocks:
+            cells, counts = parse_cells(block.text, form)
+            bad = explained(self.file, block, EdgeBatch(), counts, expected)
+            yield [Ids(*cells[at]) for at in columns], bad
 
     def _without_total(self, block: Block) -> Block:
         """Takes off the total, or the count of rows, that an export may end with."""

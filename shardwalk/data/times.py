@@ -40,7 +40,7 @@ class TimeSpec:
 
 
 def plain_time(head: Head, among: Iterable[int]) -> int | None:
-    """Finds the column that is plainly a time. Of several, the best name and then the first wins."""
+    """Finds the column that is plainly a time. Of several, the best named and first wins."""
     ranked = []
     for at in among:
         name, values = head.all_names[at], head.values(at)

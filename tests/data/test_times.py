@@ -89,6 +89,7 @@ def test_relations_and_parts_may_differ_in_having_times():
     timed, plain = inputs_of(config_of(etype2files=files, time_column="step")).edges.values()
     assert (times_of(timed), times_of(plain)) == ([3], None)
     assert times_of(Chained([plain, timed])) == [None, 3]
+    assert times_of(Chained([timed, plain])) == [3, np.inf]
     with pytest.raises(UserError, match=r"'stp'.*Did you mean step"):
         inputs_of(config_of(etype2files=files, time_column="stp"))
     write("t/0", "user,item,ts\n1,2,3\n1,2,4\n")
