@@ -135,6 +135,7 @@ class DateReader {
       return hours.digits == 2 && minutes.digits != 1;
     }
     has_points_ |= mark == '.';
+    has_joints_ |= mark != ' ' && mark != ',';
     const bool is_mark = mark == '-' || mark == '/' || mark == '.' || mark == ' ' || mark == ',';
     return is_mark && (count_ > 0 || mark != '-');
   }
@@ -158,6 +159,7 @@ class DateReader {
       return date(first, second.value, 1);
     }
     if (count_ != 3 || order == DayOrder::kUnknown) return std::nullopt;
+    if (!has_joints_ && third.digits != 4) return std::nullopt;  // 3 17 20 is a list.
     return order == DayOrder::kDayFirst ? date(third, second.value, first.value)
                                         : date(third, first.value, second.value);
   }
@@ -167,7 +169,7 @@ class DateReader {
   int count_ = 0, month_ = 0, hour_ = 0;
   int zone_ = 0;        // In seconds east of Greenwich.
   double seconds_ = 0;  // Past the hour.
-  bool has_clock_ = false, has_points_ = false;
+  bool has_clock_ = false, has_points_ = false, has_joints_ = false;
 };
 
 }  // namespace

@@ -20,14 +20,14 @@ from shardwalk.config.where import Condition
 from shardwalk.data import column_names as vocabulary
 from shardwalk.data.archives import list_parts
 from shardwalk.data.column_names import ITEM_NAMES, USER_NAMES, family, is_id_name, stem, words
-from shardwalk.data.columns import INIT_KEY, ColumnSpec
+from shardwalk.data.columns import INIT_KEY, ColumnSpec, choose_columns
 from shardwalk.data.head import Head, is_number
 from shardwalk.data.tables import TableEdges
 from shardwalk.data.times import TimeSpec
 from shardwalk.errors import UserError
 from shardwalk.ids import Ids
 
-Role = Literal["edges", "test", "labels", "names", "unused"]
+Role = Literal["edges", "test", "labels", "names", "features", "unused"]
 
 _MAX_EVENTS = 12
 _MAX_TABLES = 50
@@ -37,12 +37,13 @@ _NOT_TABLES = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".pdf", ".png",
 # The first word of a file's name that is found here gives its role.
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(
-        ("valid", "validation", "val", "dev", "split", "feature", "features"), "unused"
+        ("valid", "validation", "val", "dev", "split", "feature"), "unused"
     ),
-    **dict.fromkeys(("nodes", "meta", "metadata", "schema"), "unused"),
+    **dict.fromkeys(("nodes", "schema"), "unused"),
     **dict.fromkeys(("test", "held", "heldout", "holdout"), "test"),
     **dict.fromkeys(("label", "labels"), "labels"),
     **dict.fromkeys(("names", "titles"), "names"),
+    **dict.fromkeys(("features", "meta", "metadata", "catalog", "catalogue"), "features"),
 }
 # These name a kind of code, which makes a poor name for a node type.
 _TYPE_OF_CODE = {"u": "user", "cust": "customer"} | dict.fromkeys(
@@ -100,17 +101,19 @@ class Inspector:
             one in map(family, names) for one in (USER_NAMES, ITEM_NAMES)
         ):
             return "edges"
-        keys = head.values(head.data_columns[0])
-        if len(set(keys)) < len(keys):
+        try:
+            spec = ColumnSpec(INIT_KEY, ("item", "item"), kind="catalogue")
+            keys = head.values(choose_columns(head, spec, path).source)
+        except UserError:
+            keys = head.values(head.data_columns[0])
+        if 10 * len(set(keys)) < 9 * len(keys):
             return "edges"
-        # Each row describes another node.
+        # Each row has another id. It describes that node, unless it only links it to one other.
         if head.has_names:
-            has_names = any(words(name)[-1:] in (["name"], ["title"]) for name in names)
-        else:
-            has_names = 2 * sum(" " in value for value in head.values(1)) > len(keys)
-        if has_names:
-            return "names"
-        return "unused" if len(names) > 2 + (not head.has_names) else "edges"
+            is_link = len(names) == 2 and all(map(is_id_name, names))
+            return "edges" if is_link else "features"
+        has_text = 2 * sum(" " in value for value in head.values(1)) > len(keys)
+        return "features" if has_text or len(names) > 3 else "edges"
 
     def relations(self, path: str) -> list[Guess]:
         if (head := self._head(path)) is None:

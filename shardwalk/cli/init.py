@@ -18,7 +18,8 @@ import yaml
 from shardwalk.cli.guess import Guess, Inspector, Role, name_part, share_among, title
 from shardwalk.config.loading import locate_input, make_config
 from shardwalk.config.schema import NodeType
-from shardwalk.data.column_names import USER_NAMES, family
+from shardwalk.data.catalogue import read_catalogue
+from shardwalk.data.column_names import USER_NAMES, family, words
 from shardwalk.data.columns import INIT_KEY, ColumnSpec
 from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError
@@ -29,7 +30,7 @@ from shardwalk.paths import is_url
 _MAX_HELD_OUT_EDGES = 1_000_000
 _PURCHASE = re.compile(r"buy|bought|purchas|order|transaction", re.IGNORECASE)
 _COMMENTS = {
-    "model": "metapath2vec and deepwalk are the fastest. lightgcn ranks items best.",
+    "model": "auto chooses a model, and its settings, by validation.",
     "etype2files": "Each relation, as srctype2dsttype or srctype2name2dsttype, and its edges.\n"
     "Check the types: if both columns hold one kind of node, write the same type twice.",
     "format": "How the files are read.",
@@ -38,6 +39,7 @@ _COMMENTS = {
     "encoding": "The encoding of the data files.",
     "eval": "The result is scored on this data, which training does not see.",
     "label_type": "The node type that the labels belong to.",
+    "features": "Tables that describe nodes, so that new ones get vectors too.",
     "names": "The report shows these names beside the ids.",
     "embed_size": "The number of values in a vector.",
     "output_format": "tsv, npy, parquet or word2vec.",
@@ -74,7 +76,7 @@ def init(
     log.info("%s", profile)
     edges = {name: found.edges for name, found in profile.relations.items()}
     with _quietly():
-        settings = {"model": _model(draft.guesses)} | reading | draft.scoring(edges) | draft.names()
+        settings = {"model": "auto"} | reading | draft.scoring(edges) | draft.descriptions()
     settings |= {"embed_size": 64, "output_format": "tsv"}
 
     notes = [f"{name}: {count:,} edges" for name, count in edges.items()]
@@ -154,10 +156,25 @@ class _Draft:
                 scoring["time_column"] = scored.time
         return settings
 
-    def names(self) -> dict[str, Any]:
-        paths = {self._type_of(path, "name"): path for path in self._by_role["names"]}
-        names = {str(node_type): self._use(path) for node_type, path in paths.items() if node_type}
-        return {"names": names} if names else {}
+    def descriptions(self) -> dict[str, Any]:
+        """Gives each node type its catalogue, and its names."""
+        found: dict[str, dict[str, str]] = {"features": {}, "names": {}}
+        for path in self._by_role["names"]:
+            if node_type := self._type_of(path, "name"):
+                found["names"][str(node_type)] = self._use(path)
+        for path in self._by_role["features"]:
+            if not (node_type := self._type_of(path, None)):
+                continue
+            with contextlib.suppress(UserError):
+                columns = read_catalogue(path, node_type, self._inspector.options).columns
+                if node_type not in found["features"]:
+                    found["features"][str(node_type)] = self._use(path)
+                # Without a header, the names are in the second column.
+                texts = {words(one.spec.name)[-1] for one in columns if one.spec.kind == "text" and words(one.spec.name)}
+                has_names = texts & {"name", "title", "2"} and self._type_of(path, "name")
+                if has_names and node_type not in found["names"]:
+                    found["names"][str(node_type)] = self._use(path)
+        return {key: paths for key, paths in found.items() if paths}
 
     def unused(self) -> list[str]:
         return [os.path.basename(path) for path in self._tables if path not in self._used]
@@ -179,11 +196,11 @@ class _Draft:
                 }
         return {}
 
-    def _type_of(self, path: str, value: str) -> NodeType | None:
-        """Finds the node type that a table of labels or names describes."""
+    def _type_of(self, path: str, value: str | None) -> NodeType | None:
+        """Finds the node type that a table of labels or names, or else a catalogue, describes."""
         scores = {}
         for node_type, known in self._ids.items():
-            spec = ColumnSpec(INIT_KEY, (node_type, value), kind="values")
+            spec = ColumnSpec(INIT_KEY, (node_type, value or ""), kind="values" if value else "catalogue")
             with contextlib.suppress(UserError):
                 ids = self._inspector.first_ids(path, spec)[0]
                 table = self._inspector.read(path, spec)
@@ -237,12 +254,6 @@ def _named_apart(guesses: list[Guess]) -> list[Guess]:
             relation = replace(relation, verb=f"{relation.verb}_")
         named[str(relation)] = replace(guess, relation=relation)
     return list(named.values())
-
-
-def _model(guesses: list[Guess]) -> str:
-    if all(guess.relation.source == guess.relation.destination for guess in guesses):
-        return "deepwalk"
-    return "lightgcn" if importlib.util.find_spec("torch") else "metapath2vec"
 
 
 def _most_wanted(guesses: list[Guess], edges: dict[str, int]) -> Guess:

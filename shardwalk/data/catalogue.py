@@ -20,7 +20,7 @@ from shardwalk.data.columns import ColumnSpec, find_column
 from shardwalk.data.float_ids import canonical_ids, integer_ids
 from shardwalk.data.head import Head
 from shardwalk.data.tables import TableEdges
-from shardwalk.data.times import are_times, day_order
+from shardwalk.data.times import are_dates, day_order
 from shardwalk.errors import UserError, excerpt
 from shardwalk.events import log
 from shardwalk.ids import Ids
@@ -106,7 +106,7 @@ class Catalogue:
 def read_catalogue(
     path: str, node_type: str, options: ReadOptions, like: Sequence[FeatureSpec] | None = None
 ) -> Catalogue:
-    """Reads the columns of `feature_columns`, or all. With `like`, reads just those, as they say."""
+    """Reads the columns of `feature_columns`, or all. `like` overrules both columns and kinds."""
     kinds = dict(options.feature_columns.get(node_type, {}))
     ids_in = [name for name, kind in kinds.items() if kind == "id"]
     key = f"feature_columns.{node_type}"
@@ -159,7 +159,9 @@ def _name(head: Head, column: int) -> str:
     return name if name and head.all_names.count(name) == 1 else str(column + 1)
 
 
-def _positions_like(head: Head, like: Sequence[FeatureSpec], id_at: int, place: str) -> dict[str, int]:
+def _positions_like(
+    head: Head, like: Sequence[FeatureSpec], id_at: int, place: str
+) -> dict[str, int]:
     """Finds the columns that an earlier table had. Some may be absent, but not all."""
     every = range(len(head.all_names))
     known = {str(at + 1): at for at in every} | {folded(_name(head, at)): at for at in every}
@@ -188,13 +190,17 @@ class _Rows:
         if self._is_plain:
             return cells
         if isinstance(cells, Ids):
-            is_filled, codes = np.diff(cells.offsets) > 0, cells.distinct()[1]
+            is_filled = np.diff(cells.offsets) > 0
+            codes: NDArray[np.integer] = cells.distinct()[1]
             padded: Cells = Ids.join([cells, Ids.of([""])])
         else:
-            is_filled, codes = ~np.isnan(cells[:, 0]), np.unique(cells, axis=0, return_inverse=True)[1]
+            is_filled, codes = (
+                ~np.isnan(cells[:, 0]),
+                np.unique(cells, axis=0, return_inverse=True)[1],
+            )
             padded = np.vstack([cells, np.full_like(cells[:1], np.nan)])
         rows, places = self._kept[is_filled[self._kept]], self._places[is_filled[self._kept]]
-        last = np.full(len(self.ids), -1)
+        last = np.full(len(self.ids), -1, np.int64)
         np.maximum.at(last, places, rows)
         self.conflicts.update(np.unique(places[codes[rows] != codes[last[places]]]).tolist())
         last[last < 0] = len(cells)
@@ -236,7 +242,7 @@ def _kind_of(name: str, values: list[str], width: int, separator: str) -> Featur
         if is_code or any(re.match(r"0\d", value) for value in values):
             return "category"
         return "date" if is_time_name(name) and words(name)[-1] != "time" else "number"
-    if are_times(values):
+    if are_dates(values, name):
         return "date"
     if 1 < width <= _MAX_WIDTH:
         vectors = _native.cells_as_vectors(sample.text, sample.offsets, width).reshape(-1, width)
@@ -251,19 +257,35 @@ def _kind_of(name: str, values: list[str], width: int, separator: str) -> Featur
     repeats = 2 * len(set(values)) <= len(values) and np.mean(lengths) <= 3
     # A script that has no spaces between its words is text all the same.
     are_single_words = max(lengths) == 1 and all(value.isascii() for value in values)
-    return "category" if (repeats and np.mean(list(map(len, values))) <= 30) or are_single_words else "text"
+    return (
+        "category"
+        if (repeats and np.mean(list(map(len, values))) <= 30) or are_single_words
+        else "text"
+    )
 
 
 def _separator(values: list[str]) -> str:
     """The mark that cuts the values into a few short categories that recur, if there is one."""
     if any(LIST_MARK in value for value in values):
-        is_prose = np.mean([len(piece.split()) for value in values for piece in value.split(LIST_MARK) if piece]) > 5
+        is_prose = (
+            np.mean(
+                [
+                    len(piece.split())
+                    for value in values
+                    for piece in value.split(LIST_MARK)
+                    if piece
+                ]
+            )
+            > 5
+        )
         return "" if is_prose else LIST_MARK
     if all(value[0] + value[-1] in ("[]", "{}") for value in values):
         return ","
     for mark in "|;>, ":
         pieces = [piece.strip() for value in values for piece in value.split(mark)]
-        is_common = (50 if mark == "|" else 10) * sum(mark in value for value in values) >= len(values)
+        is_common = (50 if mark == "|" else 10) * sum(mark in value for value in values) >= len(
+            values
+        )
         recur = mark == "|" or 2 * len(set(pieces)) <= len(pieces)
         are_short = np.mean([len(piece.split()) for piece in pieces]) <= 3
         if is_common and (all(map(str.isdecimal, pieces)) or (mark != " " and recur and are_short)):
@@ -287,7 +309,9 @@ def _typed(cells: Cells, spec: FeatureSpec) -> Column:
     if not isinstance(cells, Ids):
         if spec.kind == "vector" and cells.shape[1] == spec.width:
             return Column(spec, ~np.isnan(cells[:, 0]), cells)
-        cause = f"it holds vectors of {cells.shape[1]:,} numbers, unlike the table that was trained on"
+        cause = (
+            f"it holds vectors of {cells.shape[1]:,} numbers, unlike the table that was trained on"
+        )
         raise UserError(f"the column {excerpt(spec.name)}", cause, "Make the column as before.")
     if spec.kind == "vector":
         vectors = _native.cells_as_vectors(cells.text, cells.offsets, spec.width)
@@ -295,7 +319,9 @@ def _typed(cells: Cells, spec: FeatureSpec) -> Column:
     if spec.kind in ("number", "date"):
         order = DayOrder.DAY_FIRST if spec.day_first else DayOrder.MONTH_FIRST
         is_date = spec.kind == "date"
-        numbers = _native.cells_as_times(cells.text, cells.offsets, order) if is_date else _numbers(cells)
+        numbers = (
+            _native.cells_as_times(cells.text, cells.offsets, order) if is_date else _numbers(cells)
+        )
         return Column(spec, ~np.isnan(numbers), numbers)
     if spec.kind == "categories":
         tokens, counts = _native.cells_as_tokens(cells.text, cells.offsets, spec.separator)

@@ -53,8 +53,10 @@ def find_dialect(
     assert notes is not None
     text, above = text[notes.end() :], count_lines(notes[0])
     separator = separator or _find_separator(text, lead.separator if lead else None, file.path)
-    if spec.kind == "ids" and (separator == "space" or _split_shares(_first_rows(text, separator))[0] <= 0.5):
-        separator = "tab"  # Each line is one id, whatever it holds.
+    if spec.kind == "ids":
+        are_split = [len(fields) > 1 for _, fields in _first_rows(text, separator)]
+        if separator == "space" or 2 * sum(are_split) <= len(are_split):
+            separator = "tab"  # Each line is one id, whatever it holds.
     found = [(above + line, fields) for line, fields in _first_rows(text, separator)]
     rows = [(line, _filled(fields) or [""]) for line, fields in found]
     # Where the folders give one end of each edge, the file may hold only the other.
@@ -206,7 +208,9 @@ def _has_known_names(fields: list[str], spec: ColumnSpec, width: int) -> bool:
 
 def _names_ids(fields: list[str], spec: ColumnSpec) -> bool:
     usual = {*NODE_NAMES, stem(spec.types[0]), *(family(spec.types[0]) or ())}
-    has_id = (stem(fields[0]) in usual and len(fields[0]) > 1) or any(map(is_id_name, fields))
+    # pandas gives no name to its index, which often holds the ids.
+    is_index = not fields[0] and all(map(_NAME.fullmatch, fields[1:]))
+    has_id = is_index or (stem(fields[0]) in usual and len(fields[0]) > 1) or any(map(is_id_name, fields))
     return has_id and all(len(field) < 100 for field in fields) and not is_number(fields[0])
 
 

@@ -85,9 +85,7 @@ class TableEdges:
             days = {file.partitions.get(head.all_names[time]) for file in self._files}
             if len(days) < 2:
                 return replace(columns, time=None)
-        order = day_order(
-            head.values(time), self._column_as_lines(head, time)
-        )
+        order = day_order(head.values(time), self._column_as_lines(head, time))
         return replace(columns, day_order=order)
 
     def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
@@ -135,7 +133,10 @@ class TableEdges:
                     shared = "" if at is None or at in read else "".join(head.values(at))
                     found.append(read[at] if at in read else Ids.of([shared] * len(block[0])))
         counter.close()
-        return [_joined(found, f"{self}, {lead.label(at)}") for found, at in zip(pieces, columns, strict=True)]
+        return [
+            _joined(found, f"{self}, {lead.label(at)}")
+            for found, at in zip(pieces, columns, strict=True)
+        ]
 
     @cached_property
     def _lead(self) -> _Lead | None:
@@ -272,7 +273,9 @@ def _joined(pieces: list[Cells], place: str) -> Cells:
     if not widths:
         return Ids.join([piece for piece in pieces if isinstance(piece, Ids)])
     if len(widths) > 1:
-        cause = f"its vectors have {min(widths):,} numbers in some rows and {max(widths):,} in others"
+        cause = (
+            f"its vectors have {min(widths):,} numbers in some rows and {max(widths):,} in others"
+        )
         raise UserError(place, cause, "Make them all with the same model.")
     (width,) = widths
     return np.concatenate(

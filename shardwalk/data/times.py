@@ -45,17 +45,24 @@ def plain_time(head: Head, among: Iterable[int]) -> int | None:
     for at in among:
         name, values = head.all_names[at], head.values(at)
         is_named = head.has_names or at >= head.width
-        if not are_times(values) or (not is_named and at < 2) or _NODE_DATES & set(words(name)):
+        if not _are_times(values) or (not is_named and at < 2) or _NODE_DATES & set(words(name)):
             continue
         is_plain = "".join(words(name)) in _PLAIN_NAMES
-        are_dates = not any(map(is_number, values))
-        if is_plain or are_dates or (head.holds_times(at) and (is_time_name(name) or not is_named)):
-            is_a_day = are_dates and not any(":" in value for value in values)
+        is_date = are_dates(values, name)
+        if is_plain or is_date or (head.holds_times(at) and (is_time_name(name) or not is_named)):
+            is_a_day = is_date and not any(":" in value for value in values)
             ranked.append((at >= head.width, not is_time_name(name), is_a_day, not is_plain, at))
     return min(ranked)[-1] if ranked else None
 
 
-def are_times(values: Sequence[str]) -> bool:
+def are_dates(values: Sequence[str], name: str) -> bool:
+    """Whether most values are dates. 1.2.10 is one only under a time's name, or with slashes."""
+    spelt = [one for one in values if is_time_name(name) or re.search(r"\d{4}|[:/]", one)]
+    dates = [one for one in spelt if not is_number(one) or one.count(".") == 2]
+    return 2 * len(dates) > len(values) and _are_times(dates)
+
+
+def _are_times(values: Sequence[str]) -> bool:
     """Whether most of the values can be read as times, in either order of day and month."""
     orders = (DayOrder.MONTH_FIRST, DayOrder.DAY_FIRST)
     readable = sum(any(parse_time(one, order) is not None for order in orders) for one in values)

@@ -82,7 +82,7 @@ def test_each_table_of_a_folder_or_a_zip_gets_its_place():
     write_edges(
         "d/friends.dat", [("listenerId", "friendId")] + [(n // 2, n) for n in range(40)] * 30
     )
-    write_edges("d/songs.dat", [("songId", "title", "year")] + [(n, "A b", 1) for n in range(53)])
+    write_edges("d/songs.dat", [("songId", "title", "year")] + [(n, f"Song {n}", 1) for n in range(53)])
     write_edges("d/people.dat", [("listenerId", "age", "job")] + [(n, 30, 1) for n in range(41)])
     write_edges("d/test.tsv", PAIRS[:50])
     write_edges("d/notes.py", [("import os",)])
@@ -94,8 +94,12 @@ def test_each_table_of_a_folder_or_a_zip_gets_its_place():
         }
         assert config["columns"]["listener2song"] == ["listenerId", "songId", "plays"]
         assert config["eval"] == {"etype": "listener2song", "test": f"{inside}/test.tsv"}
+        assert config["model"] == "auto" and config["features"] == {
+            "listener": f"{inside}/people.dat",
+            "song": f"{inside}/songs.dat",
+        }
         assert config["names"] == {"song": f"{inside}/songs.dat"} and "gate" not in config
-        assert "# Not used: notes.py, people.dat" in Path("job.yaml").read_text()
+        assert "# Not used: notes.py\n" in Path("job.yaml").read_text()
 
 
 def test_a_folder_of_parts_is_one_table():

@@ -73,7 +73,9 @@ def test_feature_columns_chooses_the_columns_and_their_kinds():
     with pytest.raises(UserError, match="which column holds the ids") as refusal:
         catalogue(path)
     line = yaml.safe_load(refusal.value.remedy.partition("add this to the config:")[2])
-    assert len(catalogue(path, **line).columns) == 4 - (line["feature_columns"]["item"] == {"ref": "id"})
+    assert len(catalogue(path, **line).columns) == 4 - (
+        line["feature_columns"]["item"] == {"ref": "id"}
+    )
     chosen = [{"ref": "id"}, {"year": "category", "words": "categories"}, "n"]
     found = catalogue(path, feature_columns={"item": chosen})
     assert [list(column.texts) for column in found.columns] == [["1999", "2000"], [*"xyz"], []]

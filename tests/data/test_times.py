@@ -58,6 +58,8 @@ def test_a_later_row_tells_the_day_from_the_month(spelling, suffix, monkeypatch)
         ("watch_time", "7", None),
         ("order_id", "1715000000", None),
         ("when", "1970-01-02", 86400),
+        ("app", "1.2.10", None),
+        ("day", "2.1.70", 86400),
         ("release_date", "1970-01-02", None),
         ("date,time", "1970-01-02,13:45", 86400),
         ("reviewTime,unixReviewTime", '"01 13, 1970",1715000000', 1715000000),
