@@ -36,9 +36,7 @@ _EVENT_NAME = re.compile(r"(event|action|behaviou?r|interaction|relation|edge)?(
 _NOT_TABLES = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".pdf", ".png", ".jpg", ".html")
 # The first word of a file's name that is found here gives its role.
 _ROLES: dict[str, Role] = {
-    **dict.fromkeys(
-        ("valid", "validation", "val", "dev", "split", "feature"), "unused"
-    ),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "split", "feature"), "unused"),
     **dict.fromkeys(("nodes", "schema"), "unused"),
     **dict.fromkeys(("test", "held", "heldout", "holdout"), "test"),
     **dict.fromkeys(("label", "labels"), "labels"),

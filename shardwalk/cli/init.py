@@ -170,7 +170,11 @@ class _Draft:
                 if node_type not in found["features"]:
                     found["features"][str(node_type)] = self._use(path)
                 # Without a header, the names are in the second column.
-                texts = {words(one.spec.name)[-1] for one in columns if one.spec.kind == "text" and words(one.spec.name)}
+                texts = {
+                    words(one.spec.name)[-1]
+                    for one in columns
+                    if one.spec.kind == "text" and words(one.spec.name)
+                }
                 has_names = texts & {"name", "title", "2"} and self._type_of(path, "name")
                 if has_names and node_type not in found["names"]:
                     found["names"][str(node_type)] = self._use(path)
@@ -200,7 +204,9 @@ class _Draft:
         """Finds the node type that a table of labels or names, or else a catalogue, describes."""
         scores = {}
         for node_type, known in self._ids.items():
-            spec = ColumnSpec(INIT_KEY, (node_type, value or ""), kind="values" if value else "catalogue")
+            spec = ColumnSpec(
+                INIT_KEY, (node_type, value or ""), kind="values" if value else "catalogue"
+            )
             with contextlib.suppress(UserError):
                 ids = self._inspector.first_ids(path, spec)[0]
                 table = self._inspector.read(path, spec)

@@ -46,7 +46,7 @@ class ColumnSpec:
     relation: str = ""
     """Set if the config has several relations, so that a suggested line must name this one."""
     is_inherited: bool = False
-    """The columns and conditions are another file's, so plain pairs need not have them."""
+    """The columns and conditions are another file's, so they hold only where this one has them."""
 
     @property
     def is_nodes(self) -> bool:
@@ -176,9 +176,9 @@ class _Chooser:
         self.by_elimination = False
 
     def edges(self) -> Columns:
+        if self.spec.is_inherited:
+            self.spec = self._without_absent_columns(self.spec)
         head, spec = self.head, self.spec
-        if spec.is_inherited and head.width == 2 and not self._has_inherited_columns():
-            return _Chooser(head, replace(spec, columns=(), where=()), self.place).edges()
         where = [(self._find(one.column, "where"), one) for one in spec.where]
         time = self._named_time()
         if spec.columns:
@@ -486,9 +486,16 @@ class _Chooser:
         own = self._all_named(stems, [at for at in among if at < self.head.width])
         return _only(own or self._all_named(stems, among))
 
-    def _has_inherited_columns(self) -> bool:
-        asked = [*self.spec.columns, *(condition.column for condition in self.spec.where)]
-        return {"1", "2", *map(folded, self.names)} >= set(map(folded, asked))
+    def _without_absent_columns(self, spec: ColumnSpec) -> ColumnSpec:
+        known = {*map(folded, self.names), *(str(at + 1) for at in range(self.head.width))}
+        columns = [column for column in spec.columns if folded(column) in known]
+        has_time = folded(spec.time.column or "") in known
+        return replace(
+            spec,
+            columns=columns if columns[:2] == list(spec.columns[:2]) else (),
+            where=[condition for condition in spec.where if folded(condition.column) in known],
+            time=spec.time if has_time else TimeSpec(spec.time.is_used),
+        )
 
     def _find(self, column: str, key: str) -> int:
         return find_column(self.head, column, key, self.place)

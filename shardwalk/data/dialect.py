@@ -210,7 +210,11 @@ def _names_ids(fields: list[str], spec: ColumnSpec) -> bool:
     usual = {*NODE_NAMES, stem(spec.types[0]), *(family(spec.types[0]) or ())}
     # pandas gives no name to its index, which often holds the ids.
     is_index = not fields[0] and all(map(_NAME.fullmatch, fields[1:]))
-    has_id = is_index or (stem(fields[0]) in usual and len(fields[0]) > 1) or any(map(is_id_name, fields))
+    has_id = (
+        is_index
+        or (stem(fields[0]) in usual and len(fields[0]) > 1)
+        or any(map(is_id_name, fields))
+    )
     return has_id and all(len(field) < 100 for field in fields) and not is_number(fields[0])
 
 

@@ -62,12 +62,14 @@ class AdjacencyTable(_GraphTable):
         first = _after_comments(blocks, r"(?:#.*\n# GMT |[#%](?![^\W_]))")
         mark = SEPARATORS[options.separator or "space"][0]
         rows = [row for _, row in first_rows(self._plain(first).text, mark, SAMPLE_ROWS)]
-        has_header = options.header
-        if has_header is None and rows and rows[0][1:]:
-            is_named = stem(rows[0][0]) in KNOWN_NAMES or is_id_name(rows[0][0])
-            has_header = is_named and not any(map(is_number, rows[0])) and len(rows[0]) == 2
-        self._blocks = chain([first.without_lines(bool(has_header))], blocks)
-        pairs = [[*row, ""][:2] for row in rows[bool(has_header) :]]
+        names = rows[0] if rows and not any(map(is_number, rows[0])) else []
+        known = [stem(name) in KNOWN_NAMES or is_id_name(name) for name in names]
+        if len(names) > 2 and all(known[:2]) and options.header is None:
+            cause = f"its header, {excerpt(' '.join(names))}, is a table's and not a list's"
+            raise UserError(file.path, cause, "Leave out `format: adjacency`, or set `header`.")
+        has_header = len(names) == 2 and known[0] if options.header is None else options.header
+        self._blocks = chain([first.without_lines(has_header)], blocks)
+        pairs = [[*row, ""][:2] for row in rows[has_header:]]
         self.head = Head(("source", "destination"), pairs, 2, options.separator or "space")
 
     def __str__(self) -> str:

@@ -106,6 +106,13 @@ def edge_source(path: str, options: ReadOptions, relation: str = "") -> EdgeSour
     return TableEdges(path, _spec_of(options, relation), options)
 
 
+def later_source(path: str, options: ReadOptions, relation: str) -> EdgeSource:
+    """Reads edges that came after training, by those of the relation's settings that fit them."""
+    spec = _spec_of(options, relation)
+    spec = replace(spec, time=replace(spec.time, is_required=False), is_inherited=True)
+    return TableEdges(path, spec, options)
+
+
 def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
     """Held-out edges are read as their relation's are, unless they have columns of their own."""
     assert options.eval is not None

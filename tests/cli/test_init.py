@@ -82,7 +82,9 @@ def test_each_table_of_a_folder_or_a_zip_gets_its_place():
     write_edges(
         "d/friends.dat", [("listenerId", "friendId")] + [(n // 2, n) for n in range(40)] * 30
     )
-    write_edges("d/songs.dat", [("songId", "title", "year")] + [(n, f"Song {n}", 1) for n in range(53)])
+    write_edges(
+        "d/songs.dat", [("songId", "title", "year")] + [(n, f"Song {n}", 1) for n in range(53)]
+    )
     write_edges("d/people.dat", [("listenerId", "age", "job")] + [(n, 30, 1) for n in range(41)])
     write_edges("d/test.tsv", PAIRS[:50])
     write_edges("d/notes.py", [("import os",)])

@@ -15,7 +15,13 @@ from shardwalk.config.where import Condition, parse_where
 from shardwalk.data import blocks
 from shardwalk.data.column_names import names_one_type
 from shardwalk.data.float_ids import canonical_ids
-from shardwalk.data.sources import edge_source, feature_source, held_out_source, two_columns
+from shardwalk.data.sources import (
+    edge_source,
+    feature_source,
+    held_out_source,
+    later_source,
+    two_columns,
+)
 from shardwalk.errors import UserError
 from shardwalk.ids import Ids
 
@@ -206,16 +212,21 @@ def test_floats_that_have_lost_digits_are_refused(table):
             read(path)
 
 
-def test_held_out_pairs_need_not_have_the_columns_of_their_relation():
+def test_held_out_and_new_pairs_need_not_have_the_columns_of_their_relation():
     config = config_of(
         etype2files={"user2item": write("log.csv", "kind,what,who\nbuy,1,2.0\n")},
         columns=["who", "what"],
         where={"user2item": "kind=buy"},
         eval={"test": "test.tsv"},
     )
-    for content in ("2.0\t3\n", "who,kind,what\n2,buy,3\n2,view,4\n"):
+    for content in (
+        "2.0\t3\n",
+        "item,user,kind\n3,2,buy\n4,2,view\n",
+        "who,kind,what\n2,buy,3\n2,view,4\n",
+    ):
         write("test.tsv", content)
         assert rows_of(held_out_source(config, Relation.parse("user2item"))) == ["2 3"]
+        assert rows_of(later_source("test.tsv", config, "user2item")) == ["2 3"]
 
 
 @pytest.mark.parametrize(
