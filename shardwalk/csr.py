@@ -17,13 +17,19 @@ class Csr:
     offsets: NDArray[np.int64]
     indices: RowArray
     weights: Floats | None = None
+    times: NDArray[np.uint16] | None = None
+    """Each entry's time, in the compact form that the graph's store keeps."""
 
     @staticmethod
     def of_sizes(
-        sizes: NDArray[np.integer], indices: RowArray, weights: Floats | None = None
+        sizes: NDArray[np.integer],
+        indices: RowArray,
+        weights: Floats | None = None,
+        times: NDArray[np.uint16] | None = None,
     ) -> "Csr":
         """Build it from the number of entries in each row."""
-        return Csr(np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]), indices, weights)
+        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        return Csr(offsets, indices, weights, times)
 
     @staticmethod
     def of_pairs(rows: NDArray[np.integer], indices: NDArray[np.integer], count: int) -> "Csr":
@@ -38,10 +44,12 @@ class Csr:
     def join(pieces: Sequence["Csr"]) -> "Csr":
         """Stack the pieces' rows."""
         weights = [piece.weights for piece in pieces if piece.weights is not None]
+        times = [piece.times for piece in pieces if piece.times is not None]
         return Csr.of_sizes(
             np.concatenate([np.empty(0, np.int64), *(piece.sizes for piece in pieces)]),
             np.concatenate([np.empty(0, np.uint32), *(piece.indices for piece in pieces)]),
             np.concatenate(weights) if weights else None,
+            np.concatenate(times) if times else None,
         )
 
     def with_pairs(self, rows: NDArray[np.integer], indices: RowArray) -> "Csr":
@@ -81,7 +89,8 @@ class Csr:
         sizes = self.offsets[wanted + 1] - begins
         places = np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         weights = None if self.weights is None else self.weights[places]
-        return Csr.of_sizes(sizes, self.indices[places], weights)
+        times = None if self.times is None else self.times[places]
+        return Csr.of_sizes(sizes, self.indices[places], weights, times)
 
 
 def _keys(rows: NDArray[np.integer], indices: NDArray[np.integer]) -> NDArray[np.uint64]:

@@ -28,13 +28,6 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
             "else the first."
         ),
     ] = None
-    weighting: Annotated[
-        Literal["auto", "raw", "log", "none"] | None,
-        Meta(
-            description="How edge weights and repeated edges count. By default, the ranking models "
-            "choose by validation, and the others take them raw."
-        ),
-    ] = None
     relation_weights: Annotated[
         dict[str, Annotated[float, Meta(ge=0, le=1e6)]],
         Meta(

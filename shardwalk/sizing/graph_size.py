@@ -98,9 +98,7 @@ class GraphSize:
         return GraphSize(
             {rows.name: rows.count for rows in summary.types},
             {
-                one.relation: RelationSize(
-                    one.edges, one.weighted, timed=getattr(one, "timed", False)
-                )
+                one.relation: RelationSize(one.edges, one.weighted, timed=one.timed)
                 for one in summary.relations
             },
             sum(one.edges for one in summary.directions) > summary.edges,

@@ -2,9 +2,6 @@
 
 import math
 
-from shardwalk.config.settings import Config
-
-WALK_MODELS = ("deepwalk", "node2vec", "metapath2vec")
 WALK_CACHE_BYTES = 128 << 20
 # An aggregator's cached rows and summed gradients together.
 AGGREGATOR_POOL_BYTES = 512 << 20
@@ -24,7 +21,3 @@ def bin_growth(edges: int) -> float:
 
 def spill_record_bytes(weighted: bool) -> int:
     return 12 if weighted else 8
-
-
-def is_skip_gram(config: Config) -> bool:
-    return config.model in WALK_MODELS and not config.has_features

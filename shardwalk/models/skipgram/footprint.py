@@ -1,7 +1,7 @@
 """Estimates the memory, time and traffic that skip-gram adds to the graph and the tables."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from shardwalk.arrays import MESSAGE_BYTES
@@ -21,7 +21,7 @@ _QUERY_BYTES = 14
 class WalkFootprint(JobFootprint):
     """The footprint of deepwalk, node2vec and metapath2vec."""
 
-    style: WalkStyle = field(default_factory=WalkStyle)
+    style: WalkStyle
 
     @property
     def serving(self) -> float:
