@@ -12,6 +12,8 @@
 #include <utility>
 #include <vector>
 
+#include "bits.h"
+
 namespace shardwalk {
 
 // The high byte is the edge's age: 255 times the square root of the share of the relation's edges
@@ -53,9 +55,8 @@ class TimeSample {
     limits.fill(kNoTime);
     for (size_t age = 1; age <= limits.size() && !kept.empty(); ++age) {
       // An age is rounded to the nearest, so it starts half a step early.
-      const double root = (static_cast<double>(age) - 0.5) / 255;
-      const double later = std::ceil(root * root * static_cast<double>(kept.size()));
-      limits[age - 1] = kept[static_cast<size_t>(later) - 1].second;
+      const size_t later = divide_up((2 * age - 1) * (2 * age - 1) * kept.size(), 510 * 510);
+      limits[age - 1] = kept[later - 1].second;
     }
     return limits;
   }

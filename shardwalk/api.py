@@ -100,7 +100,7 @@ def _names_relations(edges: Mapping[Any, Any]) -> bool:
 
 def _relation_in(settings: dict[str, Any]) -> str | None:
     """Returns the relation that the other settings expect, if they name it or one of its types."""
-    keys = ("columns", "where", "format", "names", "ntype2files")
+    keys = ("columns", "where", "format", "names", "ntype2files", "features", "relation_weights")
     names = [
         name for key in keys if isinstance(settings.get(key), Mapping) for name in settings[key]
     ]

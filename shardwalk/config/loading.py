@@ -133,6 +133,7 @@ def _with_absolute_paths(config: Config, folders: Sequence[Path]) -> Config:
         etype2files=located(config.etype2files),
         ntype2files=located(config.ntype2files),
         names=located(config.names),
+        features=located(config.features),
         labels=if_set(config.labels),
         encoder=config.encoder and f"{if_set(encoder_file)}:{encoder_class}",
         eval=config.eval

@@ -74,8 +74,9 @@ class Schema:
         for name in config.ntype2files.keys() - set(schema.types):
             cause = f"no relation has the node type {excerpt(name)}"
             raise UserError(place_of("ntype2files"), cause, nearest_hint(name, schema.types))
-        for name in config.names:
-            schema.node_type(name, place_of("names"))
+        for key in ("names", "features"):
+            for name in getattr(config, key):
+                schema.node_type(name, place_of(f"{key}.{name}"))
         if config.eval and config.eval.has_edges:
             schema.relation(config.eval.etype, place_of("eval.etype"))
         if config.labels or (config.eval and config.eval.labels):

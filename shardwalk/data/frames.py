@@ -135,6 +135,13 @@ def as_edges(source: Any, has_columns: bool) -> Any:
     )
 
 
+def as_catalogue(source: Any) -> Any:
+    """Gives a matrix of features its row numbers as ids. Any other source is returned as it is."""
+    if _is_array(source) and (array := np.asarray(source)).ndim == 2 and array.dtype.kind == "f":
+        return {"id": np.arange(len(array)), "vector": list(array.astype(np.float32))}
+    return source
+
+
 def write_table(source: Any, path: Path, node_type: str | None = None) -> None:
     """Writes any table. With `node_type` it is a node file, and gains a type column if needed."""
     try:

@@ -53,6 +53,11 @@ class Staging:
                     name: self.path_of(one, f"{key}.{name}", name if key == "ntype2files" else None)
                     for name, one in by_type.items()
                 }
+        if isinstance(by_type := settings.get("features"), Mapping):
+            changed["features"] = {
+                name: self.path_of(frames.as_catalogue(one), f"features.{name}")
+                for name, one in by_type.items()
+            }
         if settings.get("labels") is not None:
             changed["labels"] = self.path_of(settings["labels"], "labels")
         if isinstance(settings.get("eval"), Mapping):

@@ -48,6 +48,7 @@ def test_a_value_is_read_by_its_keys_type(line, key, value):
     [
         (HEAD + "walk_length: 3", "line 3: 'walk_length' is not a key. Did you mean walk_len?"),
         (HEAD + "eval: {test: a, kk: 3}", "line 3: 'eval.kk' is not a key. Did you mean k?"),
+        (HEAD + "features: {item: a.csv}", "line 3: there is no node type 'item'"),
         (HEAD + "factors: 32", "Did you mean embed_size?"),
         (HEAD + "random_state: 1", "Did you mean seed?"),
         (HEAD + "workers: 4", "Did you mean threads?"),
