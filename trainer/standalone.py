@@ -10,7 +10,6 @@ from shardwalk.cluster.ip_list import DEFAULT_LIST, Role
 from shardwalk.cluster.ranks import team_rank
 from shardwalk.command import Flags, note_toy_data, start_log
 from shardwalk.config.settings import Config
-from shardwalk.coordinator.client import job_is_running
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
@@ -86,7 +85,7 @@ def _bundled_server_problem(config: Config, network: ClusterConnector) -> str:
     """Say why the graph server on the default port cannot be used, or return "" if it can."""
     once = network.retrying_for(0)
     try:
-        with connect_graph(config, once, refresh=not job_is_running(once), compare_files=True):
+        with connect_graph(config, once, refresh=not once.is_in_use(), compare_files=True):
             return ""
     except Unreachable:
         return (

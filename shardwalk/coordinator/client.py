@@ -1,11 +1,9 @@
-"""Asks a cluster about its job, for commands that are not among the job's workers."""
+"""Reads a coordinator's status into the form that `shardwalk status` prints."""
 
 from typing import TYPE_CHECKING, Literal
 
-from shardwalk.cluster.ip_list import Role
 from shardwalk.coordinator.stats import stats_from
 from shardwalk.formats.job import JobStatus, WorkerRecord
-from shardwalk.rpc import graph_pb2
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.services import CoordinatorApi
@@ -21,12 +19,7 @@ _STATES: dict[int, Literal["running", "finished", "stopped"]] = {
 
 
 def job_is_running(network: "ClusterConnector") -> bool:
-    """Whether a live worker is training. While one is, the graph must not be reloaded."""
-    if network.cluster.of(Role.PARAMETERS):
-        with network.coordinator() as coordinator:
-            return coordinator.is_alive(Empty()).alive
-    with network.graph(network.cluster.servers[0]) as server:
-        return server.describe(graph_pb2.DescribeRequest()).has_lone_worker
+    return network.is_in_use()
 
 
 def job_status(coordinator: CoordinatorApi) -> JobStatus | None:

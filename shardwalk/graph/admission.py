@@ -1,8 +1,8 @@
-"""Keeps a second worker off a cluster that has no parameter server for them to share.
+"""Admits one process at a time to graph servers that no coordinator is guarding.
 
-Such a cluster has no coordinator, so graph server 0 records that a job is running. The list and the
-flags cannot show that. Without the record, another command would make the servers reload changed
-files, and so end the running job.
+That process is the only worker of a cluster with no parameter server, or an export from the graph
+with its held-out edges. The list and the flags cannot show that one is running. Without this
+record, another command would make the servers reload the graph, and so end its work.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
 
 _ADMISSION_SECONDS = 3.0
+_PROCESS = secrets.token_hex(8)
 
 
 class Admission:
@@ -53,7 +54,7 @@ def second_worker(place: object, detail: str) -> UserError:
 @contextlib.contextmanager
 def only_worker(network: "ClusterConnector", is_run: bool = False) -> Iterator[None]:
     """Hold the admission for the block. A whole run that finds it taken can be retried later."""
-    request = pb.AdmitRequest(worker=secrets.token_hex(8), host=socket.gethostname())
+    request = pb.AdmitRequest(worker=_PROCESS, host=socket.gethostname())
     done = threading.Event()
 
     def stay_admitted() -> None:
@@ -69,7 +70,7 @@ def only_worker(network: "ClusterConnector", is_run: bool = False) -> Iterator[N
             time.sleep(_ADMISSION_SECONDS)
             reply = server.admit(request)
         if is_run and not reply.admitted:
-            cause = f"another job is training on {reply.other_host}"
+            cause = f"another job is at work on {reply.other_host}"
             raise JobError(server, cause, "Wait for its end.")
         if not reply.admitted:
             raise second_worker(server, f"one is at work on {reply.other_host}")

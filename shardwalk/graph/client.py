@@ -3,6 +3,7 @@
 `shardwalk.graph.connect` opens one.
 """
 
+import contextlib
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,8 @@ class GraphClient:
         )
         self._calls = Pool(2 * len(servers))
         self.inputs = dict(descriptions[0].inputs)
+        self.resources = contextlib.ExitStack()
+        """What is closed with this client, such as its connections."""
         self.packs_nodes = False
         self.is_local = servers[0].is_local
         for server, description in zip(servers, descriptions, strict=True):
@@ -51,13 +54,15 @@ class GraphClient:
             if theirs.fingerprint != self.fingerprint:
                 cause = differences(theirs.contents(), self.summary.contents(), f"on {servers[0]}")
                 raise UserError(server, cause, "Every graph server must read the same edge files.")
+            if _time_digests(theirs) != _time_digests(self.summary):
+                cause = f"its edges have other times than those on {servers[0]}"
+                raise UserError(server, cause, "Every graph server must read the same edge files.")
 
     def __enter__(self) -> "GraphClient":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for server in self.servers:
-            server.close()
+        self.resources.close()
 
     def confirm(self) -> None:
         """Wait for any servers that have restarted. They must hold the same graph as before."""
@@ -200,16 +205,18 @@ class GraphClient:
         self._calls.each(sum_on, range(len(self.servers)))
         return sums
 
-    def lists(self, direction: Relation, sources: int | None = None) -> Csr:
+    def lists(self, direction: Relation, sources: int | None = None, times: bool = False) -> Csr:
         """Return a direction's adjacency lists, with both ends numbered within their types.
 
-        `sources` limits them to the first so many sources, which are a random sample.
+        `sources` limits them to the first so many sources, which are a random sample. With
+        `times`, each edge has its recency, if the direction is one that has times.
         """
-        return Csr.join(
-            [piece for _, piece in self.list_pieces(direction, range(sources) if sources else None)]
-        )
+        pieces = self.list_pieces(direction, range(sources) if sources else None, times)
+        return Csr.join([piece for _, piece in pieces])
 
-    def lists_of(self, direction: Relation, sources: NDArray[np.integer]) -> Csr:
+    def lists_of(
+        self, direction: Relation, sources: NDArray[np.integer], times: bool = False
+    ) -> Csr:
         """Return those sources' adjacency lists, with an empty one for NO_ROW.
 
         It reads every list between the lowest source and the highest.
@@ -219,37 +226,46 @@ class GraphClient:
         within = range(real[0], real[-1] + 1) if len(real) else range(0)
         pieces = [
             piece.take(real[slice(*np.searchsorted(real, [first, first + len(piece)]))] - first)
-            for first, piece in self.list_pieces(direction, within)
+            for first, piece in self.list_pieces(direction, within, times)
         ]
         empty = Csr(np.zeros(2, np.int64), np.empty(0, np.uint32))
         return Csr.join([*pieces, empty]).take(places)
 
     def list_pieces(
-        self, direction: Relation, sources: range | None = None
+        self, direction: Relation, sources: range | None = None, times: bool = False
     ) -> Iterator[tuple[int, Csr]]:
         """Yield adjacency lists a message at a time, each piece with its first source."""
         number, of_type = (
             self.summary.direction_number(direction),
             self.summary.type(direction.source),
         )
+        times = times and self.summary.directions[number].timed
         rows = of_type.rows if sources is None else of_type.rows[sources.start : sources.stop]
         for server_id, server in enumerate(self.servers):
             owned = self.ownership.rows(of_type, server_id)
             begin, end = max(owned.start, rows.start), min(owned.stop, rows.stop)
             request = pb.ListsRequest(
-                graph=self.fingerprint, direction=number, begin=begin, end=end
+                graph=self.fingerprint, direction=number, begin=begin, end=end, times=times
             )
             while request.begin < request.end:
                 reply = server.lists(request)
                 weights = unpack(reply.weights, np.float32) if reply.weights else None
                 piece = Csr.of_sizes(
-                    unpack(reply.degrees, np.uint32), unpack(reply.neighbours, np.uint32), weights
+                    unpack(reply.degrees, np.uint32),
+                    unpack(reply.neighbours, np.uint32),
+                    weights,
+                    unpack(reply.times, np.uint16) if times else None,
                 )
                 yield request.begin - of_type.first, piece
                 request.begin += len(piece)
 
     def ids_of(self, node_type: NodeType) -> Ids:
         return self.all_ids(self.summary.type(node_type).rows)
+
+
+def _time_digests(summary: GraphSummary) -> list[str]:
+    """The fingerprint leaves the times out, so they are compared apart from it."""
+    return [relation.time_digest for relation in summary.relations]
 
 
 def wait_until_ready(server: GraphApi) -> pb.Description:

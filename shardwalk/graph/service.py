@@ -93,7 +93,7 @@ class GraphService(GraphApi):
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         if request.refresh:
-            self._loader.refresh(self.announce)
+            self._loader.refresh(self.announce, request.whole)
         store, failure = self._loader.state()
         description = pb.Description(
             server_id=self._server_id,
@@ -102,6 +102,7 @@ class GraphService(GraphApi):
             has_lone_worker=self._admission.is_held,
             inputs=self._loader.inputs,
             ready=store is not None,
+            whole=self._loader.is_whole,
             walk_steps=self._walk_steps,
             usage=usage_message(self._host.usage()),
         )
@@ -190,9 +191,13 @@ class GraphService(GraphApi):
             degrees, neighbours, weights = store.shard.lists(
                 request.direction, request.begin, min(request.end, request.begin + most), most
             )
-        return pb.ListsReply(
+        reply = pb.ListsReply(
             degrees=pack(degrees), neighbours=pack(neighbours), weights=pack(weights)
         )
+        if request.times and len(degrees):
+            end = request.begin + len(degrees)
+            reply.times = pack(store.times_of(request.direction, request.begin, end))
+        return reply
 
     def put_columns(self, request: pb.PutColumnsRequest) -> Empty:
         self._uploads.put(self._store(request.graph), request)

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from shardwalk.command import OVERRIDES_VARIABLE
 from shardwalk.config.settings import Config
-from shardwalk.coordinator.client import job_is_running
 from shardwalk.errors import GateFailed, JobError, ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.graph.connect import connect_graph
@@ -207,7 +206,7 @@ def finish_after(run_id: str, config: Config, network: ClusterConnector, command
                     is_done |= is_ours and newest.finished
             if is_done:
                 return finish_on_cluster(config, network, command=command)
-            if job_is_running(network):
+            if network.is_in_use():
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > config.wait_seconds:
                 cause = f"no worker has trained for {duration_text(config.wait_seconds)}"

@@ -16,7 +16,8 @@ from shardwalk.cluster.ip_list import Cluster, Member, Role
 from shardwalk.errors import JobError, StaleError, UserError
 from shardwalk.events import log
 from shardwalk.rpc import calls
-from shardwalk.rpc.common_pb2 import Failure
+from shardwalk.rpc.common_pb2 import Empty, Failure
+from shardwalk.rpc.graph_pb2 import DescribeRequest
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
 from shardwalk.rpc.services import AggregatorApi, CoordinatorApi, GraphApi, ParametersApi
 from shardwalk.units import duration_text
@@ -68,6 +69,16 @@ class ClusterConnector:
     def coordinator(self) -> CoordinatorApi:
         first = self.cluster.of(Role.PARAMETERS)[0]
         return CoordinatorApi.over(self.connect(first, CoordinatorApi.descriptor))
+
+    def is_in_use(self) -> bool:
+        """Whether a live process is training or exporting, so that the graph must stay."""
+        with self.graph(self.cluster.servers[0]) as server:
+            if server.describe(DescribeRequest()).has_lone_worker:
+                return True
+        if not self.cluster.of(Role.PARAMETERS):
+            return False
+        with self.coordinator() as coordinator:
+            return coordinator.is_alive(Empty()).alive
 
     def connect(self, member: Member, service: ServiceDescriptor) -> "GrpcTransport":
         return GrpcTransport(member, service, self.security, self.retry_seconds)

@@ -27,7 +27,7 @@ from harness import (
 
 from shardwalk.cluster.address import Address
 from shardwalk.cluster.ip_list import Cluster, resolve_cluster
-from shardwalk.coordinator.client import job_is_running, job_status
+from shardwalk.coordinator.client import job_status
 from shardwalk.errors import UserError
 
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
@@ -167,11 +167,11 @@ def test_workers_that_clash_with_a_running_one_are_refused(processes):
     ).ends_with(2)
     # A whole run has only come too early, and a scheduler should try it again.
     assert "wait for its end" in shardwalk("run", *ON_CLUSTER, "--set", "win_size=2", code=1).stderr
-    assert job_is_running(network())
+    assert network().is_in_use()
     first.kill()
     first.wait()
     time.sleep(0.2)
-    assert not job_is_running(network())
+    assert not network().is_in_use()
 
 
 def test_without_a_parameter_server_a_second_worker_is_refused(processes):
