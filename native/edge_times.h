@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "bits.h"
+#include "types.h"
 
 namespace shardwalk {
 
