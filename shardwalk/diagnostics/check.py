@@ -8,7 +8,6 @@ from shardwalk.cluster.ip_list import Member
 from shardwalk.command import Flags
 from shardwalk.config.settings import Config
 from shardwalk.control import check_server
-from shardwalk.coordinator.client import job_is_running
 from shardwalk.diagnostics.profile import DataProfile, profile_data
 from shardwalk.errors import ShardwalkError
 from shardwalk.evaluation.queries import check_held_out
@@ -60,7 +59,7 @@ def check(flags: Flags) -> tuple[Checked, list[ShardwalkError]]:
     ]
     if all(outcome is True for outcome in outcomes):
         # The servers have read the data, which may be far too large for this machine.
-        with connect_graph(config, network, refresh=not job_is_running(network)) as graph:
+        with connect_graph(config, network, refresh=not network.is_in_use()) as graph:
             log.info("The graph servers agree. They hold %s", graph.summary)
     return Checked(not problems, None, servers), problems
 
