@@ -99,6 +99,8 @@ class Inspector:
             one in map(family, names) for one in (USER_NAMES, ITEM_NAMES)
         ):
             return "edges"
+        if sum(map(is_id_name, names)) == 2 and any(map(vocabulary.is_weight_name, names[2:3])):
+            return "edges"
         try:
             spec = ColumnSpec(INIT_KEY, ("item", "item"), kind="catalogue")
             keys = head.values(choose_columns(head, spec, path).source)
@@ -159,6 +161,13 @@ class Inspector:
 
     def read(self, path: str, spec: ColumnSpec) -> TableEdges:
         return TableEdges(path, spec, self.options)
+
+    def has_all_times(self, guess: Guess) -> bool:
+        """Whether edges can be held out by time: every row has one, and they differ."""
+        batches = self.read(guess.path, replace(guess.spec, time=TimeSpec(True))).batches()
+        times = (make().times() for _, make in batches)
+        spans = np.array([(one.min(), one.max()) for one in times if len(one)])
+        return bool(spans.size and spans.min() < spans.max())  # False too if any is NaN.
 
     def first_ids(self, path: str, spec: ColumnSpec) -> list[Ids]:
         """The distinct ids at each end of a table's first few million rows."""

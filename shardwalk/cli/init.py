@@ -152,7 +152,8 @@ class _Draft:
             scored = _most_wanted(self.guesses, edges)
             share = min(0.05, _MAX_HELD_OUT_EDGES / edges[str(scored.relation)])
             scoring |= {"etype": str(scored.relation), "hold_out": float(f"{share:.1g}")}
-            if scored.time and all(guess.time == scored.time for guess in self.guesses):
+            is_shared = scored.time and all(guess.time == scored.time for guess in self.guesses)
+            if is_shared and all(map(self._inspector.has_all_times, self.guesses)):
                 scoring["time_column"] = scored.time
         return settings
 

@@ -124,6 +124,8 @@ def test_a_shop_s_export_has_customers_and_items_not_invoices():
     assert config["etype2files"] == {"customer2item": "sales.tsv"}
     assert config["columns"] == ["CustomerID", "StockCode", "Quantity"]
     assert config["eval"]["time_column"] == "InvoiceDate"
+    write_edges("sales.tsv", [header, *rows, (7, 1, 1, "", 1)])
+    assert "time_column" not in drafted("sales.tsv")["eval"]
 
 
 def test_what_init_cannot_know_it_asks_for_as_a_flag():
