@@ -108,6 +108,8 @@ void filter(std::vector<T>& values, std::span<const bool> kept) {
   values.resize(count);
 }
 
+bool is_text(const Id& id) { return id.kind == Id::kText; }
+
 using Fault = std::optional<BadLine::Cause>;
 
 Fault add_edge(const Fields& row, const TextFormat& format, EdgeBatch& batch, RowCounts& counts) {
@@ -145,6 +147,7 @@ Fault add_edge(const Fields& row, const TextFormat& format, EdgeBatch& batch, Ro
   batch.sources.push_back(Id::of(source));
   batch.destinations.push_back(format.takes_rest ? rest_of(row, format, batch.unescaped)
                                                  : Id::of(destination));
+  batch.may_hold_text |= is_text(batch.sources.back()) || is_text(batch.destinations.back());
   return std::nullopt;
 }
 
@@ -158,6 +161,7 @@ Fault add_neighbours(const Fields& row, EdgeBatch& batch, RowCounts& counts) {
     if (is_missing(destination)) continue;
     batch.sources.push_back(source);
     batch.destinations.push_back(Id::of(destination));
+    batch.may_hold_text |= is_text(source) || is_text(batch.destinations.back());
   }
   return std::nullopt;
 }
@@ -165,7 +169,6 @@ Fault add_neighbours(const Fields& row, EdgeBatch& batch, RowCounts& counts) {
 void add_row(const Fields& row, size_t line, const TextFormat& format, EdgeBatch& batch,
              RowCounts& counts) {
   if (row.filled == 0 || repeats_header(row, format)) return;
-  batch.may_hold_text = true;
   const Fault fault = row.bad_quote         ? BadLine::kBadQuote
                       : format.is_adjacency ? add_neighbours(row, batch, counts)
                                             : add_edge(row, format, batch, counts);

@@ -80,7 +80,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::swap(swapped.sources, swapped.destinations);
   CHECK(text_of(swapped) == text_of(batch) && swapped.weights == batch.weights);
 
-  CHECK(floats_to_integers(batch.sources).has_value() == has_float_ids(batch.sources));
+  CHECK(batch.may_hold_text || !has_float_ids(batch.sources));
+  const bool is_inexact = floats_to_integers(batch.sources).has_value();
+  CHECK(is_inexact == has_float_ids(batch.sources));
   format.is_adjacency = true;
   EdgeBatch lists;
   parse_edges(block, skip, format, lists);
