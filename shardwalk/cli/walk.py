@@ -1,11 +1,9 @@
 """`shardwalk walk`, which prints one epoch's walks as text."""
 
-import dataclasses
 import sys
 
 from shardwalk import _native
 from shardwalk.command import Flags
-from shardwalk.coordinator.client import job_is_running
 from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.models.registry import model_of, validate
 from shardwalk.models.skipgram.planning import LOCAL_CHUNK_NODES
@@ -18,7 +16,7 @@ from shardwalk.rpc.client import ClusterConnector
 def _is_training(network: ClusterConnector) -> bool:
     """Tell whether a job is running. Walks need no parameter server, so none is waited for."""
     try:
-        return job_is_running(dataclasses.replace(network, retry_seconds=0))
+        return network.retrying_for(0).is_in_use()
     except Unreachable:
         return False
 

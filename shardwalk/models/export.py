@@ -47,6 +47,8 @@ class Export:
     pool: Pool
     has_new_data: bool = False
     """Whether there are new files, so that even a model that needs no graph should open it."""
+    trains_on_new_edges: bool = False
+    """Whether the vectors should learn the graph's new edges, as when held-out ones come back."""
     has_changed: bool = False
     """Whether the graph differs from the trained one. It is known once `graph` has been opened."""
 

@@ -11,6 +11,7 @@ from shardwalk.models.base import Trainer, WorkerContext
 from shardwalk.models.export import Export
 from shardwalk.models.walks import WalkStyle
 from shardwalk.models.warm_start import warm_tables
+from shardwalk.serving.fold_in import FoldIn
 from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 
@@ -32,6 +33,8 @@ class History:
     """Sentences for the reader."""
     choices: dict[str, str | float] = field(default_factory=dict)
     """The settings that the model chose by itself."""
+    fold_ins: dict[str, FoldIn] = field(default_factory=dict)
+    """How serving turns a history into a vector, for each type of source."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.config.settings import Config, training_settings
-from shardwalk.coordinator.client import job_is_running
 from shardwalk.coordinator.service import CoordinatorService
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
@@ -105,7 +104,7 @@ def train_on_cluster(
         ParameterClient.connect(network) as parameters,
         # A restarted worker of a run must get back in, even if the files have changed since.
         connect_graph(
-            config, network, not job_is_running(network), compare_files=not options.run
+            config, network, not network.is_in_use(), compare_files=not options.run
         ) as graph,
     ):
         log.info("Graph: %s", graph.summary)

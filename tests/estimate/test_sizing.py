@@ -55,6 +55,8 @@ def need_and_limit(message):
 
 
 class CountedShop:
+    left_out, timed = 0, False
+
     def __init__(self, shop):
         self.shop, self.size, self.weighted, self.edges_read = shop, shop.size, shop.weighted, 0
 
