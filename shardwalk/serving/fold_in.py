@@ -32,10 +32,11 @@ class Weighting(msgspec.Struct, frozen=True):
 
     def apply(self, lists: Csr) -> Csr:
         """The lists must have no repeats."""
-        weights = None
+        weights: Floats | None = None
         if lists.weights is not None and self.kind != "none":
             weights = np.minimum(lists.weights, np.float32(self.cap)) / np.float32(self.median)
-            weights = np.log2(1 + weights) if self.kind == "log" else weights
+            if self.kind == "log":
+                np.log2(1 + weights, out=weights)
         return Csr(lists.offsets, lists.indices, weights, lists.times)
 
 
