@@ -82,10 +82,14 @@ inline void encode_recency(std::span<const uint32_t> neighbours, std::span<const
       visit(begin, end, last);
     }
   };
-  const auto count_later = [](std::span<const double> descending, double time) {
+  // This binary search does not branch on the times, which a processor could not predict.
+  const auto count_later = [](std::span<const double> descending, double time) -> size_t {
     if (time == kNoTime) return 255;
-    return static_cast<int>(std::ranges::lower_bound(descending, time, std::greater{}) -
-                            descending.begin());
+    size_t first = 0;
+    for (size_t left = descending.size(); left > 1; left -= left / 2) {
+      first += left / 2 * (descending[first + left / 2 - 1] > time);
+    }
+    return first + (descending[first] > time);
   };
   latest.clear();
   for_each_destination([&](size_t, size_t, double last) { latest.push_back(last); });
@@ -95,7 +99,7 @@ inline void encode_recency(std::span<const uint32_t> neighbours, std::span<const
   }
   std::ranges::sort(latest, std::greater{});
   for_each_destination([&](size_t begin, size_t end, double last) {
-    const int later = count_later(latest, last);
+    const size_t later = count_later(latest, last);
     for (size_t i = begin; i < end; ++i) {
       out[i] = static_cast<Recency>(count_later(limits, times[i]) << 8 | later);
     }
