@@ -47,8 +47,9 @@ class Export:
     pool: Pool
     has_new_data: bool = False
     """Whether there are new files, so that even a model that needs no graph should open it."""
+    open_whole_graph: GraphOpener | None = None
+    """Opens the config's edges together with the held-out ones, once those may be learnt."""
     trains_on_new_edges: bool = False
-    """Whether the vectors should learn the graph's new edges, as when held-out ones come back."""
     has_changed: bool = False
     """Whether the graph differs from the trained one. It is known once `graph` has been opened."""
 
@@ -58,7 +59,7 @@ class Export:
         trained = self.checkpoint.manifest.job.graph
         with self.open_graph() as graph:
             self.has_changed = graph.fingerprint != trained.fingerprint
-            if self.has_changed:
+            if self.has_changed and (self.has_new_data or not self.open_whole_graph):
                 changes = differences(graph.summary.contents(), trained.contents(), "in training")
                 log.info(
                     "The graph has changed, so new nodes get inferred vectors: %s",

@@ -18,7 +18,7 @@ def export_vectors(export: Export) -> Iterator[Vectors]:
         values = embeddings_of(trained, rows.part.node_type, rows.tables)
         walked = np.flatnonzero(rows.tables[VISITS])
         yield Vectors(rows.part.node_type, rows.ids.take(walked), values[walked])
-    if export.has_new_data:
+    if export.has_new_data or export.open_whole_graph:
         yield from _new_nodes(export)
 
 
