@@ -12,7 +12,7 @@ from measure import print_header, print_row
 
 from chaos.storm import Storm
 
-MODELS, EPOCHS = ("lightgcn", "metapath2vec"), 150
+MODELS, EPOCHS = ("decoupled_gcn", "als", "metapath2vec"), 150
 
 
 @click.command(help=__doc__)

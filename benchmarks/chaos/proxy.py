@@ -19,7 +19,7 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 _LATE_SECONDS = 0.4
-WORK = ("Push", "Overwrite", "Complete", "Claim", "Query", "Walks")
+WORK = ("Push", "Overwrite", "Assign", "Complete", "Claim", "Query", "Walks", "Lists")
 
 
 class Proxy(grpc.GenericRpcHandler):

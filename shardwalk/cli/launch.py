@@ -1,6 +1,5 @@
 """`shardwalk launch`. Each subcommand imports its work late, so that --help is quick."""
 
-import shlex
 import sys
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,6 @@ import click
 
 from shardwalk.cli.flags import PROCESSES, graph_counts, json_flag, print_result, role_counts
 from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
-from shardwalk.redaction import without_secrets
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
@@ -45,10 +43,9 @@ def _config(flags: Flags) -> "Config":
     return flags.config(check=validate)
 
 
-def _this_command() -> str:
-    """Return this launch's command, because infer cannot reach a stopped cluster's checkpoints."""
-    argv = (without_secrets(word) for word in sys.argv[1:] if word.replace("-", "_") != "__dry_run")
-    return shlex.join(["shardwalk", *argv])
+def _infer_command(flags: Flags) -> str:
+    """Leave the cluster out, because it has stopped by the time the user runs this."""
+    return Flags(flags.conf, flags.overrides).command_line("shardwalk infer")
 
 
 def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "GraphCounts"]:
@@ -59,8 +56,8 @@ def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "
     if given["param_servers"] == 0:
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
-    config = _config(Flags(given["conf"], given["overrides"]))
-    job = replace(LaunchSpec.of(config, *roles), command=_this_command())
+    flags = Flags(given["conf"], given["overrides"])
+    job = replace(LaunchSpec.of(_config(flags), *roles), command=_infer_command(flags))
     return job, GraphCounts(given["edges"], given["nodes"])
 
 
@@ -103,7 +100,9 @@ def ssh(
         click.echo(planned)
     else:
         print_result(
-            launched(planned.job.config, partial(planned.run, _this_command())), as_json, quiet=True
+            launched(planned.job.config, partial(planned.run, _infer_command(flags))),
+            as_json,
+            quiet=True,
         )
 
 
@@ -145,9 +144,6 @@ def slurm(
 
     machines = machines or given["workers"] or 1
     job, counts = _job_from(given, machines)
-    # The checkpoints are in the shared working folder, so infer can reach them.
-    flags = Flags(given["conf"], given["overrides"])
-    job = replace(job, command=flags.command_line("shardwalk infer"))
     batch = SlurmScript(job, requests_for(job, counts, allowed_cores(), memory), machines, python)
     if dry_run:
         click.echo(batch.script, nl=False)

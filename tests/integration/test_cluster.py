@@ -40,7 +40,7 @@ def test_a_standing_cluster_runs_job_after_job_with_no_shared_disk(processes):
         "user2click2item": "clicks.tsv",
         "user2buy2item": write_edges("buys.tsv", [("u0", 1000)]),
     }
-    write_config(etype2files=files, epochs=3, walk_times=10)
+    write_config(etype2files=files, epochs=3, walk_times=10, gate=None)
     write_ip_list(graph_servers=4, param_servers=2)
     worker = processes.worker().wait_for("Waiting for parameter server")
     servers = [processes.server("param_server", i, "--set", f"save_dir=disk{i}") for i in (1, 0)]
@@ -254,7 +254,7 @@ def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
 @pytest.mark.slow
 def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_once(processes):
     shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
-    write_config(etype2files={"user2item": "clicks.tsv"}, epochs=3000)
+    write_config(etype2files={"user2item": "clicks.tsv"}, epochs=3000, gate=None)
     processes.cluster(graph_servers=1, param_servers=1)
     left = processes.worker().wait_for("Joined job")
     left.send_signal(signal.SIGINT)

@@ -263,7 +263,7 @@ def test_workers_use_an_aggregator_and_go_direct_when_it_dies(processes):
         free_ports(3),
         [
             "--conf",
-            write_config(model="lightgcn", epochs=40, threads=1),
+            write_config(model="decoupled_gcn", epochs=40, threads=1),
             "--ip_config",
             "cluster.txt",
         ],
