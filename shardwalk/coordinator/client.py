@@ -1,6 +1,6 @@
 """Reads a coordinator's status into the form that `shardwalk status` prints."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from shardwalk.coordinator.stats import stats_from
 from shardwalk.formats.job import JobStatus, WorkerRecord
@@ -8,18 +8,11 @@ from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.services import CoordinatorApi
 
-if TYPE_CHECKING:
-    from shardwalk.rpc.client import ClusterConnector
-
 _STATES: dict[int, Literal["running", "finished", "stopped"]] = {
     pb.JobStatus.RUNNING: "running",
     pb.JobStatus.FINISHED: "finished",
     pb.JobStatus.STOPPED: "stopped",
 }
-
-
-def job_is_running(network: "ClusterConnector") -> bool:
-    return network.is_in_use()
 
 
 def job_status(coordinator: CoordinatorApi) -> JobStatus | None:

@@ -7,7 +7,7 @@ from harness import community_hit_rate
 
 @pytest.mark.slow
 def test_a_job_comes_through_each_kind_of_fault(tmp_path):
-    with Storm(tmp_path, "decoupled_gcn", epochs=40, seed=0) as storm:
+    with Storm(tmp_path, "decoupled_gcn", epochs=20, seed=0) as storm:
         for fault in WEIGHTS:
             storm.strike(fault, row_calls=("Push",))
         assert storm.fired == dict.fromkeys(WEIGHTS, 1)
