@@ -44,6 +44,8 @@ class Shop:
     item_skew: float = 3.0
     """Popularity falls as rank ** (1 / skew - 1), so 1 is uniform."""
     weighted: bool = False
+    left_out = 0
+    timed = False
     seed: int = 0
 
     @classmethod

@@ -7,13 +7,13 @@ if TYPE_CHECKING:
     from shardwalk.api import fit
     from shardwalk.errors import ShardwalkError
     from shardwalk.serving.embeddings import Embeddings, load
-    from shardwalk.serving.nearest import Neighbour
+    from shardwalk.serving.results import Neighbour
 
 __all__ = ["Embeddings", "Neighbour", "ShardwalkError", "fit", "load"]
 
 _MODULES = {
     "Embeddings": "serving.embeddings",
-    "Neighbour": "serving.nearest",
+    "Neighbour": "serving.results",
     "ShardwalkError": "errors",
     "fit": "api",
     "load": "serving.embeddings",

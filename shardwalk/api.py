@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,14 @@ from shardwalk.data.staging import Staging, explained
 from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log, show_on_console
 from shardwalk.formats.folders import named_folder
+from shardwalk.formats.histories import EdgeLists
 from shardwalk.ids import Ids
 from shardwalk.models.registry import model_named, validate
 from shardwalk.pipeline import Runner, check_job, run_job
-from shardwalk.serving.embeddings import Embeddings, Id
+from shardwalk.serving.embeddings import Embeddings
+from shardwalk.serving.nodes import Id
+from shardwalk.training.export import histories_in
+from shardwalk.training.graphs import Graphs
 
 ONE_TYPE, TWO_TYPES = "node2node", "user2item"
 
@@ -86,8 +91,8 @@ def _fit(edges: Any, settings: dict[str, Any], staging: Staging) -> Embeddings:
                 orders[node_type] = max(ids, orders.get(node_type, ids), key=len)
     config = replace(config, etype2files=paths)
     check_job(config)
-    result = run_job(_FitRunner(config))
-    return _OrderedEmbeddings(named_folder(result.embeddings), orders)
+    result = run_job(runner := _FitRunner(config))
+    return _OrderedEmbeddings(named_folder(result.embeddings), orders, runner.histories)
 
 
 def _names_relations(edges: Mapping[Any, Any]) -> bool:
@@ -163,6 +168,12 @@ def _ends_share_ids(config: Config) -> bool:
 class _FitRunner(Runner):
     """Runs the job in this process, and gives its advice in terms of `fit`."""
 
+    histories: Mapping[str, EdgeLists] = MappingProxyType({})
+
+    def finish(self, graphs: Graphs) -> None:
+        with graphs.whole() as graph:
+            self.histories = histories_in(graph)
+
     @property
     def publish_anyway(self) -> str:
         return "the same fit(), with gate=None"
@@ -174,8 +185,10 @@ class _OrderedEmbeddings(Embeddings):
     A node with no edge gets a row of zeros there, so that the rows after it stay in their places.
     """
 
-    def __init__(self, folder: Path, orders: Mapping[str, Sequence[Any]]) -> None:
-        super().__init__(folder)
+    def __init__(
+        self, folder: Path, orders: Mapping[str, Sequence[Any]], histories: Mapping[str, EdgeLists]
+    ) -> None:
+        super().__init__(folder, histories=histories)
         self._orders = dict(orders)
 
     def ids(self, node_type: str) -> list[str]:

@@ -4,48 +4,47 @@ A `Runner` says where the first two steps happen: in this process, on a cluster,
 """
 
 import contextlib
-import functools
 import secrets
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import note_toy_data, start_log
-from shardwalk.config.settings import Config, trained_with
-from shardwalk.errors import GateFailed, ShardwalkError, UserError
+from shardwalk.config.settings import Config
+from shardwalk.errors import GateFailed, ShardwalkError
 from shardwalk.evaluation.evaluate import evaluate
-from shardwalk.evaluation.gate import count_shortfalls, score_shortfalls
+from shardwalk.evaluation.judge import Judge, stored_scores
 from shardwalk.evaluation.queries import check_held_out
 from shardwalk.evaluation.scores import Scores
-from shardwalk.events import log, measure
+from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
-from shardwalk.formats.embeddings import seal, write_embeddings
-from shardwalk.formats.manifest import EmbeddingsManifest, manifest_in
+from shardwalk.formats.embeddings import read_manifest, seal
+from shardwalk.formats.folders import read_file
+from shardwalk.formats.histories import POPULAR
+from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.formats.publishing import Output
 from shardwalk.formats.run_record import HELD_BACK, Run, remembered
-from shardwalk.graph.client import GraphClient
-from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.machine import Usage, usage
-from shardwalk.models.export import Export, GraphOpener
-from shardwalk.models.registry import history_of, model_of, require_trainable
+from shardwalk.models.registry import require_trainable
 from shardwalk.parallel import Pool
 from shardwalk.report.names import read_names
-from shardwalk.report.page import write_report
+from shardwalk.report.page import Report
 from shardwalk.report.sample import Sampler
 from shardwalk.result import RunResult
-from shardwalk.training.infer import describe
+from shardwalk.training.export import Exporter, Trained
+from shardwalk.training.graphs import Graphs
 from shardwalk.training.locate import (
     find_checkpoints,
     output_folder,
     share_record_with,
     task_folder,
 )
-from shardwalk.training.new_data import NewData, prune_new_data
+from shardwalk.training.new_data import prune_new_data
 from shardwalk.training.warm.drift import warm_report
 from shardwalk.training.warm.source import check_source
 from shardwalk.training.worker import load_for_training, train_with_own_rows
@@ -59,44 +58,61 @@ Usages = dict[Role, list[Usage]]
 
 def run_job(runner: "Runner") -> RunResult:
     config, output = runner.config, runner.output
+    with contextlib.ExitStack() as stack:
+        graphs = stack.enter_context(runner.load())
 
-    open_graph = runner.load()
-    with (
-        runner.train(open_graph) as trained,
-        output.drafting() as draft,
-        Pool(config.thread_count) as pool,
-    ):
-        sampler = Sampler()
-        manifest = _export(runner, trained, open_graph, draft, sampler, pool)
-        evaluation = _evaluate(runner, trained, manifest, open_graph, draft, pool)
-        manifest = replace(manifest, scores=evaluation.headline)
-        result = _result(runner, trained.checkpoint, manifest, evaluation.scores)
-        write_report(
-            draft,
-            config,
-            trained.checkpoint.manifest,
-            manifest,
-            result,
-            evaluation.scores,
-            sampler,
-            evaluation.reasons,
-            runner.publish_anyway,
+        trained = stack.enter_context(runner.train(graphs))
+        log.info("Reading checkpoint %s", trained.checkpoint.folder)
+
+        pool, draft = (
+            stack.enter_context(Pool(config.thread_count)),
+            stack.enter_context(output.drafting()),
         )
-        _publish(runner, trained, draft, seal(draft, manifest), evaluation.reasons)
-    if evaluation.failure:
-        raise evaluation.failure
+        exporter, sampler = Exporter(config, trained, graphs, pool), Sampler()
+        judge = Judge(config, output, trained, exporter.depends_on_edges)
+        with _holding_back_on_failure(runner, exporter):
+            if config.holds_out and judge.needs_scores:
+                # The scores must come from vectors that have not seen the held-out edges.
+                with _exported_for_scoring(exporter, draft) as unseen:
+                    judge.score(unseen, graphs.training, pool)
+            manifest = exporter.for_publishing(draft, sampler.watch)
+
+        if not config.holds_out and judge.needs_scores:
+            judge.score(draft, graphs.training, pool)
+        reasons = judge.reasons_against(manifest)
+
+        manifest = judge.add_scores(draft, manifest)
+        result = _result(runner, trained.checkpoint, manifest, judge.scores)
+        page = Report(config, trained.checkpoint.manifest, manifest, result, judge.scores, sampler)
+        page.write(draft, reasons, runner.publish_anyway)
+        _publish(runner, trained, draft, manifest, reasons)
+        runner.finish(graphs)
+    if judge.failure:
+        raise judge.failure
     return result
 
 
-@dataclass(frozen=True)
-class Trained:
-    """A checkpoint, and what has come since it was trained."""
-
-    checkpoint: Checkpoint
-    new_data: NewData = field(default_factory=NewData)
-    files_changed: bool = False
-    replaces: EmbeddingsManifest | None = None
-    """The output that infer started from, which must still be the published one at its end."""
+def score_output(config: Config, network: "ClusterConnector | None") -> Scores:
+    """Scores the published vectors, or those from before the held-out edges were added to them."""
+    output = Output(output_folder(config))
+    with Graphs(config, network) as graphs, Pool(config.thread_count) as pool:
+        if config.holds_out:
+            with graphs.training() as graph:
+                fingerprint = graph.fingerprint
+            if scores := stored_scores(config, output.folder, fingerprint):
+                return scores
+            if (manifest := read_manifest(output.folder)).graph != fingerprint:
+                with (
+                    find_checkpoints(config, network, output) as checkpoints,
+                    tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
+                ):
+                    for one in checkpoints.found:
+                        is_ours = one.manifest.name == manifest.checkpoint
+                        if is_ours and one.manifest.job.graph.fingerprint == fingerprint:
+                            exporter = Exporter(config, Trained(one), graphs, pool)
+                            with _exported_for_scoring(exporter, Path(scratch)) as unseen:
+                                return evaluate(config, unseen, graphs.training, pool)
+        return evaluate(config, output.folder, graphs.training, pool)
 
 
 @dataclass
@@ -118,14 +134,21 @@ class Runner:
     def publish_anyway(self) -> str:
         return f"{self.command} --set gate=null"
 
-    def load(self) -> GraphOpener:
-        graph = load_for_training(self.config)
-        return lambda: contextlib.nullcontext(graph)
+    def load(self) -> Graphs:
+        graphs = Graphs(self.config)
+        graphs.keep_training(load_for_training(self.config))
+        return graphs
 
     @contextlib.contextmanager
-    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
-        with open_graph() as graph:
-            yield Trained(train_with_own_rows(self.config, graph, run=secrets.token_hex(8)))
+    def train(self, graphs: Graphs) -> Iterator[Trained]:
+        with graphs.training() as graph:
+            checkpoint = train_with_own_rows(self.config, graph, run=secrets.token_hex(8))
+        # The graph may have to make room for another.
+        del graph
+        yield Trained(checkpoint)
+
+    def finish(self, graphs: Graphs) -> None:
+        """Runs once the result is published, while the graph is still open."""
 
     def usages(self) -> Usages:
         """What the servers have used."""
@@ -139,11 +162,11 @@ class ClusterRunner(Runner):
     used_before: Usages | None = None
     """What standing servers had used when the job began."""
 
-    def load(self) -> GraphOpener:
-        return graph_opener(self.config, self.network)
+    def load(self) -> Graphs:
+        return Graphs(self.config, self.network)
 
     @contextlib.contextmanager
-    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
+    def train(self, graphs: Graphs) -> Iterator[Trained]:
         with find_checkpoints(self.config, self.network, self.output) as checkpoints:
             yield Trained(checkpoints.newest())
 
@@ -193,103 +216,34 @@ def launched(config: Config, run: Callable[[], RunResult]) -> RunResult:
     return result
 
 
-def graph_opener(config: Config, network: "ClusterConnector | None") -> GraphOpener:
-    """Opens the graph only if it is needed, and reads its files at most once."""
-    if network:
-        return lambda: connect_graph(config, network, refresh=False)
-    return _loaded_once(lambda: open_local_graph(config))
+@contextlib.contextmanager
+def _exported_for_scoring(exporter: Exporter, parent: Path) -> Iterator[Path]:
+    exporter.for_scoring(folder := parent / ".scored")
+    yield folder
+    shutil.rmtree(folder)
 
 
-def _loaded_once(load: Callable[[], GraphClient]) -> GraphOpener:
-    cached = functools.cache(load)
-    return lambda: contextlib.nullcontext(cached())
-
-
-def _export(
-    runner: Runner,
-    trained: Trained,
-    open_graph: GraphOpener,
-    draft: Path,
-    sampler: Sampler,
-    pool: Pool,
-) -> EmbeddingsManifest:
-    checkpoint, new_data = trained.checkpoint, trained.new_data
-    config = trained_with(runner.config, checkpoint.manifest.job.settings)
-    if new_data:
-        open_graph = _loaded_once(lambda: new_data.graph(config))
-    log.info("Reading checkpoint %s", checkpoint.folder)
-    export = Export(config, checkpoint, open_graph, pool, bool(new_data) or trained.files_changed)
-    described = replace(
-        describe(checkpoint, config), chosen=dict(history_of(config, checkpoint.manifest).choices)
-    )
+@contextlib.contextmanager
+def _holding_back_on_failure(runner: Runner, exporter: Exporter) -> Iterator[None]:
+    """Records a job whose vectors are not finite as rejected, so that nothing builds on it."""
     try:
-        pieces = map(sampler.watch, model_of(config).exporter(export))
-        manifest = write_embeddings(draft, described, pieces, pool)
+        yield
     except GateFailed as error:
-        runner.output.hold_back(Run.of(described), [error.cause], None)
-        share_record_with(config, runner.network, runner.output)
+        runner.output.hold_back(Run.of(exporter.describe()), [error.cause], None)
+        after_change(runner.config, runner.network, runner.output)
         raise
-    graph = "" if export.has_changed else manifest.graph
-    return seal(draft, replace(manifest, graph=graph, new_data=new_data.store(config)))
-
-
-@dataclass(frozen=True)
-class _Evaluation:
-    scores: Scores
-    headline: dict[str, float]
-    reasons: list[str]
-    """Why the gate holds the result back, if it does."""
-    failure: UserError | None
-    """A fault in the held-out data, which does not cost the vectors if the gate can do without."""
-
-
-def _evaluate(
-    runner: Runner,
-    trained: Trained,
-    manifest: EmbeddingsManifest,
-    open_graph: GraphOpener,
-    draft: Path,
-    pool: Pool,
-) -> _Evaluation:
-    config, gate, output = runner.config, runner.config.gate, runner.output
-    record = output.record()
-    # Deleting the output folder starts the task anew.
-    last = record.current if manifest_in(output.readable()) or record.rollback_target else None
-    before = record.last_scores if last else None
-    # The published job has passed already. Only edges that have changed under it can spoil it.
-    is_refresh = last is not None and last.job_id == manifest.job_id
-    settings = trained_with(config, trained.checkpoint.manifest.job.settings)
-    may_be_spoilt = gate and trained.files_changed and model_of(settings).export_needs_graph
-    scores, failure, reasons = Scores(), None, []
-    if config.eval and (may_be_spoilt or not is_refresh):
-        ks = [int(name.partition("@")[2]) for name in before or () if name.startswith("recall@")]
-        try:
-            scores = evaluate(config, draft, open_graph, pool, ks, allow_leak=True)
-        except UserError as error:
-            failure = error
-        if gate and failure and (gate.needs_score or (before and gate.min_recall_ratio != 0)):
-            reasons.append(f"it could not be scored: {failure.place}: {failure.cause}")
-        elif gate:
-            reasons += score_shortfalls(gate, scores, before)
-    if gate and last:
-        reasons += count_shortfalls(gate, Run.of(manifest), last)
-    if last and is_refresh:
-        return _Evaluation(Scores(), last.scores, reasons, None)
-    if config.eval and config.eval.hold_out and scores.edges:
-        with open_graph() as graph:
-            # These vectors may have seen today's held-out edges, so only the gate may use them.
-            scores = scores if manifest.graph == graph.fingerprint else Scores()
-    if scores.headline:
-        log.info("%s", scores)
-        figures = {name.replace("@", "_at_"): score for name, score in scores.headline.items()}
-        measure(trained.checkpoint.manifest.pairs, **figures)
-    return _Evaluation(scores, scores.headline, reasons, failure)
 
 
 def _publish(
     runner: Runner, trained: Trained, draft: Path, manifest: EmbeddingsManifest, reasons: list[str]
 ) -> None:
     config, output = runner.config, runner.output
+    is_refresh = trained.replaces and trained.replaces.job_id == manifest.job_id
+    # An export that needed no graph has the same popular items as the job's last one.
+    needs_popular = is_refresh and not (draft / POPULAR).exists()
+    if needs_popular and (popular := read_file(output.readable() / POPULAR)):
+        (draft / POPULAR).write_bytes(popular)
+    seal(draft, manifest)
     if reasons:
         output.hold_back(Run.of(manifest), reasons, draft)
     else:

@@ -18,10 +18,11 @@ from shardwalk.formats.manifest import REPORT, manifest_in
 from shardwalk.formats.publishing import Output
 from shardwalk.formats.run_record import HELD_BACK
 from shardwalk.graph.loader import visible_inputs
-from shardwalk.models.export import GraphOpener
-from shardwalk.pipeline import Runner, Trained, after_change, graph_opener, run_job
+from shardwalk.pipeline import Runner, after_change, run_job
 from shardwalk.report.page import as_published
-from shardwalk.training.locate import find_checkpoints, output_folder, task_folder
+from shardwalk.training.export import Trained
+from shardwalk.training.graphs import Graphs
+from shardwalk.training.locate import find_checkpoints, output_folder, share_record, task_folder
 from shardwalk.training.new_data import NewData
 
 
@@ -33,6 +34,8 @@ class InferRunner(Runner):
     new_edges: Sequence[str] = ()
     new_nodes: Sequence[str] = ()
     drops_new: bool = False
+    task: Config | None = None
+    """The config as it was before --output_dir changed it."""
 
     @property
     def adds_data(self) -> bool:
@@ -49,11 +52,11 @@ class InferRunner(Runner):
         ]
         return f"{super().publish_anyway} {shlex.join(words)}".rstrip()
 
-    def load(self) -> GraphOpener:
-        return graph_opener(self.config, self.network)
+    def load(self) -> Graphs:
+        return Graphs(self.config, self.network)
 
     @contextlib.contextmanager
-    def train(self, open_graph: GraphOpener) -> Iterator[Trained]:
+    def train(self, graphs: Graphs) -> Iterator[Trained]:
         config, published = self.config, manifest_in(self.output.readable())
         with find_checkpoints(config, self.network, self.output, self.source) as checkpoints:
             checkpoint = checkpoints.for_infer(config.gate is None, self.adds_data)
@@ -72,7 +75,9 @@ class InferRunner(Runner):
 
 def infer(runner: InferRunner) -> None:
     runner.output.check_writable()
-    if not _publish_held_back(runner):
+    # An export to another folder must know what the task's own output has rejected.
+    share_record(runner.task or runner.config, None)
+    if not (_publish_held_back(runner) or _has_only_rejected_edges(runner)):
         run_job(runner)
     note_toy_data(runner.config)
 
@@ -84,6 +89,24 @@ def roll_back(flags: Flags, config: Config) -> None:
     after_change(config, flags.resolve_cluster(config), output)
     aside = output.slot(HELD_BACK)
     log.info("%s holds job %s again. What it held is in %s", output.folder, run.job_id, aside)
+
+
+def _has_only_rejected_edges(runner: InferRunner) -> bool:
+    """Whether the files are still those of a rejected job, so that they must add nothing."""
+    config, output = runner.config, runner.output
+    published = manifest_in(output.folder)
+    if not published or runner.source or runner.adds_data or runner.drops_new:
+        return False
+    with find_checkpoints(config, runner.network, output) as checkpoints:
+        chosen, newest = checkpoints.for_infer(config.gate is None, False), checkpoints.newest()
+    inputs = visible_inputs(config)
+    if not (
+        (chosen.manifest.job_id, config.output_format) == (published.job_id, published.format)
+        and chosen.manifest.job.inputs != inputs == newest.manifest.job.inputs
+    ):
+        return False
+    log.info("It is in %s already, and the edge files are still the rejected job's.", output.folder)
+    return True
 
 
 def _publish_held_back(runner: InferRunner) -> bool:

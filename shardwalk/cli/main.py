@@ -80,6 +80,7 @@ def infer(
     from shardwalk.cli.infer import InferRunner, infer
     from shardwalk.formats.folders import named_folder
 
+    task = _config(Flags(**shared)) if output_dir else None
     chosen = {"output_dir": output_dir, "output_format": output_format}
     shared["overrides"] += tuple(
         f"{key}={json.dumps(value)}" for key, value in chosen.items() if value
@@ -96,6 +97,7 @@ def infer(
             new_edges,
             new_nodes,
             drop_new,
+            task,
         )
     )
 
@@ -106,16 +108,11 @@ def infer(
 @json_flag
 def evaluate(as_json: bool, **shared: Any) -> None:
     """Score the embeddings on the config's held-out data, beside baselines."""
-    from shardwalk.evaluation.evaluate import evaluate
-    from shardwalk.parallel import Pool
-    from shardwalk.pipeline import graph_opener
-    from shardwalk.training.locate import output_folder
+    from shardwalk.pipeline import score_output
 
     flags = Flags(**shared)
     config = _config(flags)
-    open_graph = graph_opener(config, flags.resolve_cluster(config))
-    with Pool(config.thread_count) as pool:
-        scores = evaluate(config, output_folder(config), open_graph, pool)
+    scores = score_output(config, flags.resolve_cluster(config))
     print_result(scores.as_json() if as_json else scores, as_json)
 
 
@@ -152,6 +149,9 @@ def similar(
     metavar="RELATION",
     help="Leave out only this one's edges. By default, all.",
 )
+@click.option("--keep_seen", is_flag=True, help="Also list what a source has an edge to.")
+@click.option("--only", metavar="FILE", help="List only the items in this file or table.")
+@click.option("--without", metavar="FILE", help="Never list the items in this one.")
 @click.option(
     "--approximate/--exact", default=None, help="Through FAISS or not. By default, by the size."
 )
@@ -161,15 +161,26 @@ def recommend(
     k: int,
     etype: str | None,
     seen: tuple[str, ...],
+    keep_seen: bool,
+    only: str | None,
+    without: str | None,
     approximate: bool | None,
     as_json: bool,
     **shared: Any,
 ) -> None:
     """Write each source's best items, without those that it has an edge to."""
-    from shardwalk.cli.recommend import recommend
+    from shardwalk.cli.recommend import Filters, recommend
 
     print_result(
-        recommend(_config(Flags(**shared)), etype, k, seen, approximate, output),
+        recommend(
+            _config(Flags(**shared)),
+            etype,
+            k,
+            seen,
+            approximate,
+            output,
+            Filters(only, without, keep_seen),
+        ),
         as_json,
         quiet=True,
     )

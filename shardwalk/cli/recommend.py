@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +14,11 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import RowArray
+from shardwalk.config.loading import locate_input
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
-from shardwalk.data.sources import Inputs, inputs_of
+from shardwalk.data.sources import Inputs, id_list, inputs_of
 from shardwalk.durable import sync_file, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import Progress, log
@@ -25,7 +27,9 @@ from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.approximate import Index
-from shardwalk.serving.ranking import top_k
+from shardwalk.serving.nodes import IdList, Nodes
+from shardwalk.serving.queries import candidates_of
+from shardwalk.serving.ranking import empty_lists, top_k
 from shardwalk.training.locate import output_folder
 from shardwalk.training.new_data import NewData
 from shardwalk.units import plural
@@ -47,6 +51,15 @@ class Recommended(msgspec.Struct, frozen=True):
     sources: int
     index_recall: float | None
     """The share of the exact lists that an approximate search found, on a sample."""
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Which items may be listed. `only` and `without` are files of ids."""
+
+    only: str | None = None
+    without: str | None = None
+    keep_seen: bool = False
 
 
 class _SeenItems:
@@ -71,24 +84,17 @@ class _SeenItems:
             for known, source in edges.items()
             if {known, known.reversed} & {*self._relations}
         }
-        self._graph = open_local_graph(
-            msgspec.structs.replace(config, min_count=1, meta_path=[]), Inputs(wanted)
-        )
+        self._graph = open_local_graph(msgspec.structs.replace(config, min_count=1), Inputs(wanted))
         self._sources, self._items = IdIndex(self._graph.ids_of(ends[0])), IdIndex(items)
         self._places = self._items.positions_of(self._graph.ids_of(ends[1]))
-        self._alike = ends[0] == ends[1]
 
     def by(self, sources: Ids) -> Csr:
         rows = self._sources.positions_of(sources)
-        seen = Csr.of_sizes(np.zeros(len(rows), np.int64), np.empty(0, np.uint32))
+        seen = empty_lists(len(rows))
         for relation in self._relations:
             lists = self._graph.lists_of(relation, rows)
             seen = seen.with_pairs(lists.rows, self._places[lists.indices])
-        return (
-            seen.with_pairs(np.arange(len(rows)), self._items.positions_of(sources))
-            if self._alike
-            else seen
-        )
+        return seen
 
 
 def recommend(
@@ -98,10 +104,11 @@ def recommend(
     seen: Sequence[str],
     approximate: bool | None,
     output: Path,
+    filters: Filters,
 ) -> Recommended:
     relation = _relation(config, etype)
     with EmbeddingsReader(output_folder(config)) as stored:
-        return _recommend(config, stored, relation, k, seen, approximate, output)
+        return _recommend(config, stored, relation, k, seen, approximate, output, filters)
 
 
 def _recommend(
@@ -112,8 +119,9 @@ def _recommend(
     seen: Sequence[str],
     approximate: bool | None,
     output: Path,
+    filters: Filters,
 ) -> Recommended:
-    items = stored.read(relation.destination)
+    items = _allowed(stored.read(relation.destination), filters, config.encoding)
     total = stored.manifest.nodes.get(relation.source, 0)
     if approximate is None:
         approximate = (
@@ -122,8 +130,11 @@ def _recommend(
         if approximate and importlib.util.find_spec("faiss") is None:
             log.info("This exact search will be slow. `pip install faiss-cpu` would shorten it.")
             approximate = False
-    new = NewData.open(config, stored.manifest.new_data)
-    seen_items, done, recall = _SeenItems(config, relation, seen, items.ids, new), 0, None
+    seen_items, done, recall = None, 0, None
+    if not filters.keep_seen:
+        new = NewData.open(config, stored.manifest.new_data)
+        seen_items = _SeenItems(config, relation, seen, items.ids, new)
+    own_places = IdIndex(items.ids) if relation.source == relation.destination else None
     is_csv = output.suffix.lower() == ".csv"
     item_cells = _cells(items.ids, is_csv)
     with Pool(config.thread_count) as pool, _replacing(output) as file:
@@ -131,7 +142,11 @@ def _recommend(
         progress = Progress("Ranking")
         file.write(_CSV_HEADER * is_csv)
         for sources in _in_batches(stored.pieces(relation.source), max(1, _LINES_AT_ONCE // k)):
-            lists = seen_items.by(sources.ids)
+            lists = seen_items.by(sources.ids) if seen_items else empty_lists(len(sources.ids))
+            if own_places:
+                lists = lists.with_pairs(
+                    np.arange(len(lists)), own_places.positions_of(sources.ids)
+                )
             if index and recall is None:
                 recall = index.calibrate(sources.values, lists)
                 log.info(
@@ -156,9 +171,25 @@ def _recommend(
     return Recommended(str(output.absolute()), done, recall)
 
 
+def _allowed(items: Vectors, filters: Filters, encoding: str) -> Vectors:
+    nodes = Nodes(items.node_type, IdList(items.ids), items.values)
+    only, without = (
+        id_list(locate_input(path, [Path()]), encoding, flag, items.node_type) if path else None
+        for flag, path in (("--only", filters.only), ("--without", filters.without))
+    )
+    rows = candidates_of(nodes, only, without or ())
+    if rows is None:
+        return items
+    if not len(rows):
+        remedy = f"Check that the file holds {items.node_type} ids, as the edge files spell them."
+        raise UserError(filters.only or filters.without, "no item with a vector is left", remedy)
+    log.info("Ranking %s of the %s", f"{len(rows):,}", plural(len(nodes), items.node_type))
+    return Vectors(items.node_type, items.ids.take(rows), items.values[rows])
+
+
 def _relation(config: Config, etype: str | None) -> Relation:
     schema = Schema.of(config)
-    name = etype or (config.eval.etype if config.eval else "")
+    name = etype or config.target or (config.eval.etype if config.eval else "")
     if not name and len({(one.source, one.destination) for one in schema.relations}) > 1:
         raise UserError(
             "--etype",

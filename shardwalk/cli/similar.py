@@ -9,7 +9,8 @@ from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats.embeddings import EmbeddingsReader, Vectors
 from shardwalk.ids import Ids
 from shardwalk.report.names import read_names
-from shardwalk.serving.nearest import Neighbour, nearest
+from shardwalk.serving.nearest import Nearest
+from shardwalk.serving.results import Neighbour
 
 
 class Similar(msgspec.Struct, frozen=True):
@@ -50,6 +51,7 @@ def _nearest(stored: EmbeddingsReader, node: str, among: str | None, k: int) -> 
             "Ids are matched exactly as they were written, and a node with no edge has no vector."
         )
         raise UserError(folder, f"there is no vector for the {named} {excerpt(node_id)}", remedy)
-    return nearest(
-        Vectors(NodeType(named), ids, values), stored.pieces(NodeType(among or named)), k
-    )
+    search = Nearest(Vectors(NodeType(named), ids, values), k)
+    for piece in stored.pieces(NodeType(among or named)):
+        search.look_at(piece)
+    return search.lists[0]

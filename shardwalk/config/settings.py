@@ -11,7 +11,16 @@ from shardwalk.config.training import TrainingOptions
 OutputFormat = Literal["tsv", "npy", "parquet", "word2vec", "graph4rec"]
 LATEST = "latest"
 PATH_KEYS = (
-    *("etype2files", "ntype2files", "names", "labels", "encoder", "eval", "warm_start_from"),
+    *(
+        "etype2files",
+        "ntype2files",
+        "features",
+        "names",
+        "labels",
+        "encoder",
+        "eval",
+        "warm_start_from",
+    ),
     *("cache_dir", "save_dir", "output_dir", "log_dir"),
 )
 Ratio = Annotated[float, Meta(ge=0, le=1)]
@@ -90,6 +99,13 @@ class Config(TrainingOptions, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = {}
+    publish_histories: Annotated[
+        bool,
+        Meta(
+            description="Put each source's edges in the output, for `recommend` and `explain`.",
+            extra=OPERATIONAL,
+        ),
+    ] = False
     gate: Annotated[
         Gate | None,
         Meta(
@@ -121,6 +137,10 @@ class Config(TrainingOptions, frozen=True, kw_only=True):
             extra=OPERATIONAL,
         ),
     ] = None
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval and self.eval.hold_out)
 
 
 _DEFAULTS = Config(model="deepwalk", etype2files={})

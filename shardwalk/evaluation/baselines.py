@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import RowArray
+from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import Relation
 from shardwalk.csr import Csr
 from shardwalk.evaluation.queries import HeldOutQueries
@@ -16,12 +16,31 @@ from shardwalk.serving.ranking import looked_up, places_of, top_k
 _MAX_EDGES = 4_000_000
 _MAX_STEPS = 400_000_000
 _MIN_QUERIES = 100
+_MAX_COUNTED_EDGES = 50_000_000
+# The high byte of an edge's time is 255 times the root of the share of edges that are later.
+_RECENT_AGE = round(255 * 0.1**0.5)
 
 
-def most_popular(
-    graph: GraphClient, relation: Relation, queries: HeldOutQueries, k: int, pool: Pool
-) -> RowArray:
-    degrees = graph.weighted_degrees(relation, incoming=True)
+def edge_counts(graph: GraphClient, relation: Relation) -> tuple[Floats, Floats | None]:
+    """Counts each destination's edges, and those among the latest tenth if there are times.
+
+    On a large graph, the counts are scaled up from a sample of the sources.
+    """
+    edges = graph.summary.directions[graph.summary.direction_number(relation)].edges
+    sources, items = (
+        graph.summary.type(end).count for end in (relation.source, relation.destination)
+    )
+    sampled = max(1, min(sources, sources * _MAX_COUNTED_EDGES // edges))
+    counts, recent, is_timed = np.zeros(items, np.float32), np.zeros(items, np.float32), False
+    for _, lists in graph.list_pieces(relation, range(sampled), times=True):
+        np.add.at(counts, lists.indices, np.float32(sources / sampled))
+        if lists.times is not None:
+            is_timed = True
+            np.add.at(recent, lists.indices[lists.times >> 8 <= _RECENT_AGE], np.float32(1))
+    return counts, recent if is_timed else None
+
+
+def most_popular(degrees: Floats, queries: HeldOutQueries, k: int, pool: Pool) -> RowArray:
     # No list can reach further down than this.
     depth = k + int(queries.seen.sizes.max())
     popular = np.sort(np.argsort(-degrees, kind="stable")[:depth]).astype(np.uint32)

@@ -13,10 +13,10 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.errors import UserError
-from shardwalk.evaluation.baselines import item_to_item, most_popular
+from shardwalk.evaluation.baselines import edge_counts, item_to_item, most_popular
 from shardwalk.evaluation.labels import score_labels
 from shardwalk.evaluation.queries import HeldOutQueries, scored_relation
-from shardwalk.evaluation.scores import Baseline, DegreeGroup, EdgeScores, Scores
+from shardwalk.evaluation.scores import Baseline, DegreeGroup, EdgeScores, ItemGroup, Scores
 from shardwalk.events import log
 from shardwalk.formats.embeddings import EmbeddingsReader
 from shardwalk.graph.client import GraphClient
@@ -26,6 +26,7 @@ from shardwalk.serving.ranking import hits_in, looked_up, places_of, score_lists
 
 _AUC_COMPARISONS = 400_000
 _DEGREE_GROUPS = 5
+_FEW_EDGES = 5
 
 
 def evaluate(
@@ -81,10 +82,14 @@ def _score_edges(
     everyone = np.arange(len(best))
     recalls = {one: float(_recalls(everyone, best[:, :one], answers).mean()) for one in other_ks}
     best = best[:, :k]
-    lists = {
-        "popularity": (everyone, most_popular(graph, relation, queries, k, pool)),
-        "item_to_item": item_to_item(graph, relation, queries, k, pool),
-    }
+    counts, recent = edge_counts(graph, relation)
+    weights = graph.weighted_degrees(relation, incoming=True)
+    lists = {"popularity": (everyone, most_popular(weights, queries, k, pool))}
+    if recent is not None:
+        lists["recent_popularity"] = everyone, most_popular(recent, queries, k, pool)
+    lists["item_to_item"] = item_to_item(graph, relation, queries, k, pool)
+    degrees = np.zeros(len(queries.items))
+    degrees[: len(counts)] = np.maximum(counts, weights > 0)
     catalogue = max(len(items.ids), graph.summary.type(relation.destination).count)
 
     def ranking(asked: NDArray[np.intp], ranked: RowArray) -> dict[str, float]:
@@ -114,6 +119,7 @@ def _score_edges(
         pairs_in_training=queries.pairs_in_training,
         baselines=baselines,
         by_degree=_by_degree(queries.degrees, ours, theirs),
+        by_item_degree=_by_item_degree(degrees, best, answers),
     ), recalls
 
 
@@ -146,6 +152,26 @@ def _by_degree(
             DegreeGroup(least, most, int(within.sum()), float(ours[within].mean()), others)
         )
     return groups
+
+
+def _by_item_degree(degrees: NDArray[np.float64], best: RowArray, answers: Csr) -> list[ItemGroup]:
+    """Gives the share of held-out edges that are found, for items with no, few and many edges."""
+    groups = np.searchsorted([0, _FEW_EDGES], degrees)
+    asked, found, listed = (
+        np.bincount(groups[items], minlength=3)
+        for items in (answers.indices, best[hits_in(best, answers)], best[best != NO_ROW])
+    )
+    names = ("none", f"1 to {_FEW_EDGES}", f"over {_FEW_EDGES}")
+    return [
+        ItemGroup(
+            name,
+            int(asked[at]),
+            float(found[at] / asked[at]),
+            float(listed[at] / max(1, listed.sum())),
+        )
+        for at, name in enumerate(names)
+        if asked[at]
+    ]
 
 
 def _link_auc(sources: Floats, items: Floats, answers: Csr, seen: Csr) -> float | None:

@@ -2,7 +2,11 @@
 
 import msgspec
 
-BASELINES = {"popularity": "most popular", "item_to_item": "item to item"}
+BASELINES = {
+    "popularity": "most popular",
+    "recent_popularity": "popular now",
+    "item_to_item": "item to item",
+}
 
 
 class Ranking(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +41,16 @@ class DegreeGroup(msgspec.Struct, frozen=True):
         return f"{self.least:,}" + f" to {self.most:,}" * (self.most > self.least)
 
 
+class ItemGroup(msgspec.Struct, frozen=True):
+    """The held-out edges whose destinations have about so many training edges."""
+
+    degree: str
+    edges: int
+    recall: float
+    share_of_lists: float
+    """The share of all the places in the lists that such destinations take."""
+
+
 class EdgeScores(Ranking, frozen=True, kw_only=True):
     """How well the vectors rank one relation's held-out edges."""
 
@@ -48,6 +62,7 @@ class EdgeScores(Ranking, frozen=True, kw_only=True):
     pairs_in_training: int
     baselines: dict[str, Baseline]
     by_degree: list[DegreeGroup]
+    by_item_degree: list[ItemGroup]
 
     def __str__(self) -> str:
         lines = [
@@ -63,15 +78,21 @@ class EdgeScores(Ranking, frozen=True, kw_only=True):
                     f"  on {one.queries:,} nodes, where vectors recall {one.vectors_recall:.4f}"
                 )
             lines.append(f"  {name:14}{figures}")
-        lines.append(f"{'Recall by degree':20}  nodes  vectors  {'  '.join(BASELINES.values())}")
+        names = "".join(f"{BASELINES[name]:>14}" for name in self.baselines)
+        lines.append(f"{'Recall by degree':20}  nodes  vectors{names}")
         for group in self.by_degree:
             others = (
                 f"{group.baselines[n]:14.4f}" if n in group.baselines else f"{'-':>14}"
-                for n in BASELINES
+                for n in self.baselines
             )
             lines.append(
                 f"  {group.label:16}{group.queries:9,}{group.recall:9.4f}{''.join(others)}"
             )
+        if len(self.by_item_degree) > 1:
+            lines.append(f"{'By item degree':20}  edges   recall  share of lists")
+            for items in self.by_item_degree:
+                figures = f"{items.edges:9,}{items.recall:9.4f}{items.share_of_lists:16.1%}"
+                lines.append(f"  {items.degree:16}{figures}")
         if self.link_auc is not None:
             lines.append(f"Link AUC {self.link_auc:.4f}")
         if self.queries_without_vector or self.items_without_vector:

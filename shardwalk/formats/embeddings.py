@@ -21,11 +21,12 @@ from shardwalk.errors import GateFailed, JobError, UserError
 from shardwalk.formats import vector_files
 from shardwalk.formats.folders import copy_file, is_remote
 from shardwalk.formats.id_check import IdCheck
-from shardwalk.formats.manifest import MANIFEST, EmbeddingsManifest, manifest_in
+from shardwalk.formats.manifest import MANIFEST, REPORT, EmbeddingsManifest, manifest_in
 from shardwalk.formats.publishing import Output
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.parallel import Pool
 
+MIN_MAPPED_BYTES = 1 << 22
 _MAX_ATTEMPTS = 20
 
 
@@ -143,7 +144,13 @@ class EmbeddingsReader(contextlib.ExitStack):
             yield Vectors(node_type, ids, values, relation=relation)
 
     def read(self, node_type: NodeType, relation: str = "") -> Vectors:
-        """Reads all of one type's vectors into memory."""
+        """Reads all of one type's vectors. A large npy file is mapped, and not copied."""
+        size = 4 * self.manifest.nodes.get(node_type, 0) * self.manifest.dim
+        if self.manifest.format == "npy" and size >= MIN_MAPPED_BYTES:
+            names = vector_files.file_names("npy", ".".join(filter(None, [node_type, relation])))
+            return Vectors(
+                node_type, *vector_files.map_npy([*map(self.path, names)]), relation=relation
+            )
         values = np.empty((self.manifest.nodes.get(node_type, 0), self.manifest.dim), np.float32)
         ids, filled = [], 0
         for piece in self.pieces(node_type, relation):
@@ -163,9 +170,11 @@ class EmbeddingsReader(contextlib.ExitStack):
         return values, found
 
     def side_files(self) -> dict[str, bytes]:
-        """Reads the report and the lists of inferred nodes and labels, which have one format."""
-        endings = (".html", ".inferred", ".labels")
-        return {n: path.read_bytes() for n, path in self._paths.items() if n.endswith(endings)}
+        """Reads the files that hold no vectors. One that the user has deleted is left out."""
+        endings = (".html", ".inferred", ".labels", ".json", ".safetensors")
+        names = [name for name in self._paths if name.endswith(endings)]
+        # People annotate a report, but a file that queries depend on must be as it was written.
+        return {n: (self._paths[n] if n == REPORT else self.path(n)).read_bytes() for n in names}
 
     def path(self, name: str) -> Path:
         """Gives a local path from which one of this run's files can be read."""

@@ -1,7 +1,7 @@
 """The manifest of an embeddings folder, which says what the folder holds and who made it."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -40,6 +40,12 @@ class EmbeddingsManifest(msgspec.Struct, frozen=True, kw_only=True):
     scores: dict[str, float] = {}
     chosen: dict[str, object] = {}
     """The settings that validation chose."""
+    target: str = ""
+    """The relation that the vectors rank, if the config names one."""
+    reading: dict[str, Any] = {}
+    """The keys by which the edges were read, so that later edges can be read alike."""
+    fold_ins: dict[str, Any] = {}
+    """For each relation, how a source's vector follows from its edges."""
     runs: list[tuple[NodeType, int]] = []
     """For graph4rec's one file, the type and the count of each run of lines."""
     files: dict[str, str] = {}

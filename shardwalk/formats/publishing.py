@@ -293,8 +293,8 @@ class Output:
                 runs.append(replace(run, slot=slot))
         rejected = manifest_in(self.slot(HELD_BACK))
         if rejected and all(run.job_id != rejected.job_id for run in runs):
-            # A job's id starts with its time.
-            at = sum(run.job_id < rejected.job_id for run in runs)
+            # A job's id starts with its time, to the second.
+            at = sum(run.job_id[:15] <= rejected.job_id[:15] for run in runs)
             runs.insert(at, replace(Run.of(rejected), state="held_back", slot=HELD_BACK))
         return RunRecord(runs=runs)
 

@@ -64,6 +64,13 @@ def read_pieces(form: OutputFormat, paths: list[Path], dim: int) -> Iterator[Pie
             yield from _read_text(files[0], dim, "\t", _READ_BYTES)
 
 
+def map_npy(paths: list[Path]) -> Piece:
+    """Maps an npy file read-only, and reads its ids. The mapping outlives the file's deletion."""
+    with paths[1].open("rb") as file:
+        ids = Ids.join([ids for ids, _ in _read_text(file, 0, "\t", _READ_BYTES)])
+    return ids, np.load(paths[0], mmap_mode="r").view(np.ndarray)
+
+
 def pyarrow_parquet() -> tuple[Any, Any]:
     try:
         import pyarrow

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -28,48 +29,51 @@ from shardwalk.training.stats import advice
 _HELD_BACK = "Held back by the gate"
 
 
-def write_report(
-    draft: Path,
-    config: Config,
-    job: Manifest,
-    written: EmbeddingsManifest,
-    result: RunResult,
-    scores: Scores,
-    sampler: Sampler,
-    reasons: list[str],
-    command: str,
-) -> None:
-    """`reasons` are the gate's for holding the result back, and `command` overrules them."""
-    pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    pages.filters["without_secrets"] = without_secrets
-    template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
-    samples = list(sampler.mapped.values())
-    history = history_of(trained_with(config, job.job.settings), job)
-    text = template.render(
-        task=config.task_name,
-        written=written,
-        result=result,
-        scores=scores,
-        baseline_names=BASELINES,
-        loss=charts.curve(job.position.losses),
-        validation=charts.curve(list(enumerate(history.validation, 1))),
-        notes=history.notes,
-        held_back=_HELD_BACK,
-        reasons=[without_secrets(reason) for reason in reasons],
-        command=without_secrets(command),
-        advice=advice(job) if result.graph_servers else "",
-        memory=list(_memory(config, job, result, sampler)),
-        mapped=list(zip(samples, charts.map_places(samples), strict=True)) if samples else [],
-        probes=sampler.probes,
-        names=_names(config, sampler),
-        settings={key: json.loads(value) for key, value in job.job.settings.items()},
-        charts=charts,
-        units=units,
-        zip=zip,
-    )
-    (draft / REPORT).write_text(text, encoding="utf-8")
+@dataclass(frozen=True)
+class Report:
+    """What one run's page is made from."""
+
+    config: Config
+    job: Manifest
+    written: EmbeddingsManifest
+    result: RunResult
+    scores: Scores
+    sampler: Sampler
+
+    def write(self, draft: Path, reasons: list[str], command: str) -> None:
+        """`reasons` are the gate's for holding the result back, and `command` overrules them."""
+        config, job, written = self.config, self.job, self.written
+        result, scores, sampler = self.result, self.scores, self.sampler
+        pages = jinja2.Environment(
+            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+        pages.filters["without_secrets"] = without_secrets
+        template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
+        samples = list(sampler.mapped.values())
+        history = history_of(trained_with(config, job.job.settings), job)
+        text = template.render(
+            task=config.task_name,
+            written=written,
+            result=result,
+            scores=scores,
+            baseline_names=BASELINES,
+            loss=charts.curve(job.position.losses),
+            validation=charts.curve(list(enumerate(history.validation, 1))),
+            notes=history.notes,
+            held_back=_HELD_BACK,
+            reasons=[without_secrets(reason) for reason in reasons],
+            command=without_secrets(command),
+            advice=advice(job) if result.graph_servers else "",
+            memory=list(_memory(config, job, result, sampler)),
+            mapped=list(zip(samples, charts.map_places(samples), strict=True)) if samples else [],
+            probes=sampler.probes,
+            names=_names(config, sampler),
+            settings={key: json.loads(value) for key, value in job.job.settings.items()},
+            charts=charts,
+            units=units,
+            zip=zip,
+        )
+        (draft / REPORT).write_text(text, encoding="utf-8")
 
 
 def as_published(report: Path) -> None:

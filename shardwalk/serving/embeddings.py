@@ -1,154 +1,212 @@
-"""`shardwalk.load`, and the Embeddings that it returns."""
+"""`shardwalk.load`, and the Embeddings that it returns. docs/serving.md describes them."""
 
+import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, Self
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import OutputFormat
-from shardwalk.errors import UserError, excerpt, nearest_hint
-from shardwalk.formats import embeddings as stored
+from shardwalk.formats.embeddings import read_manifest
 from shardwalk.formats.folders import named_folder
-from shardwalk.formats.publishing import Output
-from shardwalk.ids import IdIndex, Ids
-from shardwalk.machine import allowed_cores
-from shardwalk.parallel import Pool
-from shardwalk.serving.nearest import Neighbour, nearest
+from shardwalk.formats.histories import EdgeLists
+from shardwalk.ids import Ids
+from shardwalk.serving import queries
+from shardwalk.serving.nodes import Id, ids_of
+from shardwalk.serving.queries import History, candidates_of, required_rows
+from shardwalk.serving.results import RankedList
+from shardwalk.serving.run import LoadedRun
+from shardwalk.serving.saving import save_run
 
-Id = str | int
 Location = str | os.PathLike[str]
 
 
 class Embeddings:
-    """Holds a vector for each node in memory. `fit` and `load` return one."""
+    """A vector for each node, and the queries on them. `fit` and `load` return one.
 
-    def __init__(self, folder: Path) -> None:
-        with stored.EmbeddingsReader(folder) as reader:
-            self._manifest, self._others = reader.manifest, reader.side_files()
-            self._vectors = {name: reader.read(name) for name in self._manifest.nodes}
-            self._by_relation = {
-                (str(name), relation): reader.read(name, relation)
-                for name in self._manifest.nodes
-                for relation in reader.relations(name)
-            }
-        self._indexes: dict[str, IdIndex] = {}
-        for vectors in (*self._vectors.values(), *self._by_relation.values()):
-            vectors.values.flags.writeable = False
+    Any number of threads may query it at once. Each call sees one run, even during `reload`.
+    """
+
+    def __init__(
+        self, folder: Path, edges: Any = None, histories: Mapping[str, EdgeLists] | None = None
+    ) -> None:
+        self._folder, self._edges = folder, edges
+        self._run = replace(self._read(), edges=histories) if histories else self._read()
 
     @property
     def types(self) -> list[str]:
-        return list(self._vectors)
+        return list(self._run.nodes)
 
     @property
     def scores(self) -> dict[str, float]:
         """The scores on the held-out data of the `eval` setting, such as `recall@20`."""
-        return dict(self._manifest.scores)
+        return dict(self._run.manifest.scores)
 
     def ids(self, node_type: str) -> list[str]:
         """Lists a type's ids, in the order of the rows of `vectors(node_type)`."""
-        return list(self._of(node_type).ids)
+        return list(self._run.of(node_type).ids)
 
     def relations(self, node_type: str) -> list[str]:
-        """The relations for which the model, such as GATNE, gave this type further vectors."""
-        return [relation for name, relation in self._by_relation if name == node_type]
+        """Lists the relations for which the model, such as GATNE, gave a type further vectors."""
+        return [relation for name, relation in self._run.by_relation if name == node_type]
 
     def vectors(
         self, node_type: str, ids: Iterable[Id] | None = None, *, relation: str | None = None
     ) -> NDArray[np.float32]:
         """Returns a row for each id, by default all. An id with no vector raises KeyError."""
-        values = self._of(node_type).values
-        if relation is not None:
-            if (node_type, relation) not in self._by_relation:
-                known = ", ".join(self.relations(node_type)) or "none"
-                raise KeyError(
-                    f"{node_type} has no vectors for {relation!r}. It has them for: {known}"
-                )
-            values = self._by_relation[node_type, relation].values
-        return values if ids is None else values[self._rows(node_type, ids)]
+        run = self._run
+        nodes = run.of(node_type) if relation is None else run.of_relation(node_type, relation)
+        return nodes.values if ids is None else nodes.take(required_rows(nodes, ids_of(ids)))
 
     def __getitem__(self, node: tuple[str, Id]) -> NDArray[np.float32]:
         return self.vectors(node[0], [node[1]])[0]
 
     def __contains__(self, node: tuple[str, Id]) -> bool:
-        return node[0] in self._vectors and bool(
-            self._index(node[0]).positions_of(Ids.of([str(node[1])]))[0] != NO_ROW
-        )
+        nodes = self._run.nodes.get(node[0])
+        return nodes is not None and bool(nodes.rows_of(ids_of([node[1]]))[0] != NO_ROW)
+
+    def recommend(
+        self,
+        node_type: str,
+        ids: Id | Iterable[Id] | None = None,
+        k: int = 10,
+        *,
+        history: History | None = None,
+        among: str | None = None,
+        only: Iterable[Id] | None = None,
+        without: Iterable[Id] = (),
+        keep_seen: bool = False,
+    ) -> Any:
+        """Ranks items for each of some ids, or for one history with its oldest item first.
+
+        It returns a list for each id, or just one list for a single id or a history. What has been
+        seen is left out unless `keep_seen` is set. An unknown id or an empty history gets the most
+        popular items, in a list whose `is_popular` is true.
+        """
+        run, k = self._run, _checked(k)
+        if (ids is None) == (history is None):
+            raise TypeError("pass either ids or a history")
+        relation = run.ranking(node_type, among)
+        candidates = candidates_of(run.of(relation.destination), only, without)
+        if history is not None:
+            return queries.recommend_for_history(run, relation, history, k, candidates, keep_seen)
+        asked, is_one = _one_or_many(ids)
+        lists = queries.recommend_for_ids(run, relation, asked, k, candidates, keep_seen)
+        return lists[0] if is_one else lists
 
     def similar(
         self,
         node_type: str,
-        id: Id,
+        id: Any,
         k: int = 10,
         *,
         among: str | None = None,
+        only: Iterable[Id] | None = None,
         without: Iterable[Id] = (),
-    ) -> list[Neighbour]:
-        """Finds the nearest of its own type by cosine, or of the type `among` by dot product."""
-        if k < 1:
-            raise ValueError(f"k is {k}, and must be 1 or more")
-        query, left_out = (
-            stored.Vectors(NodeType(node_type), Ids.of([str(id)]), self.vectors(node_type, [id])),
-            set(_texts(without)),
+    ) -> Any:
+        """Finds the nearest nodes of the same type by cosine, or of `among` by dot product.
+
+        `id` is an id or a vector, which gives one list, or a batch of either, which gives several.
+        """
+        run, k = self._run, _checked(k)
+        sources, items = run.of(node_type), run.of(among or node_type)
+        asked, is_one = _as_vectors(id, run.manifest.dim) or _one_or_many(id)
+        lists = queries.similar(sources, items, asked, k, candidates_of(items, only, without))
+        return lists[0] if is_one else lists
+
+    def explain(
+        self,
+        node_type: str,
+        id: Id | None = None,
+        item: Id | None = None,
+        k: int = 5,
+        *,
+        history: History | None = None,
+        among: str | None = None,
+    ) -> RankedList:
+        """Lists the items of a node's history, or of the given one, that add most to a score."""
+        run = self._run
+        if item is None or (id is None and history is None):
+            raise TypeError("pass an id or a history, and the item to explain")
+        source = ids_of([id]) if history is None else None
+        relation, past = run.ranking(node_type, among), () if history is None else history
+        return queries.explain(run, relation, source, past, ids_of([item]), _checked(k))
+
+    def fold_in(self, edges: Any = None, **reading: Any) -> Self:
+        """Returns embeddings with vectors for the sources of these edges, new or known.
+
+        `edges` is anything that `fit` takes, and is read as the training edges were, unless keys
+        such as `columns` say otherwise. `features` gives a type's new rows of its feature table.
+        """
+        from shardwalk.serving.new_rows import read_edges
+
+        run = self._run
+        folded = copy.copy(self)
+        folded._run = (
+            run if edges is None else run.with_edges(read_edges(edges, run.manifest, reading))
         )
-        found = nearest(query, [self._of(among or node_type)], k + len(left_out))
-        return [one for one in found if one.id not in left_out][:k]
+        return folded
+
+    def reload(self) -> bool:
+        """Moves to the run that the folder now holds, and says whether that is another.
+
+        Queries use the old run until the new one is ready. What was folded in is dropped.
+        """
+        if read_manifest(self._folder) == self._run.manifest:
+            return False
+        self._run = self._read().warmed_like(self._run)
+        return True
 
     def save(self, folder: Location, format: OutputFormat = "npy") -> None:
         """Writes an embeddings folder, whole or not at all. It may be a URL."""
-        if format not in get_args(OutputFormat):
-            raise UserError(
-                "format",
-                f"{excerpt(format)} is no format",
-                nearest_hint(format, get_args(OutputFormat)),
-            )
-        output = Output(named_folder(os.fspath(folder)))
-        output.check_writable()
-        with output.drafting() as draft, Pool(allowed_cores()) as pool:
-            blank = replace(self._manifest, format=format, files={})
-            pieces = [*self._vectors.values(), *self._by_relation.values()]
-            written = stored.write_embeddings(draft, blank, pieces, pool)
-            for name, content in self._others.items():
-                (draft / name).write_bytes(content)
-            stored.seal(draft, replace(written, inferred=blank.inferred, left_out=blank.left_out))
-            output.save(draft)
+        save_run(self._run, named_folder(os.fspath(folder)), format)
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{count:,} {name}" for name, count in self._manifest.nodes.items())
-        return f"<Embeddings of {counts}: {self._manifest.model}, {self._manifest.dim} values each>"
+        run = self._run
+        counts = ", ".join(f"{len(nodes):,} {name}" for name, nodes in run.nodes.items())
+        return f"<Embeddings of {counts}: {run.manifest.model}, {run.manifest.dim} values each>"
 
-    def _of(self, node_type: str) -> stored.Vectors:
-        if node_type not in self._vectors:
-            raise KeyError(
-                f"there is no node type {node_type!r}. "
-                f"{nearest_hint(str(node_type), self._vectors)}"
-            )
-        return self._vectors[NodeType(node_type)]
+    def _read(self) -> LoadedRun:
+        run = LoadedRun.read(self._folder)
+        if self._edges is None:
+            return run
+        from shardwalk.serving.new_rows import read_edges
 
-    def _index(self, node_type: str) -> IdIndex:
-        if node_type not in self._indexes:
-            self._indexes[node_type] = IdIndex(self._of(node_type).ids)
-        return self._indexes[node_type]
-
-    def _rows(self, node_type: str, ids: Iterable[Id]) -> NDArray[np.uint32]:
-        wanted = Ids.of(_texts(ids))
-        rows = self._index(node_type).positions_of(wanted)
-        for missing in np.flatnonzero(rows == NO_ROW)[:1]:
-            raise KeyError(f"there is no vector for the {node_type} {wanted.at(missing)!r}")
-        return rows
+        return replace(run, edges=read_edges(self._edges, run.manifest, {}))
 
 
-def load(folder: Location) -> Embeddings:
-    """Opens an embeddings folder of any format. It may be a URL."""
-    return Embeddings(named_folder(os.fspath(folder)))
+def load(folder: Location, *, edges: Any = None) -> Embeddings:
+    """Opens an embeddings folder of any format. It may be a URL.
+
+    `edges` is anything that `fit` takes. It tells `recommend` and `explain` what was seen.
+    """
+    return Embeddings(named_folder(os.fspath(folder)), edges)
 
 
-def _texts(ids: Iterable[Id]) -> Iterator[str]:
-    if isinstance(ids, str):
-        raise TypeError(f"a list of ids is needed, such as [{ids!r}]")
-    return map(str, ids)
+def _checked(k: int) -> int:
+    if k < 1:
+        raise ValueError(f"k is {k}, and must be 1 or more")
+    return k
+
+
+def _one_or_many(given: Any) -> tuple[Ids, bool]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    return ids_of([given] if is_one else given), is_one
+
+
+def _as_vectors(given: Any, dim: int) -> tuple[NDArray[np.float32], bool] | None:
+    """Takes fractions, or a matrix of numbers, as vectors. Returns None for ids."""
+    values = np.asarray(given) if isinstance(given, np.ndarray | list | tuple) else np.empty(0)
+    if not values.size or values.dtype.kind not in ("fiu" if values.ndim == 2 else "f"):
+        return None
+    # pandas makes floats of integer ids.
+    if values.ndim < 2 and values.size != dim and not np.any(values % 1):
+        return None
+    if values.ndim > 2 or values.shape[-1] != dim or not np.isfinite(values).all():
+        raise ValueError(f"a vector has {dim} finite values, and this has the shape {values.shape}")
+    return np.ascontiguousarray(np.atleast_2d(values), np.float32), values.ndim == 1

@@ -1,20 +1,8 @@
-"""The nodes nearest to a few, among vectors that come a piece at a time."""
+"""Finds the nodes nearest to a few, among vectors that come a piece at a time."""
 
-from collections.abc import Iterable
-
-import msgspec
-import numpy as np
-
-from shardwalk.arrays import Floats
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.serving.ranking import unit_rows
-
-
-class Neighbour(msgspec.Struct, frozen=True):
-    type: str
-    id: str
-    score: float
-    name: str | None = None
+from shardwalk.serving.ranking import inverse_lengths, search, unit_rows
+from shardwalk.serving.results import Neighbour, RankedLists
 
 
 class Nearest:
@@ -26,22 +14,10 @@ class Nearest:
 
     def look_at(self, piece: Vectors) -> None:
         alike = piece.node_type == self.queries.node_type
-        scores = (unit_rows(self.queries.values) if alike else self.queries.values) @ piece.values.T
-        if alike:
-            scores /= np.maximum(_lengths(piece.values), np.finfo(np.float32).tiny)
-        for own_id, row, best in zip(self.queries.ids, scores, self.lists, strict=True):
-            rows = np.argpartition(-row, min(self._k, len(row) - 1))[: self._k + 1]
-            found = (Neighbour(piece.node_type, piece.ids.at(at), float(row[at])) for at in rows)
-            best += [one for one in found if not (alike and one.id == own_id)]
-            best[:] = sorted(best, key=lambda one: (-one.score, one.id))[: self._k]
-
-
-def nearest(query: Vectors, pieces: Iterable[Vectors], k: int) -> list[Neighbour]:
-    search = Nearest(query, k)
-    for piece in pieces:
-        search.look_at(piece)
-    return search.lists[0]
-
-
-def _lengths(values: Floats) -> Floats:
-    return np.sqrt(np.einsum("ij,ij->i", values, values))
+        queries = unit_rows(self.queries.values) if alike else self.queries.values
+        scales = inverse_lengths(piece.values) if alike else None
+        best, scores = search(queries, piece.values, self._k + 1, scales=scales)
+        found = RankedLists.of(piece.node_type, piece.ids, best, scores, self.queries.ids)
+        for kept, ranked in zip(self.lists, found, strict=True):
+            kept += [one for one in ranked if not (alike and one.id == ranked.query)]
+            kept[:] = sorted(kept, key=lambda one: (-one.score, one.id))[: self._k]

@@ -5,6 +5,7 @@ The checkpoints may be on this machine's disk or on the parameter servers'.
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,7 +53,8 @@ def share_record(
     if servers:
         shared = servers.share_record(config.task_name, data)
     else:
-        shared = remember(task_folder(config), data if task_folder(config).exists() else b"")
+        is_writable = os.access(task_folder(config), os.W_OK)
+        shared = remember(task_folder(config), data if is_writable else b"")
     records = msgspec.json.decode(shared, type=list[RunRecord])
     same = [one for one in (own, *records) if one.output == own.output]
     others = [one for one in records if one.output != own.output]

@@ -23,16 +23,15 @@ from shardwalk.data.sources import (
     Chained,
     EdgeSource,
     Inputs,
-    edge_source,
     feature_source,
     inputs_of,
+    later_source,
 )
 from shardwalk.durable import checksum, sync_file, write_synced, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
-from shardwalk.models.registry import model_of
 from shardwalk.parallel import chunks
 
 _BATCH_ROWS = 1 << 16
@@ -154,13 +153,12 @@ class NewData:
         if nodes and not config.has_features:
             remedy = "Pass only --new_edges."
             raise UserError("--new_nodes", "the model was trained with no features", remedy)
-        # New files have no column of times to hold edges out by.
-        plain, types = replace(config, eval=None), Schema.of(config).types
+        types = Schema.of(config).types
         edge_files = (_named(one, config.etype2files, "--new_edges") for one in edges)
         node_files = (_named(one, types, "--new_nodes") for one in nodes)
         return NewData(
-            _updated(self.edges, [(n, edge_source(p, plain, n)) for n, p in edge_files], True),
-            _updated(self.nodes, [(n, feature_source(p, n, plain)) for n, p in node_files], False),
+            _updated(self.edges, [(n, later_source(p, config, n)) for n, p in edge_files], True),
+            _updated(self.nodes, [(n, feature_source(p, n, config)) for n, p in node_files], False),
         )
 
     def added_to(self, old: Inputs) -> Inputs:
@@ -173,11 +171,11 @@ class NewData:
             features[kind] = Chained([features[kind], rows]) if kind in features else rows
         return Inputs(edges, features=features)
 
-    def graph(self, config: Config) -> GraphClient:
-        # Where the old nodes' vectors depend on no edge, the old files are not even read.
-        needs_old = model_of(config).export_needs_graph
-        inputs = self.added_to(inputs_of(config) if needs_old else Inputs({}))
-        options = replace(config, min_count=1, symmetry=config.symmetry or not needs_old)
+    def graph(self, config: Config, with_old: bool) -> GraphClient:
+        """Loads the new rows as a graph, with or without all the config's own edges."""
+        inputs = self.added_to(inputs_of(config, whole=True) if with_old else Inputs({}))
+        # Alone, the new edges must lead both ways, so that any new node finds its neighbours.
+        options = replace(config, min_count=1, symmetry=config.symmetry or not with_old)
         return open_local_graph(options, inputs)
 
 

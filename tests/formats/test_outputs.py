@@ -229,7 +229,7 @@ def test_an_index_is_probed_until_it_finds_the_exact_lists():
 def test_the_manifest_has_a_checksum_for_every_file():
     shardwalk("run", "--conf", write_config(walk_times=1))
     listed = json.loads(Path("embeddings/job/manifest.json").read_text())["files"]
-    assert sorted(listed) == ["item.tsv", "report.html", "user.tsv"]
+    assert sorted(listed) == ["item.tsv", "popular.json", "report.html", "user.tsv"]
     with Path("embeddings/job/item.tsv").open("a") as file:
         file.write("\n")
     assert "has changed" in shardwalk("similar", "embeddings/job", "item:1", code=2).stderr

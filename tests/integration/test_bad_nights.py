@@ -12,15 +12,16 @@ import pytest
 from harness import TOY, config_of, manifests, read_tsv, shardwalk, write_config, write_edges
 from jobs import infer_here, run_alone
 
-from shardwalk import pipeline
 from shardwalk.cli.infer import roll_back
-from shardwalk.cli.recommend import recommend
+from shardwalk.cli.recommend import Filters, recommend
 from shardwalk.command import Flags
 from shardwalk.config.settings import Gate
 from shardwalk.errors import GateFailed, JobError, UserError
 from shardwalk.evaluation.gate import count_shortfalls
 from shardwalk.formats.embeddings import read_manifest
 from shardwalk.formats.run_record import Run
+from shardwalk.pipeline import score_output
+from shardwalk.training.export import Exporter
 
 FOLDER = Path("embeddings/job")
 CLICKS = [line.split("\t")[:2] for line in (TOY / "clicks.tsv").read_text().splitlines()]
@@ -40,6 +41,10 @@ def night(edges=CLICKS, **settings):
 def shuffled():
     items = random.Random(0).sample([item for _, item in CLICKS], len(CLICKS))
     return [(user, item) for (user, _), item in zip(CLICKS, items, strict=True)]
+
+
+def shuffled_rows():
+    return random.Random(0).sample(CLICKS, len(CLICKS))
 
 
 def published():
@@ -89,6 +94,31 @@ def test_a_collapsed_score_is_held_back_after_an_infer_and_with_another_k(gate):
     with pytest.raises(GateFailed, match="recall@20 is"):
         night(shuffled(), gate=gate, eval=HOLD_OUT | {"k": 100}, seed=1)
     night(gate=gate, eval=HOLD_OUT | {"k": 5})
+
+
+@pytest.mark.parametrize("model", ["als", "lightgcn", "metapath2vec"])
+def test_held_out_edges_are_scored_unseen_and_then_published(model):
+    late = [("late", item) for item in (1000, 1008, 1016)]
+    rows = [
+        ("user", "item", "time"),
+        *((*edge, at) for at, edge in enumerate([*shuffled_rows(), *late])),
+    ]
+    keys = {"model": model, "eval": HOLD_OUT | {"time_column": "time"}}
+    scores = night(rows, **keys).eval
+    assert scores["queries_without_vector"] == 1
+    assert set(scores["baselines"]) == {"popularity", "recent_popularity", "item_to_item"}
+    users, items = read_tsv("user"), read_tsv("item")
+    assert int(max(items, key=lambda item: items[item] @ users["late"])) % 8 == 0
+
+    assert score_output(config(**keys), None).as_json() == scores
+    (FOLDER / "scores.json").unlink()
+    assert score_output(config(**keys), None).edges.recall == pytest.approx(scores["recall"])
+    with pytest.raises(UserError, match="may have seen the answers"):
+        score_output(config(model=model, eval={"hold_out": 0.3}), None)
+
+    add("new", **keys)
+    assert "new" in (FOLDER / "user.inferred").read_text().split()
+    assert read_tsv("user")["late"] == pytest.approx(users["late"], abs=0.05)
 
 
 def test_a_floor_with_nothing_to_compare_with_does_not_pass():
@@ -198,9 +228,9 @@ def test_added_edges_are_dropped_only_on_request_and_count_once():
 def test_an_infer_does_not_undo_what_was_published_while_it_ran(monkeypatch):
     first = night().job_id
     night(seed=1)
-    export = pipeline._export
+    export = Exporter.for_publishing
     monkeypatch.setattr(
-        pipeline, "_export", lambda *given: (export(*given), roll_back(Flags(), config()))[0]
+        Exporter, "for_publishing", lambda *given: (export(*given), roll_back(Flags(), config()))[0]
     )
     with pytest.raises(JobError, match="another command"):
         infer_here(config())
@@ -214,7 +244,7 @@ def test_new_users_lists_leave_out_their_own_items_and_keep_odd_ids_as_text(name
     with Path("today.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("user", "item"), *((u, item) for u in odd for item in own)])
     infer_here(config(), new_edges=["today.csv"])
-    recommend(config(), None, 5, [], False, Path(name))
+    recommend(config(), None, 5, [], False, Path(name), Filters())
     with Path(name).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file, delimiter=mark))[mark == "," :]
     assert len(rows) == 5 * (480 + len(odd))
@@ -229,7 +259,7 @@ def test_after_a_full_disk_the_finished_job_is_published_and_not_trained_again(m
 
     night(seed=1)
     with monkeypatch.context() as patch, pytest.raises(JobError, match="No space left"):
-        patch.setattr(pipeline, "write_embeddings", full)
+        patch.setattr(Exporter, "for_publishing", full)
         night()
     trained = manifests()[0].job_id
     assert night().job_id == published() == trained
