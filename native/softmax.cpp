@@ -93,7 +93,6 @@ double softmax_denominators(const Denominators& job, Matrix<float> source_gradie
                       scores.data, stride, tile, inner, padded(count)});
     float shares[kTile];
     for (size_t i = 0, source = first; i < tile; ++i, ++source) {
-      if (job.first_source) places.exclude(*job.first_source + static_cast<Row>(source), scores[i]);
       if (job.excluded.count > 0) {
         const int64_t* offsets = job.excluded.offsets + source;
         for (int64_t edge = offsets[0]; edge < offsets[1]; ++edge) {
@@ -133,7 +132,7 @@ double softmax_loss(const SoftmaxGroup& group, Matrix<float> gradients, const Ke
   const std::vector<float> masses(pairs, scale);
   Block of_sources(pairs, width), of_negatives(count, width);
   double loss = softmax_denominators(
-      {sources, group.vectors, masses, group.negatives, {}, {}, {}, group.temperature}, of_sources,
+      {sources, group.vectors, masses, group.negatives, {}, {}, group.temperature}, of_sources,
       of_negatives, kernels);
   for (size_t i = 0; i < pairs; ++i) {
     loss -= scale * std::transform_reduce(sources[i], sources[i] + width, targets[i], 0.0f);

@@ -1,7 +1,6 @@
 // The sampled softmax loss with its gradient, for groups of sources that share their negatives.
 #pragma once
 
-#include <optional>
 #include <span>
 
 #include "kernels/kernels.h"
@@ -32,7 +31,6 @@ struct Denominators {
   std::span<const uint32_t> negatives;        // Rows of `destinations`.
   std::span<const float> shifts;              // Empty, or one for each destination.
   SparseRows excluded;                        // For each source, destinations that do not count.
-  std::optional<Row> first_source;  // If the sources are destinations too, the first one's row.
   float temperature;
 };
 

@@ -85,20 +85,19 @@ void bind_steps(nb::module_& module) {
       "softmax_denominators",
       [](const Rows<const float>& sources, const Rows<const float>& destinations,
          const Values& masses, const Vector<const uint32_t>& negatives,
-         const std::optional<Values>& shifts, const EntryArrays& excluded,
-         std::optional<Row> first_source, float temperature, const Rows<float>& source_gradients,
-         const Rows<float>& negative_gradients, std::string_view instruction_set) {
+         const std::optional<Values>& shifts, const EntryArrays& excluded, float temperature,
+         const Rows<float>& source_gradients, const Rows<float>& negative_gradients,
+         std::string_view instruction_set) {
         return softmax_denominators(
             {matrix_of(sources), matrix_of(destinations), span_of(masses), span_of(negatives),
              span_or_empty(shifts),
-             entries_of(excluded).checked(sources.shape(0), destinations.shape(0)), first_source,
-             temperature},
+             entries_of(excluded).checked(sources.shape(0), destinations.shape(0)), temperature},
             matrix_of(source_gradients), matrix_of(negative_gradients),
             kernels_named(instruction_set));
       },
       "sources"_a, "destinations"_a, "masses"_a, "negatives"_a, "shifts"_a.none(), "excluded"_a,
-      "first_source"_a.none(), "temperature"_a, "source_gradients"_a.noconvert(),
-      "negative_gradients"_a.noconvert(), "instruction_set"_a, WithoutGil());
+      "temperature"_a, "source_gradients"_a.noconvert(), "negative_gradients"_a.noconvert(),
+      "instruction_set"_a, WithoutGil());
   module.def(
       "normalise",
       [](const Rows<float>& vectors, const Vector<float>& scales,

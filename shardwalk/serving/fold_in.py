@@ -32,11 +32,12 @@ class Weighting(msgspec.Struct, frozen=True):
 
     def apply(self, lists: Csr) -> Csr:
         """The lists must have no repeats."""
-        weights: Floats | None = None
-        if lists.weights is not None and self.kind != "none":
-            weights = np.minimum(lists.weights, np.float32(self.cap)) / np.float32(self.median)
-            if self.kind == "log":
-                np.log2(1 + weights, out=weights)
+        if lists.weights is None or self.kind == "none":
+            return Csr(lists.offsets, lists.indices, None, lists.times)
+        weights = lists.weights.clip(max=np.float32(self.cap))
+        weights /= np.float32(self.median)
+        if self.kind == "log":
+            np.log2(1 + weights, out=weights)
         return Csr(lists.offsets, lists.indices, weights, lists.times)
 
 

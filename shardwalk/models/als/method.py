@@ -24,11 +24,11 @@ from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel, product
+from shardwalk.models.ranking.dense import as_slice, gram, in_parallel, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix
 from shardwalk.models.ranking.method import Method
+from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.models.ranking.validation import Validation
 from shardwalk.sizing.graph_size import GraphSize
 
 ALL_PAIRS = 15.0
@@ -38,8 +38,8 @@ SHARE_POWER = 0.25
 _SOLVER_STEPS, _EXACT_SOLVER_STEPS = 2, 8
 _MAX_DISCOUNT = 0.25
 _SEARCH_FACTOR, _SEARCH_STEPS = 1.4, 4
-# Tuning seldom gains more than the first ratio, and a gain below the second is likely to be noise.
-_MAX_TUNING_GAIN, _MIN_GAIN = 1.1, 1.005
+# Tuning seldom gains more than this.
+_MAX_TUNING_GAIN = 1.07
 # The best of several trials owes this much of its recall to luck.
 _LUCK = 1.015
 
@@ -61,13 +61,13 @@ class Als(Method):
     @classmethod
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
         """Choose the two settings from how evenly the target's edges fall on its items."""
-        target = Relation.parse(state.target)
+        target = graph.target
         items = graph.degrees[target.reversed].astype(np.float64)
         # A catalogue of this many equally popular items would give as many chance matches.
         catalogue = items.sum() ** 2 / (items * items).sum()
         # The ridge removes singular values below it. Those of pure noise end near this one.
         ends = graph.types[target.source], graph.types[target.destination]
-        noise = sum(math.sqrt(len(rows) / graph.edges[target]) for rows in ends)
+        noise = sum(math.sqrt(len(rows) / graph.pairs[target]) for rows in ends)
         regularization = min(0.6 * noise, 0.35, max(0.13, 6 / math.sqrt(catalogue)))
         # In a large catalogue, the popular items would otherwise use up all the dimensions.
         discount = _MAX_DISCOUNT * min(1, max(0, math.log(catalogue / 1500, 6)))
@@ -78,36 +78,29 @@ class Als(Method):
         )
 
     @classmethod
-    def tune(
-        cls, validation: Validation, config: Config, rival: float
-    ) -> tuple[RankingState, float]:
-        """Move one setting at a time, for as long as the recall rises."""
-        best = cls.first_state(validation.graph, config, validation.target)
-        recall = validation.recall(default_table(validation, config))
-
-        def improves(**changes: float) -> bool:
-            nonlocal best, recall
-            state = replace(best, **changes)
-            found = validation.recall(cls(validation.graph, config, state).fit())
-            if is_better := found > _MIN_GAIN * recall:
-                best, recall = state, found
-            return is_better
-
-        if recall * _MAX_TUNING_GAIN < rival:
-            return best, recall
-        for factor in (_SEARCH_FACTOR, 1 / _SEARCH_FACTOR):
-            first = best
+    def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
+        """Choose the use of time, and then move each setting for as long as the recall rises."""
+        graph, config = trial.graph, trial.config
+        first = cls.defaults(graph, config, replace(trial.state, model=cls.name))
+        search = Search(first, trial.scorer(trial.als))
+        if trial.is_timed:
+            search.tune_time()
+        if search.recall * _MAX_TUNING_GAIN < rival:
+            return search.state, search.recall
+        search.score = lambda state: trial.scorer(cls(graph, config, state).fit())(state)
+        for factor in () if config.regularization else (_SEARCH_FACTOR, 1 / _SEARCH_FACTOR):
             for _ in range(_SEARCH_STEPS):
-                if not improves(regularization=factor * (best.regularization or 0)):
+                if not search.improves(regularization=factor * (search.state.regularization or 0)):
                     break
-            if best is not first:
+            if search.state.regularization != first.regularization:
                 break
-        improves(degree_discount=abs((best.degree_discount or 0) - _MAX_DISCOUNT / 2))
-        return best, recall / _LUCK
+        search.improves(degree_discount=abs((first.degree_discount or 0) - _MAX_DISCOUNT / 2))
+        return search.state, search.recall / _LUCK
 
     @classmethod
-    def by_default(cls, graph: GraphMatrix, config: Config, target: Relation) -> "Als":
-        return cls(graph, config, cls.first_state(graph, config, target))
+    def by_default(cls, graph: GraphMatrix, config: Config) -> "Als":
+        """Return the ALS that the other models start from."""
+        return cls(graph, config, cls.defaults(graph, config, RankingState()))
 
     def fit(self, table: Floats | None = None) -> Floats:
         """Make all the sweeps of a cold job, in a table of random rows."""
@@ -118,7 +111,7 @@ class Als(Method):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         losses = [self.solve(tables[0], node_type, self.frozen) for node_type in self._order]
-        return sum(losses) / sum(self.graph.edges.values())
+        return sum(losses) / sum(self.graph.pairs.values())
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         """Solve the new nodes alone. A second sweep reaches those with only new neighbours."""
@@ -136,18 +129,17 @@ class Als(Method):
     ) -> float:
         """Improve one type's rows, but not the `fixed`. Return their part of the loss before."""
         graph, kernels, rotated = self.graph, instruction_set(), self._rotated
-        gram, basis = self._eigenbasis(table, node_type)
+        diagonal, basis = self._eigenbasis(table, node_type)
         back, others = basis.T.copy(), self._bases[node_type]
         for other in others:
-            source, out = graph.of_type(table, other), graph.of_type(rotated, other)
-            by_rows(graph.pool, source, lambda at, a=source, b=out: product(a[at], basis, b[at]))  # type: ignore[misc]
+            transform(graph.pool, graph.of_type(table, other), basis, graph.of_type(rotated, other))
 
         def solve_block(rows: range) -> float:
             at = as_slice(graph.types[node_type][rows.start : rows.stop])
             own = product(table[at], basis, None if node_type in others else rotated[at])
             terms = graph.terms(node_type, rows, self._factors, rotated)
             loss = _native.solve_least_squares(
-                terms, gram, self._shares[at], self._ridges[at], solver_steps, own, kernels
+                terms, diagonal, self._shares[at], self._ridges[at], solver_steps, own, kernels
             )
             if node_type in others:
                 # Neighbours that all moved at once would overshoot, so each goes half the way.
@@ -163,22 +155,14 @@ class Als(Method):
 
     def _eigenbasis(self, table: Floats, node_type: NodeType) -> tuple[Floats, Floats]:
         """Diagonalise the all-pairs term of a type. The padding is left as it is."""
-        width, size = table.shape[1], self.config.embed_size
-        gram = np.zeros((width, width))
+        graph, width, size = self.graph, table.shape[1], self.config.embed_size
+        total = np.zeros((width, width))
         for other, base in self._bases[node_type].items():
-            gram += base * self._gram(
-                *(self.graph.of_type(a, other) for a in (table, self._shares))
-            )
+            shares = graph.of_type(self._shares, other)
+            total += base * gram(graph.pool, graph.of_type(table, other), shares)
         values, basis = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
-        values[:size], basis[:size, :size] = np.linalg.eigh(gram[:size, :size])
+        values[:size], basis[:size, :size] = np.linalg.eigh(total[:size, :size])
         return values.clip(min=0), basis
-
-    def _gram(self, vectors: Floats, shares: Floats) -> NDArray[np.float64]:
-        def of_rows(at: slice) -> Floats:
-            return product(vectors[at].T, vectors[at] * shares[at, None])
-
-        parts: NDArray[np.float64] = np.sum(by_rows(self.graph.pool, vectors, of_rows), 0, float)
-        return parts
 
     @cached_property
     def _order(self) -> list[NodeType]:
@@ -196,7 +180,7 @@ class Als(Method):
 
     @cached_property
     def _edge_weights(self) -> dict[Relation, Floats]:
-        return {one: self.graph.row_sums(one, self._factors) for one in self.graph.edges}
+        return {one: self.graph.row_sums(one, self._factors) for one in self.graph.scales}
 
     @cached_property
     def _shares(self) -> Floats:
@@ -228,10 +212,3 @@ class Als(Method):
                 weights + ALL_PAIRS * weights.mean() * shares
             )
         return (totals * np.float32(self.state.regularization) / (1 + ALL_PAIRS)).clip(min=1e-30)
-
-
-def default_table(validation: Validation, config: Config) -> Floats:
-    """Return ALS's vectors of the validation graph. Trials share them, and must not write."""
-    if validation.als_table is None:
-        validation.als_table = Als.by_default(validation.graph, config, validation.target).fit()
-    return validation.als_table

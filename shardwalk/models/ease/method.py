@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
@@ -15,14 +16,16 @@ from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
-from shardwalk.models.als.method import Als, default_table
+from shardwalk.models.als.method import Als
 from shardwalk.models.ease.teacher import Teacher, item_count
 from shardwalk.models.ranking.dense import as_slice, empty_like, lengths, normalise
-from shardwalk.models.ranking.matrix import GraphMatrix, transposed
+from shardwalk.models.ranking.edges import Edges
+from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.recency import apply_time
+from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import K, RankingState
-from shardwalk.models.ranking.validation import Validation
 from shardwalk.sizing.graph_size import GraphSize
 
 LIST_LENGTH, NEGATIVES = 80, 1024
@@ -32,14 +35,14 @@ _SOURCE_STEP, _ITEM_STEP, _WARM_SHARE = 0.24, 0.12, 0.5
 _UNIFORM_SHARE = 0.15
 # The lists take a few kilobytes for each source.
 _MAX_SOURCES = 500_000
-_ALS_SHARES = (0.3, 1.0)
+_ALS_SHARES = (0.3, 1.0, 3.0)
 
 
 class Ease(AdamMethod):
     """The target's two types start from ALS, and learn the lists. Other types keep ALS's rows."""
 
-    name, steps, min_warm_steps, trial_steps = "ease", 24, 12, 12
-    momentum, square_decay = 0.8, 0.95
+    name, steps, min_warm_steps, trial_steps = "ease", 24, 16, 12
+    momentum, square_decay, learns_time = 0.8, 0.95, True
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
@@ -61,14 +64,19 @@ class Ease(AdamMethod):
         return target.source != target.destination and sources <= _MAX_SOURCES
 
     @classmethod
-    def tune(
-        cls, validation: Validation, config: Config, rival: float
-    ) -> tuple[RankingState, float]:
+    def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
         """Score the teacher's own lists, which takes no training. The vectors keep that recall."""
-        teacher = Teacher(validation.graph, validation.target, default_table(validation, config))
-        lists = teacher.best(validation.queries, K, _ALS_SHARES)
-        recall, share = max(zip(map(validation.recall_of, lists), _ALS_SHARES, strict=True))
-        return RankingState(cls.name, str(validation.target), als_share=share), recall
+        teacher, validation = Teacher(trial.graph, trial.als), trial.validation
+        search = Search(
+            replace(trial.state, model=cls.name, als_share=_ALS_SHARES[0]),
+            lambda state: validation.recall_of(teacher.best(validation.queries, K, state)),
+        )
+        if trial.is_timed:
+            search.tune_time()
+        for share in _ALS_SHARES[1:]:
+            if not search.improves(als_share=share):
+                break
+        return search.state, search.recall
 
     def start(self, table: Floats) -> None:
         target = self.target
@@ -84,7 +92,7 @@ class Ease(AdamMethod):
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         """Solve new nodes as ALS would, and correct that by a regression on the trained nodes."""
-        als = Als.by_default(self.graph, self.config, self.target)
+        als = Als.by_default(self.graph, self.config)
         for node_type, rows in 2 * list(self.graph.types.items()):
             new, own = is_new[as_slice(rows)], table[as_slice(rows)]
             if not new.any() or not self.graph.leaving(node_type):
@@ -100,31 +108,38 @@ class Ease(AdamMethod):
         return table
 
     @cached_property
+    def _teaching(self) -> tuple[Floats, GraphMatrix]:
+        """Return ALS's vectors with time applied, and the teacher's lists as a graph.
+
+        An edge of that weighs more the higher it ranks. A resumed or warm job works both out
+        afresh, because its table has moved on.
+        """
+        graph, target, als = self.graph, self.target, Als.by_default(self.graph, self.config).fit()
+        sources = np.arange(len(graph.types[target.source]), dtype=np.uint32)
+        best = Teacher(graph, als).best(sources, LIST_LENGTH, self.state)
+        apply_time(graph, self.state, als)
+        if not (is_real := best != NO_ROW).any():
+            # Every source has every item, so only the edges themselves are left to learn.
+            return als, graph
+        order = np.argsort(best, axis=1)
+        is_real = np.take_along_axis(is_real, order, 1)
+        items = np.take_along_axis(best, order, 1)[is_real]
+        lists = Csr.of_sizes(is_real.sum(axis=1), items, _RANK_WEIGHTS[order[is_real]])
+        edges = Edges.held(graph.edges.counts, {target: lists}, [target])
+        plain = RankingState(target=str(target), weighting="raw")
+        return als, GraphMatrix(edges, plain, self.config, graph.pool)
+
+    @property
     def _als(self) -> Floats:
-        """A resumed or warm job solves it afresh, because the table has moved on."""
-        return Als.by_default(self.graph, self.config, self.target).fit()
+        return self._teaching[0]
+
+    @property
+    def _lists(self) -> GraphMatrix:
+        return self._teaching[1]
 
     @cached_property
     def _gradient(self) -> Floats:
         return empty_like(self._als)
-
-    @cached_property
-    def _lists(self) -> GraphMatrix:
-        """The teacher's lists as a graph, in which an edge weighs more the higher it ranks."""
-        graph, target = self.graph, self.target
-        sources = np.arange(len(graph.types[target.source]), dtype=np.uint32)
-        [best] = Teacher(graph, target, self._als).best(
-            sources, LIST_LENGTH, [self.state.als_share]
-        )
-        if not (is_real := best != NO_ROW).any():
-            # Every source has every item, so only the edges themselves are left to learn.
-            return graph
-        weights = np.broadcast_to(_RANK_WEIGHTS[: best.shape[1]], best.shape)[is_real]
-        forwards = Csr.of_sizes(is_real.sum(axis=1), best[is_real], weights)
-        backwards = transposed(forwards, len(graph.types[target.destination]))
-        lists = {target: forwards, target.reversed: backwards}
-        counts = {name: len(rows) for name, rows in graph.types.items()}
-        return GraphMatrix(counts, lists, dict.fromkeys(lists, len(weights)), [target], graph.pool)
 
     @cached_property
     def _loss(self) -> SoftmaxLoss:

@@ -5,25 +5,27 @@ it takes only as many of the most popular as the size of the graph pays for.
 """
 
 import math
-from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
-from shardwalk.config.schema import Relation
 from shardwalk.csr import Csr
-from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import as_slice, empty_like, in_parallel, product
-from shardwalk.models.ranking.matrix import GraphMatrix, entries_of, transposed
+from shardwalk.models.ranking.dense import as_slice, in_parallel, product
+from shardwalk.models.ranking.edges import filtered, transposed
+from shardwalk.models.ranking.matrix import GraphMatrix, entries_of
+from shardwalk.models.ranking.recency import trend_ratios, unit_items
+from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks
+from shardwalk.serving.fold_in import leaned, recency_weights, weighted_sums
 from shardwalk.serving.ranking import places_of
 
 _MAX_ITEMS = 8192
 RIDGE = 120.0
 SOURCE_POWER, ITEM_POWER = 0.25, 0.125
 """An entry is divided by its source's degree and its item's, to these powers."""
-_ROWS_PER_TASK = 192
+_ROWS_PER_TASK, _SOURCES_PER_TASK = 192, 96
 
 
 def item_count(edges: int, sources: int, items: int) -> int:
@@ -32,49 +34,56 @@ def item_count(edges: int, sources: int, items: int) -> int:
 
 
 class Teacher:
-    """EASE's weights for one relation, and ALS's vectors of the same graph."""
+    """EASE's weights for the graph's target, and ALS's vectors of the same graph."""
 
-    def __init__(self, graph: GraphMatrix, target: Relation, als: Floats) -> None:
-        self._graph, self._target = graph, target
-        self._sources = graph.of_type(als, target.source)
-        degrees = graph.degrees[target.reversed]
-        count = item_count(graph.edges[target], len(self._sources), len(degrees))
-        self.items: RowArray = np.sort(np.argsort(-degrees, kind="stable")[:count]).astype(
-            np.uint32
+    def __init__(self, graph: GraphMatrix, als: Floats) -> None:
+        self._graph, target = graph, graph.target
+        self._sources, self._unit_items = graph.of_type(als, target.source), unit_items(graph, als)
+        self._ratios = cache(partial(trend_ratios, graph))
+        # An item that is popular only lately must have its chance too.
+        popularity = graph.degrees[target.reversed] * (
+            1 + self._ratios(RankingState().trend_window)
         )
-        self._places = places_of(self.items, len(degrees))
+        count = item_count(graph.pairs[target], len(self._sources), len(popularity))
+        self.items = np.sort(np.argsort(-popularity, kind="stable")[:count]).astype(np.uint32)
+        self._places = places_of(self.items, len(popularity))
         self._als_items = aligned_zeros(als.shape[1], padded_width(count))
         self._als_items[:, :count] = graph.of_type(als, target.destination)[self.items].T
         self.weights = self._regress()
         """What each item adds to the score of each other."""
 
-    def best(self, sources: RowArray, length: int, als_shares: Sequence[float]) -> list[RowArray]:
-        """For each share, return the sorted sources' best unseen items. NO_ROW pads a list."""
-        length = min(length, len(self.items))
-        results = [np.empty((len(sources), length), np.uint32) for _ in als_shares]
+    def best(self, sources: RowArray, length: int, state: RankingState) -> RowArray:
+        """Return the best unseen items of each of the sorted sources. NO_ROW pads a list."""
+        count, graph = len(self.items), self._graph
+        best = np.empty((len(sources), min(length, count)), np.uint32)
+        # They are negative, so that the best items sort to the front.
+        factors = -(self._ratios(state.trend_window)[self.items] ** np.float32(state.trend))
 
         def rank(span: range) -> None:
             wanted = sources[as_slice(span)]
-            lists = self._graph.lists(self._target, range(wanted[0], wanted[-1] + 1))
-            seen = self._among_items(lists.take(wanted - wanted[0]))
-            als = product(self._sources[wanted], self._als_items)
-            ease = empty_like(als)
-            _native.propagate([(entries_of(seen), self.weights)], ease[:0], ease, instruction_set())
-            als, ease, own = (
-                als[:, : len(self.items)],
-                ease[:, : len(self.items)],
-                (seen.rows, seen.indices),
+            lists = graph.lists(graph.target, range(wanted[0], wanted[-1] + 1)).take(
+                wanted - wanted[0]
             )
-            for scores in (als, ease):
-                scores[own] = 0
-                # Both models' best item gets -1, so that they blend, and sort to the front.
-                scores /= -scores.max(axis=1, keepdims=True).clip(min=1e-12)
-            ease[own] = np.inf
-            for share, result in zip(als_shares, results, strict=True):
-                result[as_slice(span)] = self._lowest(ease + np.float32(share) * als, length)
+            seen, own = self._among_items(lists), self._sources[wanted]
+            parts = [(1.0, weighted_sums(seen, seen.weights, self.weights))]
+            if state.lean and lists.times is not None:
+                latest = weighted_sums(seen, recency_weights(seen, state.half_life), self.weights)
+                parts.append((state.lean, latest))
+                own = leaned(own, lists, self._unit_items, state.lean, state.half_life)
+            parts.append((state.als_share * (1 + state.lean), product(own, self._als_items)))
+            total, is_seen = parts[0][1], (seen.rows, seen.indices)
+            for share, scores in parts:
+                scores[is_seen] = 0
+                # Each part's best item gets the part's share.
+                scores *= np.float32(share) / scores.max(axis=1, keepdims=True).clip(min=1e-12)
+                if scores is not total:
+                    total += scores
+            total = total[:, :count] * factors
+            total[is_seen] = np.inf
+            best[as_slice(span)] = self._lowest(total, best.shape[1])
 
-        list(in_parallel(self._graph.pool, rank, chunks(0, len(sources), _ROWS_PER_TASK)))
-        return results
+        list(in_parallel(graph.pool, rank, chunks(0, len(sources), _SOURCES_PER_TASK)))
+        return best
 
     def _lowest(self, scores: Floats, length: int) -> RowArray:
         places = np.argpartition(scores, length - 1, axis=1)[:, :length]
@@ -86,26 +95,23 @@ class Teacher:
 
     def _among_items(self, lists: Csr) -> Csr:
         """Keep the entries of EASE's items, and number them by their places."""
-        places = self._places[lists.indices]
-        kept = np.flatnonzero(places != _native.NO_ROW)
-        weights = None if lists.weights is None else lists.weights[kept]
-        return Csr(np.searchsorted(kept, lists.offsets), places[kept], weights)
+        kept = filtered(lists, self._places[lists.indices] != _native.NO_ROW)
+        return Csr(kept.offsets, self._places[kept.indices], kept.weights, kept.times)
 
     def _regress(self) -> Floats:
-        graph, target, size = self._graph, self._target, self._als_items.shape[1]
-        of_items = np.ones(size, np.float32)
-        of_items[: len(self.items)] = _discounts(graph.degrees[target.reversed], ITEM_POWER)[
-            self.items
-        ]
-        of_sources, gram = (
-            _discounts(graph.degrees[target], SOURCE_POWER),
-            aligned_zeros(size, size),
-        )
-        for block in graph.blocks(target.source):
-            lists = self._among_items(graph.lists(target, block))
-            weights = of_sources[lists.rows + block.start] * of_items[lists.indices]
-            weights *= 1 if lists.weights is None else lists.weights
-            _add_gram(Csr(lists.offsets, lists.indices, weights), gram, graph.pool)
+        """Any relation that leads to the items, such as from their tags, says which are alike."""
+        graph, target, size = self._graph, self._graph.target, self._als_items.shape[1]
+        of_items, gram = np.ones(size, np.float32), aligned_zeros(size, size)
+        discounts = _discounts(graph.degrees[target.reversed], ITEM_POWER)
+        of_items[: len(self.items)] = discounts[self.items]
+        for direction in (one.reversed for one in graph.leaving(target.destination)):
+            of_sources = _discounts(graph.degrees[direction], SOURCE_POWER)
+            of_sources *= graph.scales[direction]
+            for block in graph.blocks(direction.source, parts=1):
+                lists = self._among_items(graph.lists(direction, block))
+                weights = of_sources[lists.rows + block.start] * of_items[lists.indices]
+                weights *= 1 if lists.weights is None else lists.weights
+                _add_gram(Csr(lists.offsets, lists.indices, weights), gram, graph.pool)
         # The best ridge grows slowly with the evidence for each item.
         evidence = float(gram.trace()) / len(self.items)
         gram[np.diag_indices(size)] += RIDGE * max(1, math.cbrt(evidence / 100))
@@ -155,5 +161,5 @@ def _add_gram(lists: Csr, gram: Floats, pool: Pool) -> None:
 
 def _discounts(degrees: Floats, power: float) -> Floats:
     """Return factors that fall with the degree, and whose squares average 1 over the edges."""
-    factors = degrees.clip(min=1) ** np.float32(-power)
+    factors = degrees.clip(min=1e-6) ** np.float32(-power)
     return factors / np.float32(math.sqrt(np.average(factors**2, weights=degrees)))

@@ -5,7 +5,7 @@ symmetric, so the backward pass is the same propagation, and no autograd is need
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,32 +17,33 @@ from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
-from shardwalk.models.als.method import Als, default_table
-from shardwalk.models.ranking.dense import by_rows, normalise, product
+from shardwalk.models.als.method import Als
+from shardwalk.models.ranking.dense import by_rows, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.models.ranking.validation import Validation
 from shardwalk.sizing.graph_size import GraphSize
 
 LAYERS, NEGATIVES, RATE = 3, 512, 0.02
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
-_TRIAL_TEMPERATURE = 0.11
+_WHITENING_FLOOR = 1e-3
+_TRIAL_TEMPERATURE, _TRIAL_NEGATIVES = 0.1, 256
 # A whole job ranks about this much better than a trial.
-_TRIAL_SHORTFALL = 1.02
+_TRIAL_SHORTFALL = 1.03
 _TEMPERATURES = [0.04 * 1.1**step for step in range(24)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
-# or through its node's degree, raised to one of these pairs of powers.
-_POWERS = ((0.4, 0.0), (0.7, 0.0), (0.2, 0.08), (0.0, 0.2))
+# or through its node's degree, raised to the default powers or one of these pairs.
+_POWERS = ((0.1, 0.0), (0.2, 0.08), (0.0, 0.2))
 
 
 class LightGcn(AdamMethod):
     """A node's vector is the mean of its neighbours' rows over several rounds of propagation."""
 
-    name, steps, min_warm_steps, trial_steps = "lightgcn", 24, 6, 10
-    momentum, square_decay, propagates = 0.75, 0.99, True
+    name, steps, min_warm_steps, trial_steps = "lightgcn", 24, 6, 8
+    momentum, square_decay, propagates = 0.5, 0.99, True
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
@@ -59,38 +60,39 @@ class LightGcn(AdamMethod):
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
         layers = LAYERS if config.num_layers is None else config.num_layers
         # Without its own row in the mean, a node cannot learn its edges by heart as easily.
-        return replace(
-            state,
-            layers=layers,
-            keeps_own=layers < 2,
-            temperature=config.temperature or state.temperature,
-        )
+        keeps_own = layers < 2 or graph.target.source == graph.target.destination
+        temperature = config.temperature or state.temperature
+        return replace(state, layers=layers, keeps_own=keeps_own, temperature=temperature)
 
     @classmethod
-    def tune(
-        cls, validation: Validation, config: Config, rival: float
-    ) -> tuple[RankingState, float]:
+    def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
         """Train briefly. The best temperature hardly depends on the one that the trial used."""
-        first = RankingState(cls.name, str(validation.target), temperature=_TRIAL_TEMPERATURE)
-        state = cls.defaults(validation.graph, config, first)
-        trial = cls(validation.graph, config, state)
-        tables = trial.new_tables()
-        tables[0][:] = default_table(validation, config)
-        trial.start_from_als(tables[0])
+        first = replace(trial.state, model=cls.name, temperature=_TRIAL_TEMPERATURE)
+        first = cls.defaults(trial.graph, trial.config, first)
+        negatives = min(trial.config.neg_num or NEGATIVES, _TRIAL_NEGATIVES)
+        model = cls(trial.graph, replace(trial.config, neg_num=negatives), first)
+        tables = model.new_tables()
+        tables[0][:] = trial.als
+        model.start_from_als(tables[0])
         for number in range(cls.trial_steps):
-            trial.step(tables, number, cls.trial_steps)
-        units, scales = trial.unit_vectors(tables[0])
-        recalls = {
-            powers: validation.recall(units * trial.lengths(scales, *powers)[:, None])
-            for powers in _POWERS
-        }
-        best = max(recalls, key=recalls.__getitem__)
-        fitted = config.temperature or _likeliest_temperature(validation, units)
-        state = replace(state, temperature=fitted, length_power=best[0], degree_power=best[1])
-        return state, _TRIAL_SHORTFALL * recalls[best]
+            model.step(tables, number, cls.trial_steps)
+        units, scales = model.unit_vectors(tables[0])
+        fitted = trial.config.temperature or _fitted_temperature(trial, units)
+
+        def scorer(state: RankingState) -> Callable[[RankingState], float]:
+            return trial.scorer(units * model.lengths(scales, state)[:, None])
+
+        search = Search(replace(first, temperature=fitted), lambda state: scorer(state)(state))
+        for length_power, degree_power in _POWERS:
+            search.improves(length_power=length_power, degree_power=degree_power)
+        if trial.is_timed:
+            search.score = scorer(search.state)
+            # A logit is a cosine over the temperature, and the best cosines are about a half.
+            search.tune_time(trend_unit=2 * fitted)
+        return search.state, _TRIAL_SHORTFALL * search.recall
 
     def start(self, table: Floats) -> None:
-        self.start_from_als(Als.by_default(self.graph, self.config, self.target).fit(table))
+        self.start_from_als(Als.by_default(self.graph, self.config).fit(table))
 
     def start_from_als(self, table: Floats) -> None:
         # ALS can leave a tiny component at zero, from where no gradient would move it.
@@ -104,7 +106,7 @@ class LightGcn(AdamMethod):
         # A job of very few steps has no time to settle after large ones.
         step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
         rates = np.full(len(gradient), step * (self.config.lr or RATE) / RATE, np.float32)
-        self.apply(tables, gradient, rates, number, total)
+        self.apply(tables, self._whitened(gradient), rates, number, total)
         return loss
 
     def gradient(self, table: Floats, rng: "np.random.Generator") -> tuple[Floats, float]:
@@ -123,9 +125,7 @@ class LightGcn(AdamMethod):
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         units, scales = self.unit_vectors(table)
-        units *= self.lengths(scales, self.state.length_power, self.state.degree_power)[:, None]
-        if self.frozen is not None:
-            units[self.frozen] = table[self.frozen]
+        units *= self.lengths(scales, self.state)[:, None]
         return units
 
     def unit_vectors(self, table: Floats) -> tuple[Floats, Floats]:
@@ -135,10 +135,27 @@ class LightGcn(AdamMethod):
             vectors[self.frozen] = table[self.frozen]
         return vectors, normalise(self.graph.pool, vectors)
 
-    def lengths(self, scales: Floats, length_power: float, degree_power: float) -> Floats:
+    def lengths(self, scales: Floats, state: RankingState) -> Floats:
         """Return the lengths that unit vectors are given, so that dot products rank."""
-        own = scales.clip(min=1e-30) ** -np.float32(length_power)
-        return own * self.graph.total_degrees ** np.float32(degree_power)
+        own = scales.clip(min=1e-30) ** -np.float32(state.length_power)
+        return own * self.graph.total_degrees ** np.float32(state.degree_power)
+
+    def _whitened(self, gradient: Floats) -> Floats:
+        """Give the gradient the same size in every direction, within each type.
+
+        Propagation amplifies what many rows share. A few such directions would otherwise take up
+        the whole step, and overshoot.
+        """
+        graph, out = self.graph, self._buffers[1]
+        for node_type in graph.types:
+            rows = graph.of_type(gradient, node_type)
+            sizes, basis = np.linalg.eigh(gram(graph.pool, rows))
+            factors = (sizes / max(sizes.mean(), 1e-300) + _WHITENING_FLOOR) ** -0.5
+            matrix = ((basis * factors) @ basis.T).astype(np.float32)
+            # Rounding must not leak into the padding.
+            matrix[:, self.config.embed_size :] = 0
+            transform(graph.pool, rows, matrix, graph.of_type(out, node_type))
+        return out
 
     def _propagate(self, rows: Floats) -> Floats:
         """Evaluate the polynomial in the normalised adjacency matrix by Horner's rule."""
@@ -172,7 +189,9 @@ class LightGcn(AdamMethod):
         graph = self.graph
 
         def discounts(direction: Relation) -> Floats:
-            is_source = (direction in graph.declared) - (direction.reversed in graph.declared)
+            is_source = (direction in graph.edges.declared) - (
+                direction.reversed in graph.edges.declared
+            )
             degrees = graph.of_type(graph.total_degrees, direction.source)
             return degrees ** np.float32(-0.25 * (1 + is_source))
 
@@ -184,12 +203,13 @@ class LightGcn(AdamMethod):
         return SoftmaxLoss(graph, factors, negatives, graph, self.state.temperature)
 
 
-def _likeliest_temperature(validation: Validation, units: Floats) -> float:
-    """Return the temperature at which a sample of the held-out edges is likeliest."""
-    rng, held, target = np.random.default_rng(0), validation.held, validation.target
+def _fitted_temperature(trial: Trial, units: Floats) -> float:
+    """Derive it from the one at which a sample of the held-out edges is likeliest."""
+    validation, rng, target = trial.validation, np.random.default_rng(0), trial.graph.target
     sources, items = (
-        validation.graph.of_type(units, end) for end in (target.source, target.destination)
+        trial.graph.of_type(units, end) for end in (target.source, target.destination)
     )
+    held = validation.held
     picked = rng.integers(len(held), size=1024)
     queries = sources[validation.queries[picked]]
     positives = items[held.indices[held.offsets[picked] + rng.integers(held.sizes[picked])]]
@@ -205,4 +225,5 @@ def _likeliest_temperature(validation: Validation, units: Floats) -> float:
         True,
         key=lambda i: loss(_TEMPERATURES[i + 1]) > loss(_TEMPERATURES[i]),
     )
-    return _TEMPERATURES[best]
+    # Ranking is best below a low such temperature, and above a high one.
+    return float(min(0.3, 0.1 * (_TEMPERATURES[best] / 0.103) ** 1.4))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, aligned_zeros
@@ -62,3 +63,27 @@ def normalise(pool: Pool, table: Floats) -> Floats:
 def lengths(table: Floats) -> Floats:
     squares: Floats = np.einsum("ij,ij->i", table, table)
     return np.sqrt(squares)
+
+
+def gram(pool: Pool, vectors: Floats, weights: Floats | None = None) -> NDArray[np.float64]:
+    """Return the weighted sum of each row's outer product with itself."""
+
+    def of_rows(at: slice) -> Floats:
+        rows = vectors[at]
+        return product(rows.T, rows if weights is None else rows * weights[at, None])
+
+    total = np.zeros((vectors.shape[1],) * 2)
+    for part in by_rows(pool, vectors, of_rows):
+        total += part
+    return total
+
+
+def transform(pool: Pool, vectors: Floats, matrix: Floats, out: Floats) -> None:
+    """Write `vectors @ matrix` to `out`, which must not overlap them."""
+    by_rows(pool, vectors, lambda at: product(vectors[at], matrix, out[at]))
+
+
+def typical_length(table: Floats) -> float:
+    """Return the median length of the rows that are not zeros, or 1 if there are none."""
+    found = lengths(table)
+    return float(np.median(found[found > 0])) if found.any() else 1.0

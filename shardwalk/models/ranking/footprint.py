@@ -23,7 +23,7 @@ class RankingFootprint(JobFootprint):
     """The cost of the dearest of the methods, since any of them may be chosen."""
 
     methods: Sequence[type[Method]] = ()
-    validates: bool = False
+    is_quick: bool = False
 
     @property
     def row_traffic(self) -> float:
@@ -60,7 +60,7 @@ class RankingFootprint(JobFootprint):
 
         trials = sum(job(one, self._sample, one.trial_steps) for one in self._suited)
         whole = max(job(one, self.graph, self.config.epochs or one.steps) for one in self._suited)
-        return whole + trials * self.validates
+        return whole + trials * self._validates
 
     @property
     def wire_bytes(self) -> int:
@@ -71,6 +71,11 @@ class RankingFootprint(JobFootprint):
             self._entry * self.graph.stored_edges * (self.on.workers if is_held else steps * passes)
         )
         return round(edges + 2 * (steps + 1) * self.checkpoint * bool(self.on.param_servers))
+
+    @property
+    def _validates(self) -> bool:
+        [first, *others] = self.graph.relations.values()
+        return not self.is_quick or bool(others) or first.weighted or first.timed
 
     @property
     def _suited(self) -> list[type[Method]]:
@@ -102,7 +107,7 @@ class RankingFootprint(JobFootprint):
 
     @property
     def _trials(self) -> float:
-        if not self.validates:
+        if not self._validates:
             return 0
         sample = self._sample
         steps = max(one.working_bytes(sample, self._row) for one in self._suited)

@@ -5,7 +5,7 @@ each block is unpacked when its turn comes. Both give the same numbers.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
+from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
-from shardwalk.graph.client import GraphClient
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import as_slice, in_parallel
+from shardwalk.models.ranking.edges import Edges, sliced
+from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks
+from shardwalk.serving.fold_in import merged
 
 Factors = Mapping[Relation, tuple[Floats, Floats]]
 """For each direction, a factor for each source and one for each destination. An entry's value is
@@ -27,41 +30,37 @@ Entries = tuple[NDArray[np.int64], RowArray, Floats | None, Floats | None, Float
 
 MAX_UNPACKED_ENTRIES = 1 << 25
 MAX_BLOCK_ENTRIES, _MIN_BLOCK_ENTRIES = 1 << 20, 1 << 15
-_MEDIAN_ENTRIES = 1 << 16
+# At a weight of 0, the nodes that have only that relation would get no vectors.
+_MIN_RELATION_WEIGHT = 1e-3
 
 
 class GraphMatrix:
-    """Each direction's edges, with nodes numbered within their types.
+    """The edges with one entry for each pair, weighted as a state says."""
 
-    The reverse of each direction is there too, and holds the same edges with the same weights.
-    """
-
-    def __init__(
-        self,
-        counts: Mapping[NodeType, int],
-        lists: Mapping[Relation, Csr] | Callable[[Relation, range], Csr],
-        edges: Mapping[Relation, int],
-        declared: Collection[Relation],
-        pool: Pool,
-    ) -> None:
-        """`lists` holds each direction, or reads a block of it. `edges` counts its edges."""
-        ends = np.cumsum(list(counts.values())).tolist()
+    def __init__(self, edges: Edges, state: RankingState, config: Config, pool: Pool) -> None:
+        ends = np.cumsum(list(edges.counts.values())).tolist()
         self.types = {
-            name: range(end - counts[name], end) for name, end in zip(counts, ends, strict=True)
+            name: range(end - count, end)
+            for (name, count), end in zip(edges.counts.items(), ends, strict=True)
         }
         """Each type's rows in a table."""
         self.nodes: int = ends[-1]
-        self.edges = {direction: count for direction, count in edges.items() if count}
-        self.declared, self.pool, self._lists = declared, pool, lists
-        self.degrees = {direction: self.row_sums(direction) for direction in self.edges}
+        self.edges, self.pool, self.target = edges, pool, Relation.parse(state.target)
+        # The loader has already applied a weighting that the config asks for.
+        kind = state.weighting if config.stored_weighting == "raw" else "raw"
+        self.weightings = {one: edges.weighting(one, kind) for one in edges.sizes}
+        self._held: dict[Relation, Csr] = {}
+        if sum(edges.sizes.values()) <= MAX_UNPACKED_ENTRIES:
+            whole = in_parallel(
+                pool, lambda d: self.lists(d, range(edges.counts[d.source])), edges.sizes
+            )
+            self._held = dict(zip(edges.sizes, whole, strict=True))
+        self.pairs: dict[Relation, int] = {}
+        """The entries of each direction. They are counted while the degrees are added up."""
+        self.degrees = {direction: self.row_sums(direction) for direction in edges.sizes}
         """The total weight of each source's edges."""
-        # A rare relation, such as purchases beside views, says more with each of its edges.
-        unit = sum(edges.values()) / sum(map(math.sqrt, edges.values()))
-        self.scales = {
-            direction: unit * math.sqrt(count) / float(self.degrees[direction].sum(dtype=float))
-            for direction, count in self.edges.items()
-        }
-        """What each direction's weights count for. Over the graph, an edge then weighs 1."""
+        self.scales = {direction: self._scale(direction, state) for direction in edges.sizes}
+        """What each direction's weights are multiplied by."""
         self.total_degrees = np.zeros(self.nodes, np.float32)
         """Each node's scaled degree in all directions. It is above 0."""
         for direction, degrees in self.degrees.items():
@@ -70,52 +69,41 @@ class GraphMatrix:
             )
         self.total_degrees.clip(min=1e-6, out=self.total_degrees)
 
-    @staticmethod
-    def of(graph: GraphClient, pool: Pool) -> "GraphMatrix":
-        """The graph must have been loaded with symmetry."""
-        summary = graph.summary
-        edges = {one.relation: one.edges for one in summary.directions}
-        counts = {one.name: one.count for one in summary.types}
-        medians = {
-            one.relation: _median_weight(graph, min(one.relation, one.relation.reversed), one.edges)
-            for one in summary.directions
-            if one.weighted
-        }
+    def _scale(self, direction: Relation, state: RankingState) -> float:
+        """Make a pair of the target weigh 1 on average.
 
-        def read(direction: Relation, rows: range | None = None) -> Csr:
-            lists = Csr.join([piece for _, piece in graph.list_pieces(direction, rows)])
-            return _damped(_merged(lists), medians.get(direction, 1))
-
-        declared = {one.relation for one in summary.relations}
-        if sum(edges.values()) > MAX_UNPACKED_ENTRIES:
-            return GraphMatrix(counts, read, edges, declared, pool)
-        held = dict(zip(edges, in_parallel(pool, read, edges), strict=True))
-        return GraphMatrix(counts, held, edges, declared, pool)
+        Another relation's total follows the square root of its pairs, because a rare one, such as
+        purchases beside views, says more with each of them.
+        """
+        weights = state.relation_weights
+        weight = weights.get(str(direction), weights.get(str(direction.reversed), 1))
+        total = math.sqrt(self.pairs[direction] * self.pairs[self.target])
+        return (
+            max(weight, _MIN_RELATION_WEIGHT)
+            * total
+            / float(self.degrees[direction].sum(dtype=float))
+        )
 
     def of_type(self, values: Floats, node_type: NodeType) -> Floats:
         """Return a view of one type's rows."""
         return values[as_slice(self.types[node_type])]
 
     def leaving(self, node_type: NodeType) -> list[Relation]:
-        return [direction for direction in self.edges if direction.source == node_type]
+        return [direction for direction in self.edges.sizes if direction.source == node_type]
 
-    def blocks(self, node_type: NodeType, multiple: int = 1) -> list[range]:
-        """Cut a type into ranges for the threads. Rows are in random order, so they cost alike."""
+    def blocks(self, node_type: NodeType, multiple: int = 1, parts: int = 0) -> list[range]:
+        """Cut a type into ranges, by default for the threads. Rows are in random order."""
         count = len(self.types[node_type])
-        cost = 4 * count + sum(self.edges[direction] for direction in self.leaving(node_type))
-        parts = min(2 * self.pool.threads, cost // _MIN_BLOCK_ENTRIES)
+        cost = 4 * count + sum(self.edges.sizes[one] for one in self.leaving(node_type))
+        parts = parts or min(2 * self.pool.threads, cost // _MIN_BLOCK_ENTRIES)
         parts = max(parts, math.ceil(cost / MAX_BLOCK_ENTRIES), 1)
         return list(chunks(0, count, multiple * max(1, math.ceil(count / parts / multiple))))
 
     def lists(self, direction: Relation, rows: range) -> Csr:
         """Return some sources' lists, which are sorted and have no repeats."""
-        if callable(self._lists):
-            return self._lists(direction, rows)
-        whole = self._lists[direction]
-        offsets = whole.offsets[rows.start : rows.stop + 1]
-        at = slice(offsets[0], offsets[-1])
-        weights = None if whole.weights is None else whole.weights[at]
-        return Csr(offsets - offsets[0], whole.indices[at], weights)
+        if self._held:
+            return sliced(self._held[direction], rows)
+        return self.weightings[direction].apply(merged(self.edges.read(direction, rows)))
 
     def entries(self, direction: Relation, rows: range, factors: Factors | None = None) -> Entries:
         lists = self.lists(direction, rows)
@@ -146,14 +134,20 @@ class GraphMatrix:
     def row_sums(self, direction: Relation, factors: Factors | None = None) -> Floats:
         sums = np.empty(len(self.types[direction.source]), np.float32)
 
-        def add_up(rows: range) -> None:
+        def add_up(rows: range) -> int:
             entries = self.entries(direction, rows, factors)
             _native.sum_entries(
                 entries, len(self.types[direction.destination]), sums[as_slice(rows)]
             )
+            return len(entries[1])
 
-        list(in_parallel(self.pool, add_up, self.blocks(direction.source)))
+        self.pairs[direction] = sum(in_parallel(self.pool, add_up, self.blocks(direction.source)))
         return sums
+
+    def edge_counts(self) -> NDArray[np.int64]:
+        """Count each source's edges in the target, with their repeats."""
+        blocks = self.blocks(self.target.source, parts=1)
+        return np.concatenate([self.edges.read(self.target, rows).sizes for rows in blocks])
 
     def multiply(
         self, factors: Factors, table: Floats, out: Floats, base: Floats | None = None
@@ -174,51 +168,3 @@ class GraphMatrix:
 
 def entries_of(lists: Csr) -> Entries:
     return lists.offsets, lists.indices, lists.weights, None, None
-
-
-def sorted_lists(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
-    """Group fewer than 2^32 entries by row. Within a row they keep their order."""
-    keys = rows.astype(np.uint64) << np.uint64(32) | np.arange(len(rows), dtype=np.uint32)
-    keys.sort()
-    order = keys.astype(np.uint32)
-    sizes = np.bincount(rows, minlength=count)
-    return Csr.of_sizes(sizes, indices[order], None if weights is None else weights[order])
-
-
-def transposed(lists: Csr, columns: int) -> Csr:
-    return sorted_lists(lists.indices, lists.rows, lists.weights, columns)
-
-
-def _merged(lists: Csr) -> Csr:
-    """Make one entry of each repeated edge, with the sum of its weights."""
-    is_first = np.ones(len(lists.indices) + 1, bool)
-    np.not_equal(lists.indices[1:], lists.indices[:-1], out=is_first[1:-1])
-    is_first[lists.offsets] = True
-    if is_first.all():
-        return lists
-    starts = np.flatnonzero(is_first)
-    weights = (
-        np.diff(starts).astype(np.float32)
-        if lists.weights is None
-        else np.add.reduceat(lists.weights, starts[:-1])
-    )
-    return Csr(np.searchsorted(starts, lists.offsets), lists.indices[starts[:-1]], weights)
-
-
-def _damped(lists: Csr, median: float) -> Csr:
-    """Take the logarithm of the weights, so that a few huge ones cannot drown all the others."""
-    if lists.weights is None:
-        return lists
-    weights = np.log1p(lists.weights / np.float64(median)) / math.log(2)
-    return Csr(lists.offsets, lists.indices, weights.astype(np.float32))
-
-
-def _median_weight(graph: GraphClient, direction: Relation, edges: int) -> float:
-    sources = graph.summary.type(direction.source).count
-    wanted = math.ceil(sources * _MEDIAN_ENTRIES / max(1, edges))
-    # The first sources are a random sample, but may happen to have no edge in this direction.
-    while (weights := _merged(graph.lists(direction, wanted)).weights) is None or not weights.any():
-        if wanted >= sources:
-            return 1
-        wanted *= 4
-    return float(np.median(weights[weights > 0]))

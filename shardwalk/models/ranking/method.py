@@ -16,11 +16,13 @@ from shardwalk.formats.job import TableSpec
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import by_rows
 from shardwalk.models.ranking.matrix import GraphMatrix
+from shardwalk.models.ranking.search import Trial
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.models.ranking.validation import Validation
 from shardwalk.sizing.graph_size import GraphSize
 
 EMBEDDING = "embedding"
+DEGREE = "degree"
+"""The table that holds each source's count of target edges, by which infer sees new edges."""
 
 
 def embedding_table(config: Config) -> TableSpec:
@@ -38,6 +40,8 @@ class Method(ABC):
     """About how many steps' time it takes to tune."""
     propagates: ClassVar[bool] = False
     """Whether a node's vector depends on other nodes' rows."""
+    learns_time: ClassVar[bool] = False
+    """Whether training takes time into the rows, so that the export need not."""
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Method(ABC):
         frozen: NDArray[np.bool_] | None = None,
     ) -> None:
         self.graph, self.config, self.state, self.frozen = graph, config, state, frozen
-        self.target = Relation.parse(state.target)
+        self.target = graph.target
 
     @staticmethod
     def tables(config: Config) -> list[TableSpec]:
@@ -70,20 +74,13 @@ class Method(ABC):
         return True
 
     @classmethod
-    def first_state(cls, graph: GraphMatrix, config: Config, target: Relation) -> RankingState:
-        """Return the settings to use where validation has chosen none."""
-        return cls.defaults(graph, config, RankingState(cls.name, str(target)))
-
-    @classmethod
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
         """Put the config's settings into the state, and fill in any that are still open."""
         return state
 
     @classmethod
     @abstractmethod
-    def tune(
-        cls, validation: Validation, config: Config, rival: float
-    ) -> tuple[RankingState, float]:
+    def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
         """Return the best settings, and the recall to expect. `rival` is the best so far."""
 
     def start(self, table: Floats) -> None:  # noqa: B027
@@ -95,7 +92,7 @@ class Method(ABC):
 
     @abstractmethod
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
-        """Return every node's vector. New nodes have rows of zeros. It may change `table`."""
+        """Return the vectors, before time is applied. New nodes' rows are zeros, and may change."""
 
     def new_tables(self) -> list[Floats]:
         """Make tables as a parameter server would, for a run that is not the job's own."""

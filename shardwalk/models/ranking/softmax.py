@@ -17,6 +17,7 @@ from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix
 from shardwalk.parallel import chunks
+from shardwalk.serving.ranking import empty_lists
 
 # The sources that share their negatives. Larger groups spend less of their time fetching those.
 _MIN_GROUP, _MAX_GROUP = 48, 384
@@ -43,7 +44,8 @@ class SoftmaxLoss:
     """In each direction of `negatives`, a source must pick its neighbours out of their type.
 
     `factors` weigh the entries of `positives`, alike in a direction and in its reverse. A source's
-    neighbours in `seen` are not counted among its negatives.
+    neighbours in `seen` are not counted among its negatives, unless they are of its own type: there
+    that lets small cliques collapse.
     """
 
     def __init__(
@@ -102,7 +104,8 @@ class SoftmaxLoss:
         drawn = negatives.draw(math.ceil(len(sources) / group), len(destinations), rng)
 
         def add_block(block: range) -> tuple[float, RowArray, Floats]:
-            seen, loss = graph.lists(direction, block), 0.0
+            seen = empty_lists(len(block)) if is_one_type else graph.lists(direction, block)
+            loss = 0.0
             rows = drawn[block.start // group : math.ceil(block.stop / group)]
             gradients = np.empty((*rows.shape, vectors.shape[1]), np.float32)
             for number, members in enumerate(chunks(block.start, block.stop, group)):
@@ -120,7 +123,6 @@ class SoftmaxLoss:
                         None,
                         None,
                     ),
-                    members.start if is_one_type else None,
                     self._temperature,
                     of_sources[at],
                     gradients[number],

@@ -3,28 +3,30 @@
 from collections.abc import Sequence
 from functools import partial
 
+from shardwalk.config.schema import Schema
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
+from shardwalk.formats.job import TableSpec
 from shardwalk.models.ranking.export import export_vectors
 from shardwalk.models.ranking.footprint import RankingFootprint
-from shardwalk.models.ranking.method import Method
+from shardwalk.models.ranking.method import DEGREE, Method
 from shardwalk.models.ranking.state import history
 from shardwalk.models.ranking.trainer import RankingTrainer, target_of
 from shardwalk.models.spec import ModelSpec, PlaceOf
 
 
 def ranking_spec(
-    name: str, methods: Sequence[type[Method]], keys: set[str], validates: bool = True
+    name: str, methods: Sequence[type[Method]], keys: set[str], is_quick: bool = False
 ) -> ModelSpec:
     """The first method's tables must include those of the others."""
     return ModelSpec(
         name=name,
-        keys=frozenset({"target", *keys}),
-        tables=methods[0].tables,
-        trainer=partial(RankingTrainer, methods=methods, validates=validates),
+        keys=frozenset({"target", "relation_weights", *keys}),
+        tables=lambda config: [*methods[0].tables(config), TableSpec(DEGREE, 1)],
+        trainer=partial(RankingTrainer, methods=methods, is_quick=is_quick),
         exporter=partial(export_vectors, methods=methods),
         validate=validate,
-        memory=partial(RankingFootprint, methods=methods, validates=validates),
+        memory=partial(RankingFootprint, methods=methods, is_quick=is_quick),
         history=history,
         family="ranking",
     )
@@ -39,3 +41,5 @@ def validate(config: Config, place_of: PlaceOf) -> None:
         remedy = f"Use `model: lightgcn` or `model: graphsage`, or leave {key} out."
         raise UserError(place_of(key), f"{config.model} takes no features", remedy)
     target_of(config, place_of("target"))
+    for name in config.relation_weights:
+        Schema.of(config).relation(name, place_of("relation_weights"))

@@ -7,25 +7,36 @@ trains exactly what one process does.
 import contextlib
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
+from shardwalk.errors import UserError
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import Plan
+from shardwalk.models.als.method import Als
+from shardwalk.models.als.treatment import (
+    choose_treatment,
+    is_weighting_open,
+    open_relations,
+    trial_of,
+)
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.meter import Meter
-from shardwalk.models.ranking.dense import lengths
+from shardwalk.models.ranking.dense import typical_length
+from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
-from shardwalk.models.ranking.method import EMBEDDING, Method
+from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
+from shardwalk.models.ranking.search import MIN_GAIN
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import Validation
 from shardwalk.models.warm_start import WarmStartPolicy, frozen_nodes
 from shardwalk.models.work import PhaseResult, Tables, Work
+from shardwalk.serving.fold_in import FoldIn, Weighting
 
 
 def target_of(config: Config, place: str = "target") -> Relation:
@@ -35,36 +46,48 @@ def target_of(config: Config, place: str = "target") -> Relation:
 
 
 class RankingTrainer(Trainer):
-    """With `validates`, it tries each of the methods. The first serves if it cannot."""
+    """It tries each of the methods. The first serves if the graph is too small for that.
+
+    With `is_quick`, it validates only if weights, other relations or times call for a choice.
+    """
 
     def __init__(
-        self, context: WorkerContext, methods: Sequence[type[Method]], validates: bool
+        self, context: WorkerContext, methods: Sequence[type[Method]], is_quick: bool
     ) -> None:
         super().__init__(context)
         self._methods = {method.name: method for method in methods}
-        self._config, self._validates = context.config, validates
-        self._target = target_of(context.config)
-        self.facts = {"the ranked relation": f'"{self._target}"'}
-        self.warm_start = self._policy = _WarmStart(any(one.propagates for one in methods))
+        self._config, self._is_quick = context.config, is_quick
+        self._edges, self._target = Edges.of(context.graph), target_of(context.config)
+        if self._target not in self._edges.sizes:
+            raise UserError("target", f"{self._target} has no edges", "Name another relation.")
+        times = " ".join(one.time_digest for one in context.graph.summary.relations).strip()
+        self.facts = {"the ranked relation": f'"{self._target}"', "the times' digest": f'"{times}"'}
+        # Time changes the rows on export, as propagation does.
+        propagates = bool(times) or any(one.propagates for one in methods)
+        self.warm_start = self._policy = _WarmStart(propagates)
         self._method: Method | None = None
 
     def plan(self) -> Plan:
         return Plan(self._config.epochs or max(one.steps for one in self._methods.values()), 1)
 
     def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
-        state = self._inherited() if is_warm else None
-        state = state or self._search()
-        method = self._methods[state.model]
-        steps = method.steps
+        config, state = self._config, (self._inherited() if is_warm else None) or self._search()
+        kind = self._methods[state.model]
+        graph = GraphMatrix(self._edges, state, config, self.context.pool)
+        state = replace(kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config))
+        frozen, steps = frozen_nodes(config, self.context.graph.summary, tables), kind.steps
         with tables.edit(EMBEDDING) as table:
             if is_warm:
-                state = self._hold_row_length(state, table, tables)
+                state = _with_row_length(state, table, frozen, kind.propagates)
                 # Around frozen rows, the others have more to relearn.
-                least = method.min_warm_steps * (2 if self._config.freeze else 1)
+                least = kind.min_warm_steps * (2 if config.freeze else 1)
                 steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
-            else:
-                self._method_for(state, tables).start(table)
-        return PhaseResult(state.encode(), self._config.epochs or steps, str(state))
+            self._method = kind(graph, config, state, frozen if config.freeze else None)
+            if not is_warm:
+                self._method.start(table)
+        with tables.edit(DEGREE) as degrees:
+            graph.of_type(degrees, self._target.source)[:, 0] = graph.edge_counts()
+        return PhaseResult(state.encode(), config.epochs or steps, " ".join(state.notes))
 
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
         if work.part:
@@ -88,59 +111,88 @@ class RankingTrainer(Trainer):
     def close(self) -> None:
         """Free the method's memory before the export needs its own."""
         self._method = None
-        self.__dict__.pop("_graph", None)
-
-    @cached_property
-    def _graph(self) -> GraphMatrix:
-        return GraphMatrix.of(self.context.graph, self.context.pool)
 
     def _method_for(self, state: RankingState, tables: Tables) -> Method:
         if self._method is None or self._method.state != state:
             config, summary = self._config, self.context.graph.summary
+            graph = GraphMatrix(self._edges, state, config, self.context.pool)
             frozen = frozen_nodes(config, summary, tables) if config.freeze else None
-            self._method = self._methods[state.model](self._graph, config, state, frozen)
+            self._method = self._methods[state.model](graph, config, state, frozen)
         return self._method
+
+    def _configured(self, state: RankingState) -> RankingState:
+        """Let the config overrule a state."""
+        config = self._config
+        return replace(
+            state,
+            target=str(self._target),
+            weighting=state.weighting if config.weighting in (None, "auto") else config.weighting,
+            relation_weights=state.relation_weights | config.relation_weights,
+        )
 
     def _search(self) -> RankingState:
         """Let each method tune itself on the validation split, and take the best."""
-        graph, config, target = self._graph, self._config, self._target
-        methods = list(self._methods.values())
-        validation = Validation.of(graph, target, config) if self._validates else None
-        if validation is None:
-            return methods[0].first_state(graph, config, target)
+        edges, config, target = self._edges, self._config, self._target
+        state = self._configured(RankingState(next(iter(self._methods))))
+        if self._is_quick and not (
+            open_relations(edges, config, target)
+            or is_weighting_open(edges, config)
+            or edges.sample(target).times is not None
+        ):
+            return state
+        if (validation := Validation.of(edges, target, config, self.context.pool)) is None:
+            return state
+        trial = choose_treatment(validation, config, state)
         states, recalls = {}, dict[str, float]()
-        for method in methods:
-            if len(methods) == 1 or method.suits(target, len(graph.types[target.source])):
-                rival = max(recalls.values(), default=0)
-                states[method.name], recalls[method.name] = method.tune(validation, config, rival)
-        best = replace(states[max(recalls, key=recalls.__getitem__)], recalls=recalls)
-        return self._methods[best.model].defaults(graph, config, best)
+        for name, method in self._methods.items():
+            if len(self._methods) == 1 or method.suits(target, edges.counts[target.source]):
+                states[name], recalls[name] = method.tune(trial, max(recalls.values(), default=0))
+        name = max(recalls, key=recalls.__getitem__)
+        best = states[name]
+        if best.gains.get("weights") and name != Als.name:
+            # What helps ALS can harm another model, so the winner has the last word on weights.
+            plain = replace(trial.state, weighting="none")
+            del trial
+            plain, recall = self._methods[name].tune(trial_of(validation, config, plain), 0)
+            gain = recalls[name] / max(recall, 1e-9) - 1
+            if 1 + gain < MIN_GAIN:
+                best, recalls[name], gain = plain, max(recall, recalls[name]), 0
+            best = replace(best, gains=best.gains | {"weights": gain})
+        return replace(best, recalls=recalls)
 
     def _inherited(self) -> RankingState | None:
         """Return the settings of the checkpoint that a warm start took, if it has any of use."""
         if (earlier := self._policy.earlier) is None:
             return None
         state = RankingState.decode(earlier.position.notes)
-        # A LightGCN that torch trained has its settings under the same keys.
-        is_lightgcn = earlier.job.settings["model"] == '"lightgcn"'
-        model = state.model or ("lightgcn" if is_lightgcn else "")
-        if model not in self._methods:
+        if not state.model and earlier.job.settings["model"] == '"lightgcn"':
+            # torch trained it, on the raw weights, and stored its settings under the same keys.
+            state = replace(state, model="lightgcn", weighting="raw")
+        if state.model not in self._methods:
             return None
-        state = replace(state, model=model, target=str(self._target), recalls={})
-        return self._methods[model].defaults(self._graph, self._config, state)
+        return self._configured(replace(state, recalls={}, gains={}))
 
-    def _hold_row_length(self, state: RankingState, table: Floats, tables: Tables) -> RankingState:
-        """Note the rows' typical length, which a warm job's steps are measured by.
 
-        LightGCN's steps only ever lengthen its rows, so they are scaled back every night.
-        """
-        is_frozen = frozen_nodes(self._config, self.context.graph.summary, tables)
-        moving = lengths(table)[~is_frozen]
-        length = float(np.median(moving)) if len(moving) else 0
-        if length and state.row_length and self._policy.propagates and not is_frozen.any():
-            table *= np.float32(state.row_length / length)
-            return state
-        return replace(state, row_length=length or 1)
+def _fold_in(graph: GraphMatrix, state: RankingState, config: Config) -> FoldIn:
+    """Return the recipe for new sources, whose weights come raw."""
+    stored = config.stored_weighting
+    weighting = graph.weightings[graph.target] if stored == "raw" else Weighting(state.weighting)
+    mean_degree = graph.pairs[graph.target] / np.count_nonzero(graph.degrees[graph.target])
+    return FoldIn(weighting, float(mean_degree), state.lean, state.half_life)
+
+
+def _with_row_length(
+    state: RankingState, table: Floats, frozen: NDArray[np.bool_], rescales: bool
+) -> RankingState:
+    """Note the rows' typical length, which a warm job's steps are measured by.
+
+    LightGCN's steps only ever lengthen its rows, so they are scaled back every night.
+    """
+    length = typical_length(table[~frozen])
+    if rescales and state.row_length and not frozen.any():
+        table *= np.float32(state.row_length / length)
+        return state
+    return replace(state, row_length=length)
 
 
 class _WarmStart(WarmStartPolicy):

@@ -1,0 +1,65 @@
+"""Decides how far weights and other relations count. ALS is quick, so it judges for every model."""
+
+from msgspec.structs import replace
+
+from shardwalk.config.schema import Relation
+from shardwalk.config.settings import Config
+from shardwalk.models.als.method import Als
+from shardwalk.models.ranking.edges import Edges
+from shardwalk.models.ranking.matrix import GraphMatrix
+from shardwalk.models.ranking.search import Search, Trial
+from shardwalk.models.ranking.state import RankingState
+from shardwalk.models.ranking.validation import Validation
+
+# A relation that does not help keeps this little weight, for the nodes that have no other edges.
+_USELESS = 0.01
+
+
+def open_relations(edges: Edges, config: Config, target: Relation) -> list[str]:
+    """Name the relations whose weights are left to validation."""
+    others = {one for one in edges.declared if one in edges.sizes} - {target, target.reversed}
+    return sorted({str(one) for one in others} - config.relation_weights.keys())
+
+
+def is_weighting_open(edges: Edges, config: Config) -> bool:
+    is_auto = config.weighting in (None, "auto")
+    return is_auto and any(edges.is_weighted(one) for one in edges.declared if one in edges.sizes)
+
+
+def trial_of(validation: Validation, config: Config, state: RankingState) -> Trial:
+    graph = GraphMatrix(validation.edges, state, config, validation.pool)
+    return Trial(validation, config, state, graph, Als.by_default(graph, config).fit())
+
+
+def choose_treatment(validation: Validation, config: Config, state: RankingState) -> Trial:
+    """Start from the target's plain pairs, and add only what raises the recall."""
+    edges, relations = validation.edges, open_relations(validation.edges, config, validation.target)
+    latest: list[Trial] = []
+
+    def score(state: RankingState) -> float:
+        latest.clear()
+        latest.append(trial_of(validation, config, state))
+        return latest[0].scorer(latest[0].als)(state)
+
+    is_open = is_weighting_open(edges, config)
+    state = replace(
+        state,
+        weighting="none" if is_open else state.weighting,
+        relation_weights=dict.fromkeys(relations, _USELESS) | state.relation_weights,
+    )
+    search = Search(state, score)
+    for name in relations:
+        before = search.recall
+        for weight in (0.3, 1.0, 3.0):
+            weights = search.state.relation_weights | {name: weight}
+            if not search.improves(relation_weights=weights) and weight >= 1:
+                break
+        search.note_gain(name, before)
+    if is_open:
+        before = search.recall
+        if search.improves(weighting="log"):
+            search.improves(weighting="raw")
+        search.note_gain("weights", before)
+    if replace(latest[0].state, gains=search.state.gains) != search.state:
+        score(search.state)
+    return Trial(validation, config, search.state, latest[0].graph, latest[0].als)

@@ -1,0 +1,118 @@
+"""The edges that a ranking model reads: a whole graph's, or those of a validation sample."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwalk.arrays import Floats, RowArray
+from shardwalk.config.schema import NodeType, Relation
+from shardwalk.csr import Csr
+from shardwalk.graph.client import GraphClient
+from shardwalk.serving.fold_in import Weighting, WeightingKind, merged
+
+_SAMPLE_ENTRIES = 1 << 16
+# No weight counts for more than a few times this quantile, so that a wild one can do no harm.
+_CAP_QUANTILE, _CAP_FACTOR = 0.99, 3
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Sorted lists with raw weights and repeats. Nodes are numbered within their types.
+
+    The reverse of each direction is there too, and holds the same edges.
+    """
+
+    counts: Mapping[NodeType, int]
+    sizes: Mapping[Relation, int]
+    """The edges of each direction."""
+    declared: Collection[Relation]
+    read: Callable[[Relation, range], Csr]
+    """Returns some sources' lists, with their times if the direction has any."""
+
+    @staticmethod
+    def of(graph: GraphClient) -> "Edges":
+        """The graph must have been loaded with symmetry."""
+
+        def read(direction: Relation, rows: range) -> Csr:
+            return Csr.join([piece for _, piece in graph.list_pieces(direction, rows, times=True)])
+
+        summary = graph.summary
+        counts = {one.name: one.count for one in summary.types}
+        sizes = {one.relation: one.edges for one in summary.directions if one.edges}
+        return Edges(counts, sizes, {one.relation for one in summary.relations}, read)
+
+    @staticmethod
+    def held(
+        counts: Mapping[NodeType, int],
+        lists: Mapping[Relation, Csr],
+        declared: Collection[Relation],
+    ) -> "Edges":
+        """Take one direction of each relation. Within one type, a pair is listed only once."""
+        both: dict[Relation, Csr] = {}
+        for relation, ours in lists.items():
+            if relation == relation.reversed:
+                rows, indices = np.r_[ours.indices, ours.rows], np.r_[ours.rows, ours.indices]
+                weights = None if ours.weights is None else np.tile(ours.weights, 2)
+                # Each source is below its destination, so the reversed edges sort first.
+                both[relation] = _grouped(rows, indices, weights, len(ours))
+            else:
+                both[relation] = ours
+                both[relation.reversed] = transposed(ours, counts[relation.destination])
+        sizes = {direction: len(one.indices) for direction, one in both.items() if len(one.indices)}
+        return Edges(counts, sizes, declared, lambda direction, rows: sliced(both[direction], rows))
+
+    def sample(self, direction: Relation) -> Csr:
+        """Return the first sources' merged lists. Rows are in random order, so they are typical."""
+        sources = self.counts[direction.source]
+        wanted = math.ceil(sources * _SAMPLE_ENTRIES / self.sizes[direction])
+        while not len((lists := self.read(direction, range(min(wanted, sources)))).indices):
+            wanted *= 4
+        return merged(lists)
+
+    def weighting(self, relation: Relation, kind: WeightingKind) -> Weighting:
+        """Fit a kind of weighting to a relation, alike for both its directions."""
+        weights = None if kind == "none" else self.sample(min(relation, relation.reversed)).weights
+        if weights is None:
+            return Weighting(kind, cap=_CAP_FACTOR)
+        median, high = np.quantile(weights, [0.5, _CAP_QUANTILE]).clip(min=1e-30).tolist()
+        return Weighting(kind, median, _CAP_FACTOR * high)
+
+    def is_weighted(self, direction: Relation) -> bool:
+        """Tell whether weights or repeats make some pairs heavier than others."""
+        weights = self.sample(direction).weights
+        return weights is not None and bool(weights.max() > 1.01 * weights.min())
+
+
+def sliced(lists: Csr, rows: range) -> Csr:
+    """Return consecutive rows, which share the arrays of `lists`."""
+    offsets = lists.offsets[rows.start : rows.stop + 1]
+    return _picked(lists, offsets - offsets[0], slice(offsets[0], offsets[-1]))
+
+
+def filtered(lists: Csr, is_kept: NDArray[np.bool_]) -> Csr:
+    """Return the same rows with only some of their entries."""
+    kept = np.flatnonzero(is_kept)
+    return _picked(lists, np.searchsorted(kept, lists.offsets), kept)
+
+
+def transposed(lists: Csr, columns: int) -> Csr:
+    return _grouped(lists.indices, lists.rows, lists.weights, columns)
+
+
+def _picked(lists: Csr, offsets: NDArray[np.int64], at: slice | NDArray[np.intp]) -> Csr:
+    weights = None if lists.weights is None else lists.weights[at]
+    return Csr(
+        offsets, lists.indices[at], weights, None if lists.times is None else lists.times[at]
+    )
+
+
+def _grouped(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
+    """Group fewer than 2^32 entries by row. Within a row they keep their order."""
+    keys = rows.astype(np.uint64) << np.uint64(32) | np.arange(len(rows), dtype=np.uint32)
+    keys.sort()
+    order = keys.astype(np.uint32)
+    sizes = np.bincount(rows, minlength=count)
+    return Csr.of_sizes(sizes, indices[order], None if weights is None else weights[order])
