@@ -153,9 +153,7 @@ class Ingest(contextlib.ExitStack):
             self.ends[relation, side] = EndTotals(*self.spills[relation].edges.take_end(side))
 
     def _read_edges(self, relation: Relation, source: EdgeSource, progress: Progress) -> None:
-        spill = self.spills[relation] = self._new_spill(
-            source.weighted, getattr(source, "timed", False)
-        )
+        spill = self.spills[relation] = self._new_spill(source.weighted, source.timed)
         edges = spill.edges
         earlier_edges = self._edges
 

@@ -118,7 +118,7 @@ def survey(inputs: Inputs, symmetry: bool, pool: Pool, most_edges: int | None = 
                 sample.ends[0].degrees(sample.share, types[relation.source]),
                 sample.ends[1].degrees(sample.share, types[relation.destination]),
             ),
-            getattr(inputs.edges[relation], "timed", False),
+            inputs.edges[relation].timed,
         )
         for relation, sample in samples.items()
     }
