@@ -49,7 +49,6 @@ class Export:
     """Whether there are new files, so that even a model that needs no graph should open it."""
     open_whole_graph: GraphOpener | None = None
     """Opens the config's edges together with the held-out ones, once those may be learnt."""
-    trains_on_new_edges: bool = False
     has_changed: bool = False
     """Whether the graph differs from the trained one. It is known once `graph` has been opened."""
 

@@ -62,6 +62,8 @@ class ModelSpec:
     walks: WalkStyle = field(default_factory=WalkStyle)
     require_installed: Callable[[Config], None] = lambda config: None
     """Raises `UserError` if something that training needs, such as torch, is missing."""
+    learns_features: Callable[[Config], bool] = lambda config: False
+    """Whether it trains on the nodes' features. Otherwise they are blended in at export."""
     pushes_gradients: bool = False
     """Whether it trains through `Tables.pull` and `push`, which an aggregator can serve."""
     export_needs_graph: bool = True
