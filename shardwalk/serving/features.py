@@ -82,7 +82,12 @@ class View:
 
     def _tf_idf(self, terms: Terms) -> Csr:
         """An unknown term has no feature, but it counts in the row's length as a rare one does."""
-        keys, idf, rows, count = self.arrays["keys"], self.arrays["idf"], terms.rows, len(terms.counts)
+        keys, idf, rows, count = (
+            self.arrays["keys"],
+            self.arrays["idf"],
+            terms.rows,
+            len(terms.counts),
+        )
         places = np.searchsorted(keys, terms.keys).clip(max=len(keys) - 1)
         is_known = keys[places] == terms.keys
         known = Csr.of_pairs(rows[is_known], places[is_known], count)
@@ -140,12 +145,16 @@ class FeatureModel:
         return result * (np.float32(self.scale) / np.sqrt(sizes.clip(1e-30)))
 
     def encode(self) -> bytes:
-        header = _Header(FORMAT_VERSION, self.specs, [view.parts for view in self.views], self.scale)
+        header = _Header(
+            FORMAT_VERSION, self.specs, [view.parts for view in self.views], self.scale
+        )
         arrays = {"header": np.frombuffer(msgspec.json.encode(header), np.uint8)}
         for number, (view, weights) in enumerate(zip(self.views, self.weights, strict=True)):
             for name, array in (view.arrays | {"weights": weights}).items():
                 arrays[f"{number}/{name}"] = np.ascontiguousarray(array)
-        return safetensors.numpy.save(arrays | {"intercept": self.intercept, "metric": np.ascontiguousarray(self.metric)})
+        return safetensors.numpy.save(
+            arrays | {"intercept": self.intercept, "metric": np.ascontiguousarray(self.metric)}
+        )
 
     @staticmethod
     def decode(data: bytes) -> "FeatureModel":
@@ -160,7 +169,9 @@ class FeatureModel:
             if name:
                 views[int(number)].arrays[name] = array
         weights = [view.arrays.pop("weights") for view in views]
-        return FeatureModel(header.specs, stored["intercept"], stored["metric"], views, weights, header.scale)
+        return FeatureModel(
+            header.specs, stored["intercept"], stored["metric"], views, weights, header.scale
+        )
 
 
 def multiply(matrix: _native.SparseMatrix, dense: Floats) -> Floats:

@@ -76,7 +76,9 @@ class Catalogues:
         old = self.tables[NodeType(node_type)]
         new = read_catalogue(path, node_type, self.config, [one.spec for one in old.columns])
         kept = np.flatnonzero(new.ids.positions_of(old.ids) == NO_ROW)
-        columns = [_joined(take_rows(a, kept), b) for a, b in zip(old.columns, new.columns, strict=True)]
+        columns = [
+            _joined(take_rows(a, kept), b) for a, b in zip(old.columns, new.columns, strict=True)
+        ]
         table = replace(old, ids=Ids.join([old.ids.take(kept), new.ids]), columns=columns)
         return replace(self, tables=self.tables | {NodeType(node_type): table})
 
@@ -104,7 +106,9 @@ class Catalogues:
                     continue
                 if piece.node_type not in spools:
                     with writing_to(tempfile.gettempdir(), "TMPDIR"):
-                        spools[piece.node_type] = _Spool(stack.enter_context(tempfile.TemporaryFile()))
+                        spools[piece.node_type] = _Spool(
+                            stack.enter_context(tempfile.TemporaryFile())
+                        )
                 spools[piece.node_type].add(piece)
             with open_graph() as graph:
                 tables = self._with_node_files(graph, config)
@@ -115,12 +119,18 @@ class Catalogues:
                     yield from spool.pieces()
                     continue
                 partners = spools[samples[name].partner_type].vectors_of(samples[name].partner_ids)
-                step = _Completion(tables[name], samples[name], spool, partners, self._choices.get(name))
+                step = _Completion(
+                    tables[name], samples[name], spool, partners, self._choices.get(name)
+                )
                 self._choices[name] = step.predictor.choices
                 if name in self.tables:
-                    (draft / FeatureModel.file_name(name)).write_bytes(step.predictor.model.encode())
+                    (draft / FeatureModel.file_name(name)).write_bytes(
+                        step.predictor.model.encode()
+                    )
                 # A model that has learnt from the features has blended them in by itself.
-                blends_trained = not (name in config.freeze or model_of(config).learns_features(config))
+                blends_trained = not (
+                    name in config.freeze or model_of(config).learns_features(config)
+                )
                 yield from step.blended(pool, blends_trained)
                 yield from step.predicted(name, pool)
                 self.notes.append(step.note(name))
@@ -186,7 +196,9 @@ class _Completion:
         self._table, self._edges, self._spool = table, edges, spool
         ids, self._blends = spool.ids, 0
         self._has_features = np.any([column.present for column in table.columns], axis=0)
-        self._cold_rows = np.flatnonzero(self._has_features & (ids.positions_of(table.ids) == NO_ROW))
+        self._cold_rows = np.flatnonzero(
+            self._has_features & (ids.positions_of(table.ids) == NO_ROW)
+        )
         self.predictor: Predictor = fit_predictor(
             table, edges, ids, spool.values, partners, self._cold_rows, choices
         )
@@ -197,7 +209,9 @@ class _Completion:
         degrees = np.append(self._edges.degrees, np.float32(_UNKNOWN_DEGREE))
         for piece in self._spool.pieces():
             rows, nodes = rows_of.positions_of(piece.ids), nodes_of.positions_of(piece.ids)
-            shares = content_share(degrees[nodes.clip(max=len(degrees) - 1)], self.predictor.even_degree)
+            shares = content_share(
+                degrees[nodes.clip(max=len(degrees) - 1)], self.predictor.even_degree
+            )
             is_blended = (shares > 0) & (rows != NO_ROW)
             is_blended[is_blended] = self._has_features[rows[is_blended]]
             if not blends_trained:
@@ -219,18 +233,22 @@ class _Completion:
         explained = dict.fromkeys((column.spec.name for column in self._table.columns), 0.0)
         for choice in self.predictor.choices:
             for column, _ in choice.parts:
-                explained[self._table.columns[column].spec.name] += choice.explained / len(choice.parts)
+                explained[self._table.columns[column].spec.name] += choice.explained / len(
+                    choice.parts
+                )
         ranked = sorted(explained.items(), key=lambda entry: -entry[1])
         shares = ", ".join(f"{excerpt(name)} {share:.0%}" for name, share in ranked[:10])
         return (
-            f"Features gave vectors to {len(self._cold_rows):,} {node_type} nodes with no edge, and "
-            f"were blended into {self._blends:,} with few. The share of the trained vectors' "
-            f"variance that each column fits: {shares}."
+            f"Features gave vectors to {len(self._cold_rows):,} {node_type} nodes with no edge, "
+            f"and were blended into {self._blends:,} with few. The share of the trained vectors' "
+            f"variance that each column explains: {shares}."
         )
 
     def _predict(self, rows: NDArray[np.intp], pool: Pool) -> Iterator[Floats]:
         columns, model = self._table.columns, self.predictor.model
-        return pool.stream(lambda some: model.predict(Rows(columns, some)), in_pieces(columns, rows))
+        return pool.stream(
+            lambda some: model.predict(Rows(columns, some)), in_pieces(columns, rows)
+        )
 
 
 def _joined(first: Column, second: Column) -> Column:

@@ -53,7 +53,9 @@ class EdgeSample:
                 np.add.at(degrees, nodes, np.float32(1))
                 if relation == main:
                     is_wanted = (partners < QUERIES) | (nodes % HELD_EVERY == 0)
-                    pairs.append(np.stack([nodes, partners])[:, is_wanted & (nodes < SAMPLED_NODES)])
+                    pairs.append(
+                        np.stack([nodes, partners])[:, is_wanted & (nodes < SAMPLED_NODES)]
+                    )
         nodes, partners = np.hstack([np.empty((2, 0), np.uint32), *pairs])
         is_ranked = main.destination == node_type
         partner_type = main.source if is_ranked else main.destination

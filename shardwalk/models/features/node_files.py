@@ -17,7 +17,9 @@ def catalogue_of(graph: GraphClient, node_type: NodeType, slots: list[str]) -> C
         is_its = np.array([name.startswith(f"{slot}:") for name in names], bool)[values.indices]
         counts = np.bincount(values.rows[is_its], minlength=len(ids)).astype(np.uint32)
         texts = names.take(values.indices[is_its])
-        columns.append(Column(FeatureSpec(slot, "categories"), counts > 0, texts=texts, counts=counts))
+        columns.append(
+            Column(FeatureSpec(slot, "categories"), counts > 0, texts=texts, counts=counts)
+        )
     if dense.shape[1]:
         spec = FeatureSpec("dense features", "vector", width=dense.shape[1])
         columns.append(Column(spec, ~np.isnan(dense[:, 0]), dense))

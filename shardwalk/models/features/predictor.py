@@ -65,7 +65,7 @@ def fit_predictor(
     model = fitted(examples, choices)
 
     held = nodes[(nodes < SAMPLED_NODES) & (nodes % HELD_EVERY == 0)]
-    others = np.setdiff1d(searched, held)
+    others = np.setdiff1d(examples, held)[: max(_SEARCH_EXAMPLES, len(examples) // 4)]
     if min(len(held), len(others)) < _MIN_HELD:
         held, others = searched, searched
     predicted = fitted(others, choices).predict(Rows(columns, catalogue_rows[held]))

@@ -14,7 +14,7 @@ from shardwalk.serving.features import BINS, FeatureModel, Part, Rows, View
 _CROSSED_PARTS = 3
 _UPDATES = 3
 # A view that explains less than this share of the variance is dropped.
-_MIN_EXPLAINED = 1e-3
+_MIN_EXPLAINED = 2e-3
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ def choose_views(rows: Rows, targets: Floats) -> list[Choice]:
     return _tuned(rows, targets, singles + pairs)
 
 
-def fit_model(rows: Rows, targets: Floats, weights: Floats, choices: list[Choice], metric: Floats) -> FeatureModel:
+def fit_model(
+    rows: Rows, targets: Floats, weights: Floats, choices: list[Choice], metric: Floats
+) -> FeatureModel:
     """Fit the chosen views to examples that count by `weights`."""
     available = set(parts_of(rows))
     specs, mean = [column.spec for column in rows.columns], weights @ targets / weights.sum()
@@ -57,7 +59,11 @@ def _tuned(rows: Rows, targets: Floats, choices: list[Choice]) -> list[Choice]:
         return []
     ridge = _ridge(rows, views, np.ones(rows.count, np.float32))
     tuned = zip(views, *ridge.tune(targets, penalties, _UPDATES), strict=True)
-    return [Choice(view.parts, penalty, explained) for view, penalty, explained in tuned if explained > _MIN_EXPLAINED]
+    return [
+        Choice(view.parts, penalty, explained)
+        for view, penalty, explained in tuned
+        if explained > _MIN_EXPLAINED
+    ]
 
 
 def _without_empty(choices: list[Choice], views: list[View]) -> tuple[PerGroup, list[View]]:

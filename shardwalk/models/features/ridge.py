@@ -47,7 +47,7 @@ class Ridge:
             else:
                 self._dense.append((span, group * self._roots))
                 self._diagonal[span, 0] = np.square(self._dense[-1][1]).sum(axis=0)
-        entries = (np.concatenate(one) for one in (rows, columns, values))
+        entries = (np.concatenate(rows), np.concatenate(columns), np.concatenate(values))
         self._sparse = _native.SparseMatrix(len(weights), sum(widths), *entries)
         self._transposed = self._sparse.transposed()
 
@@ -58,7 +58,7 @@ class Ridge:
         return [weights[span] for span in self._spans]
 
     def tune(self, targets: Floats, penalties: PerGroup, updates: int) -> tuple[PerGroup, PerGroup]:
-        """Return better penalties, and the share of the targets' variance that each group has."""
+        """Return better penalties, and the share of the targets' variance that each group explains."""
         targets, count = targets * self._roots, len(targets)
         targets = targets @ np.linalg.eigh(targets.T @ targets).eigenvectors[:, -_AXES:]
         # How well a group fits random signs tells how many parameters it has in effect.
@@ -74,8 +74,9 @@ class Ridge:
             wanted = effective * noise / self._sums(np.square(weights[:, :axes])).clip(1e-30)
             change = (wanted / penalties).clip(0.1, 10) ** _OVERSHOOT
             penalties = (penalties * change).clip(_MIN_PENALTY)
-        explained = self._sums(self._transposed_times(targets) * weights[:, :axes])
-        return penalties, explained / max(1e-30, np.square(targets).sum())
+        fitted = self._sums(self._transposed_times(targets) * weights[:, :axes])
+        # Each effective parameter would fit this much by chance.
+        return penalties, (fitted - effective * noise) / max(1e-30, np.square(targets).sum())
 
     def _solve(
         self, targets: Floats, penalties: PerGroup, weights: Floats, iterations: int
