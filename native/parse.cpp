@@ -117,7 +117,8 @@ Fault add_edge(const Fields& row, const TextFormat& format, EdgeBatch& batch, Ro
     return BadLine::kFieldCount;
   }
   const auto field = [&](size_t column) -> std::string_view {
-    if (column < format.min_fields) return row.values[column];
+    if (column < format.min_fields) [[likely]]
+      return row.values[column];
     return format.partition[column - format.min_fields];
   };
   bool is_comparable = true;

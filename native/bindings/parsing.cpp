@@ -156,7 +156,9 @@ void bind_batches(nb::module_& module) {
           WithoutGil())
       .def(
           "has_only_whole_numbers",
-          [](EdgeBatch& batch, size_t end) { return are_whole_numbers(ids_at(batch, end)); },
+          [](EdgeBatch& batch, size_t end) {
+            return !batch.may_hold_text || are_whole_numbers(ids_at(batch, end));
+          },
           WithoutGil())
       .def(
           "floats_to_integers",

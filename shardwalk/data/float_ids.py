@@ -43,20 +43,29 @@ def with_integer_ids(pieces: Iterator[Piece], ends: Sequence[int], place: str) -
     The file's first piece decides for a column, so that all its pieces are read alike.
     """
     first: Callable[[], Parsed] | None = None
+    starts_whole: dict[int, bool | None] = {}
 
-    @functools.cache
-    def starts_whole(end: int) -> bool | None:
-        assert first is not None
-        edges = first().edges
-        return edges.has_only_whole_numbers(end) if len(edges) else None
+    def decide(edges: EdgeBatch) -> None:
+        is_empty = not len(edges)
+        starts_whole.update(
+            {end: None if is_empty else edges.has_only_whole_numbers(end) for end in ends}
+        )
 
     def convert(parse: Callable[[], Parsed]) -> Parsed:
         parsed = parse()
-        for end in filter(parsed.edges.has_float_ids, ends):
-            is_whole = None if parse is first else starts_whole(end)
+        edges = parsed.edges
+        if parse is first:
+            decide(edges)
+        for end in ends:
+            if starts_whole.get(end) is False or not edges.has_float_ids(end):
+                continue
+            if end not in starts_whole:  # Another thread is still parsing the first piece.
+                assert first is not None
+                decide(first().edges)
+            is_whole = starts_whole[end]
             if is_whole is None:
-                is_whole = parsed.edges.has_only_whole_numbers(end)
-            if is_whole and (inexact := parsed.edges.floats_to_integers(end)):
+                is_whole = edges.has_only_whole_numbers(end)
+            if is_whole and (inexact := edges.floats_to_integers(end)):
                 raise inexact_id(place, inexact)
         return parsed
 
