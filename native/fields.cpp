@@ -1,9 +1,12 @@
 #include "fields.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+
+#include "bits.h"
 
 namespace shardwalk {
 namespace {
@@ -47,9 +50,25 @@ class Scanner {
     return at;
   }
 
+  // Looks at eight bytes at a time.
+  const char* field_end(const char* at) const {
+    constexpr uint64_t kOnes = 0x0101010101010101;
+    for (; end_ - at >= 8; at += 8) {
+      // The lowest byte that equals `mark` gets its top bit set, and no lower byte does.
+      const auto find = [word = load_word(at)](char mark) {
+        const uint64_t differences = word ^ (kOnes * static_cast<uint8_t>(mark));
+        return (differences - kOnes) & ~differences & (kOnes << 7);
+      };
+      const uint64_t found = find(separator_) | find('\n') | (separator_ == ' ' ? find('\t') : 0);
+      if (found) return at + std::countr_zero(found) / 8;
+    }
+    while (!ends_field(at)) ++at;
+    return at;
+  }
+
   std::string_view plain() {
     const char *const begin = at_, *last = at_;
-    while (!ends_field(last) || is_lone_colon(last)) ++last;
+    while (is_lone_colon(last = field_end(last))) ++last;
     at_ = last;
     while (last > begin && is_blank(last[-1])) --last;
     return {begin, last};
