@@ -195,9 +195,13 @@ class _Chooser:
                 chosen = self._edges_by_position(untaken if len(untaken) > 1 else self.free)
         where += self._outcome([*chosen, *(at for at, _ in where)])
         if spec.format is None and head.holds_lists(chosen[1]):
-            cause = f"{head.label(chosen[1])} holds lists (if each is one id, set `format: text`)"
+            cause = f"{head.label(chosen[1])} holds lists"
             if not head.separator:
-                raise self._refusal(cause, "Write a row for each id in a list.")
+                remedy = (
+                    "Write a row for each id. If each is text and one id, set the `format` key."
+                )
+                raise self._refusal(cause, remedy)
+            cause += " (if each is one id, set `format: text`)"
             raise UserError(self.place, cause, spec.adjacency_advice(head))
         weight = chosen[2] if chosen[2:] else None
         if time in chosen and not spec.time.is_required:

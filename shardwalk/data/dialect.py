@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 
 from shardwalk._native import count_lines, first_rows
@@ -15,6 +15,7 @@ from shardwalk.data.head import SAMPLE_ROWS, Head, is_number
 from shardwalk.errors import UserError
 
 _MAX_TITLES = 30
+_LONG_SAMPLE_ROWS = 20_000
 # Ids that a program writes for "no value", and that no one gives to a column.
 _NOT_NAMES = {"na", "n/a", "nan", "null", "none", "\\n"}
 _NAME = re.compile(r"[#%:]? ?[^\W\d][\w .:/#%()\[\]-]*")
@@ -76,6 +77,8 @@ def find_dialect(
         head = Head((), [fields for _, fields in rows], width, separator, file.partitions)
         if spec.kind == "edges" and spec.format is None:
             _refuse_lists(head, found, spec, file.path)
+        if spec.kind == "edges" and not (spec.columns or lead) and width > 2:
+            head = replace(head, first_is_unique=_first_is_unique(head, text))
         return TextDialect(head, skip)
     line, names = rows[at]
     below = [fields for _, fields in rows[at + 1 :]]
@@ -87,6 +90,15 @@ def find_dialect(
 
 def _first_rows(text: str, separator: Separator) -> list[Row]:
     return first_rows(text, SEPARATORS[separator][0], SAMPLE_ROWS)
+
+
+def _first_is_unique(head: Head, text: str) -> bool:
+    """Whether the first column never repeats although the second does, as row numbers would."""
+    if len(set(head.integers(0))) < max(50, len(head.rows)) or head.separator is None:
+        return False
+    rows = first_rows(text, SEPARATORS[head.separator][0], _LONG_SAMPLE_ROWS)
+    firsts, seconds = ({tuple(row[at : at + 1]) for _, row in rows} for at in (0, 1))
+    return len(firsts) == len(rows) > len(seconds)
 
 
 def _refuse_lists(head: Head, rows: list[Row], spec: ColumnSpec, place: str) -> None:

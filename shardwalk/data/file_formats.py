@@ -62,10 +62,9 @@ _UNREAD_TEXT = {
     "Graphviz DOT": r"(strict )?(di)?graph( [^\n{]*)? ?\{\s*\n",
     "a Pajek network": r"(?i:\*(vertices|network) )",
     "one JSON document, not JSON Lines": r'\[\s*[\[{]\s*["\d{]|\{\s*\n\s*"|\{"[^"]*":\s*\[\s*[\[{]',
-    "a JSON array on each line, which `format: adjacency` reads as a source and its destinations": (
-        r'\[\s*["\d-][^\]\n]*,[^\]\n]*(\]\s*(\n|$)|$)'
-    ),
+    "one JSON document with an object for each column": r'\{"[^"]*":\s*\{"\d+":',
 }
+_JSON_ARRAY = r'\[\s*["\d-][^\]\n]*,[^\]\n]*(\]\s*(\n|$)|$)'
 _UNREAD_SUFFIXES = {
     ".snappy": "Snappy data",
     ".deflate": "Hadoop's deflate data",
@@ -110,7 +109,7 @@ def open_table(
                 stream = compression.decompressed(stored, codec)
                 start = stream.peek(_START_BYTES)[:_START_BYTES]  # type: ignore[attr-defined]
         given = spec.format or _format_by_name(file)
-        _refuse_unread(file, start, given)
+        _refuse_unread(file, start, given, spec)
         blocks = read_blocks(file, stream, stored, "utf-8" if file.is_sheet else options.encoding)
         first = next(blocks, None)
         blocks = chain([first] if first else [], blocks)
@@ -143,11 +142,14 @@ def _format_by_name(file: InputFile) -> Format | None:
     return _TEXT_SUFFIXES.get(os.path.splitext(key)[1].lower())
 
 
-def _refuse_unread(file: InputFile, start: bytes, given: Format | None) -> None:
+def _refuse_unread(file: InputFile, start: bytes, given: Format | None, spec: ColumnSpec) -> None:
     names = [name for name, magic in _UNREAD_BYTES.items() if re.match(magic, start, re.DOTALL)]
     if given not in ("text", "adjacency", "jsonl"):
         text = start.decode("utf-8-sig", "replace").lstrip()
         names += [name for name, pattern in _UNREAD_TEXT.items() if re.match(pattern, text)]
+        if not names and re.match(_JSON_ARRAY, text):
+            head = Head((), [[line] for line in text.splitlines()], 1)
+            raise UserError(file.path, "each line is a JSON array", spec.adjacency_advice(head))
     if name := next(iter(names), _UNREAD_SUFFIXES.get(file.suffix)):
         remedy = "Shardwalk does not read that. Write the rows as CSV, Parquet or JSON Lines."
         raise UserError(file.path, f"this is {name}", remedy)

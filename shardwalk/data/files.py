@@ -31,6 +31,7 @@ _NOT_DATA = re.compile(
     r"(?i:(readme|licen[cs]e)(\.(txt|rst|html|pdf))?|thumbs\.db|desktop\.ini)|~\$.*|.*~"
     r"|.*\.(md|crc|md5|sha1|sha256|tmp|temp|partial|crdownload|inprogress|bak)"
 )
+_COPY_MARK = re.compile(r"( ?\(\d+\)|( -)?[ _][Cc]opy( \d+)?| \(copy\))+$")
 _TABLE_SUFFIXES = (".tsv", ".csv", ".txt", ".parquet", ".jsonl", ".json", ".xlsx", ".zip")
 
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
@@ -111,16 +112,21 @@ def is_data(relative: str) -> bool:
 
 
 def checked_parts(files: list[InputFile], path: str) -> list[InputFile]:
-    """Sorts the files, and refuses two that are the same part in different forms."""
+    """Sorts the files, and refuses two that are the same part, in another form or copied."""
     if not files:
         remedy = "Notes, temporary files and names that start with `.` or `_` are passed over."
         raise UserError(path, "this folder holds no data file", remedy)
     by_stem: dict[str, InputFile] = {}
+    by_origin: dict[tuple[str, int], InputFile] = {}
     for file in sorted(files, key=lambda file: file.key):
         stem = file.key
         while stem.lower().endswith(compression.SUFFIXES + _TABLE_SUFFIXES):
             stem = stem.rpartition(".")[0]
-        if (twin := by_stem.setdefault(stem, file)).key != file.key:
+        twin = by_stem.setdefault(stem, file)
+        if twin.key == file.key:
+            # A file manager's copy has another name, but the same size.
+            twin = by_origin.setdefault((_COPY_MARK.sub("", stem), file.size), file)
+        if twin.key != file.key:
             cause = f"{twin.path} lies beside it, so the same rows may be read twice"
             remedy = "Remove or rename one of them, or choose the files with a glob."
             raise UserError(file.path, cause, remedy)

@@ -37,6 +37,8 @@ class Head:
     separator: Separator | None = None
     partition: Mapping[str, str] = field(default_factory=dict)
     """The names and values of the `key=value` folders that the file lies in."""
+    first_is_unique: bool = False
+    """The first column holds integers, none of them twice in thousands of rows or in all."""
 
     @property
     def has_names(self) -> bool:
@@ -110,9 +112,11 @@ class Head:
 
     def holds_indexed_pairs(self) -> bool:
         """Whether the columns look like a row number and two ids, not two ids and a weight."""
-        if not self.starts_with_row_numbers() or self.holds_times(2):
-            return False
         second, third = self.values(1), self.integers(2)
+        if self.holds_times(2):
+            return False
+        if not self.starts_with_row_numbers():  # They may have been shuffled.
+            return self.first_is_unique and max(third, default=0) > 10
         repeats = len(second) >= 10 and len(set(second)) < len(second) and len(set(third)) > 1
         return repeats or max(third, default=0) > 10 or not self.holds_numbers(2)
 

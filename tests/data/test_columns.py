@@ -80,6 +80,7 @@ def test_names_choose_the_columns(relation, header, edge):
         ("who,what,how,clicked\n1,2,3,0\n3,4,5,1\n", "3 4"),
         ("".join(f"{n},{n % 7},{100 + n % 5}\n" for n in range(30)), "0 100"),
         ("".join(f"{n},{n % 7},{n % 5}.0\n" for n in range(30)), "0 0"),
+        ("".join(f"{n * 77 % 300},{n % 7},{100 + n % 5}\n" for n in range(300)), "0 100"),
         ("".join(f"{3 * n},u{n % 7},i{n % 5}\n" for n in range(30)), "u0 i0"),
         ("".join(f"{n % 9 + 50}\t{'ab'[n % 2]}\t{60 + n}\n" for n in range(30)), "50 60"),
         ("".join(f"{n % 9 + 50}\t{n % 3}\t{60 + n}\n" for n in range(30)), "50 60"),
@@ -89,6 +90,11 @@ def test_names_choose_the_columns(relation, header, edge):
 )
 def test_a_refusal_gives_lines_that_can_be_pasted(content, first):
     assert read_as_advised(write("t.csv", content))[0] == first
+
+
+def test_shuffled_play_counts_are_not_taken_for_row_numbers():
+    rows = "".join(f"{n * 77 % 300}\t{n % 70}\t{n % 50}\n" for n in range(400))
+    assert read(write("t.tsv", rows))[1] == "77 1 1"
 
 
 def test_with_several_relations_the_line_names_its_own():

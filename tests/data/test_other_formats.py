@@ -69,9 +69,7 @@ def test_other_spellings_of_an_adjacency_list():
     as_lists = {"format": {"user2item": "adjacency"}}
     for text in (lines("{}: {}\n", " "), "user\titems\n" + lines("{}\t{}\n", "|") + "77\n"):
         assert read(write("a", text), **as_lists) == PAIRS
-    with pytest.raises(UserError, match=r"JSON array on each line.*`format: adjacency`"):
-        read(write("a", lines("[{}, {}]\n", ", ")))
-    assert read("a", **as_lists) == PAIRS
+    assert read_as_advised(write("a", lines("[{}, {}]\n", ", "))) == PAIRS
     assert read(write("a", "a b\tc, d\te\n"), separator="tab", **as_lists) == ["a b c, d", "a b e"]
     assert read(write("a", "u\t1,2,3\n"), format={"user2item": "text"}) == ["u 1,2,3"]
 
@@ -199,6 +197,12 @@ def test_a_folder_s_notes_are_passed_over_and_copies_are_refused():
     for name in ("a.tsv", "README.txt", "b.tsv.tmp", "a.tsv~", "LICENSE"):
         write(f"t/{name}", "1\t2\n")
     assert read("t") == read("t/*") == read("t/README.txt") == ["1 2"]
+    write("t/a (1).tsv", "3\t44\n")
+    assert len(read("t")) == 2
+    write("t/a (1).tsv", "1\t2\n")
+    with pytest.raises(UserError, match=r"a \(1\)\.tsv lies beside it"):
+        read("t")
+    Path("t/a (1).tsv").unlink()
     write("t/a.tsv.gz", gzip.compress(b"1\t2\n"))
     with pytest.raises(UserError, match=r"a\.tsv\.gz: .*a\.tsv lies beside it"):
         read("t")
@@ -217,6 +221,7 @@ def test_a_format_that_is_not_read_is_named():
     nx.write_pajek(graph, "Pajek")
     write("pickle", pickle.dumps([1]))
     write("tar", packed.getvalue())
+    write("each column", '{"user":{"0":1},"item":{"0":2}}')
     write("JSON document", '[\n  {"user": 1, "item": 2}\n]')
     for name in (
         "SQLite",
@@ -228,6 +233,7 @@ def test_a_format_that_is_not_read_is_named():
         "pickle",
         "tar",
         "JSON document",
+        "each column",
     ):
         with pytest.raises(UserError, match=f": this is .*{name}"):
             read(name)

@@ -63,7 +63,8 @@ def test_a_job_reads_from_s3_and_writes_to_it(s3):
 
 
 def test_each_part_costs_two_requests_and_they_overlap(s3, monkeypatch):
-    s3.pipe({f"shop/many/day={n:02}/part": f"{n}\t1\n{n}\t2\n".encode() for n in range(30)})
+    for n in range(30):
+        s3.pipe(f"shop/many/day={n:02}/part", f"{n}\t1\n{n}\t2\n".encode())
     calls, running, peaks = Counter(), Counter(), Counter()
     call = s3fs.S3FileSystem._call_s3
 
