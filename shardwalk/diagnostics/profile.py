@@ -20,6 +20,7 @@ from shardwalk.events import log
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
+from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.redaction import without_secrets
 from shardwalk.training.infer import check_output
 from shardwalk.units import plural
@@ -112,6 +113,7 @@ def _profile(config: Config, mistakes: list[str]) -> DataProfile:
     # Without symmetry, each edge is seen as the files have it, and takes half the memory.
     graph = open_local_graph(msgspec.structs.replace(config, symmetry=False), inputs_of(config))
     check_output(config, graph)
+    Catalogues.read(config).check(graph)
     ids = {rows.name: graph.all_ids(rows.rows) for rows in graph.summary.types}
     relations = {}
     ends: dict[NodeType, dict[str, Counts]] = {name: {} for name in ids}

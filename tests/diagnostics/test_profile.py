@@ -95,6 +95,20 @@ def test_features_that_cover_almost_no_node_are_a_likely_mistake(field, keys):
     assert "only 2 of the 100 i nodes with an edge have features" in found
 
 
+def test_a_catalogue_s_columns_are_described_and_its_coverage_is_judged(caplog):
+    def mistakes(ids):
+        rows = [("id", "colour", "price"), *((n, "rgb"[n % 3], n / 4) for n in ids)]
+        return profile({"u2i": RING}, features={"i": write_edges("i.tsv", rows)}).likely_mistakes
+
+    with caplog.at_level("INFO", "shardwalk"):
+        assert mistakes(range(100)) == []
+    assert all(word in caplog.text for word in ("colour", "category", "price", "number"))
+    (found,) = mistakes(range(80, 200))
+    assert "20 of the graph's 100 i nodes" in found
+    with pytest.raises(UserError, match="it has 0 of the graph's 100 i nodes"):
+        mistakes(range(500, 600))
+
+
 def test_a_translated_config_shows_no_secret():
     found = profile(
         {"u2i": RING},
