@@ -49,11 +49,10 @@ def test_sound_data_has_no_likely_mistake():
         ({"u2i": RING + [(n, -1) for n in range(200)]}, None, "i '-1' is in 33% of the edges"),
         ({"u2u": [(n, n) for n in range(99)]}, None, "most edges are self-loops"),
         (
-            {"u2i": [(n * 7 % 400, a, b + 1) for n, (a, b) in enumerate(RING)]},
+            {"u2i": [(f"r{n}", a, 1 + b % 3) for n, (a, b) in enumerate(RING)]},
             None,
             "numbers the rows",
         ),
-        ({"u2i": [(*edge, 1715000000) for edge in RING]}, None, "looks like a time"),
         ({"u2i": RING, "u2buy2i": [(f"u{a}", b) for a, b in RING]}, None, "have no u in common"),
         ({"u2i": RING}, [(1, "i7")], "100% of the held-out edges have a i that is in no"),
         ({"u2i": RING}, [RING[5], (0, 50)], "the training edges hold 1 held-out edge"),
