@@ -19,7 +19,7 @@ WeightingKind = Literal["none", "log", "raw"]
 MAX_LATER = 255
 """The low byte of an entry's time counts its source's later items, up to this."""
 _SOLVER_STEPS = 24
-_ALL_PAIRS, _SHARE_POWER, _RIDGE = 15.0, 0.25, 0.3
+_ALL_PAIRS, _SHARE_POWER = 30.0, 0.25
 _GRAM_ROWS = 1 << 16
 
 
@@ -49,6 +49,8 @@ class FoldIn(msgspec.Struct, frozen=True):
     """Of the trained sources. If it is set, the vector is a least-squares fit, as in ALS."""
     lean: float = 0.0
     half_life: float = 4.0
+    ridge: float = 0.3
+    """Of the fit, as a share of the items' mean eigenvalue."""
 
 
 def merged(lists: Csr) -> Csr:
@@ -107,7 +109,7 @@ class FoldInSolver:
             gram = (sample.T * (shares / shares.sum())) @ sample
             values, self._basis[:, : self._size] = np.linalg.eigh(gram)
             self._gram[: self._size] = values.clip(min=0)
-        self._ridge = _RIDGE * float(self._gram.sum()) / self._size + 1e-30
+        self._ridge = fold_in.ridge * float(self._gram.sum()) / self._size + 1e-30
 
     def vectors(self, histories: Csr, priors: Floats | None = None) -> Floats:
         """Return a vector for each history, whose items come oldest first and may repeat.

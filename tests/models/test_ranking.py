@@ -16,7 +16,6 @@ from harness import (
     manifests,
     read_tsv,
     shardwalk,
-    write_config,
     write_edges,
 )
 from jobs import run_alone

@@ -43,6 +43,7 @@ class Ease(AdamMethod):
 
     name, steps, min_warm_steps, trial_steps = "ease", 24, 16, 12
     momentum, square_decay, learns_time = 0.8, 0.95, True
+    fold_in_ridge = 1.2
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:

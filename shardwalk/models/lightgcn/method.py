@@ -44,6 +44,7 @@ class LightGcn(AdamMethod):
 
     name, steps, min_warm_steps, trial_steps = "lightgcn", 24, 6, 8
     momentum, square_decay, propagates = 0.5, 0.99, True
+    fold_in_ridge = 0.7
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:

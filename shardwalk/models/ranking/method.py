@@ -40,6 +40,8 @@ class Method(ABC):
     """About how many steps' time it takes to tune."""
     propagates: ClassVar[bool] = False
     """Whether a node's vector depends on other nodes' rows."""
+    fold_in_ridge: ClassVar[float] = 0.3
+    """The further its vectors are from a least-squares fit, the more a fold-in must be damped."""
     learns_time: ClassVar[bool] = False
     """Whether training takes time into the rows, so that the export need not."""
 

@@ -74,7 +74,9 @@ class RankingTrainer(Trainer):
         config, state = self._config, (self._inherited() if is_warm else None) or self._search()
         kind = self._methods[state.model]
         graph = GraphMatrix(self._edges, state, config, self.context.pool)
-        state = replace(kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config))
+        state = replace(
+            kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
+        )
         frozen, steps = frozen_nodes(config, self.context.graph.summary, tables), kind.steps
         with tables.edit(EMBEDDING) as table:
             if is_warm:
@@ -173,12 +175,12 @@ class RankingTrainer(Trainer):
         return self._configured(replace(state, recalls={}, gains={}))
 
 
-def _fold_in(graph: GraphMatrix, state: RankingState, config: Config) -> FoldIn:
+def _fold_in(graph: GraphMatrix, state: RankingState, config: Config, kind: type[Method]) -> FoldIn:
     """Return the recipe for new sources, whose weights come raw."""
     stored = config.stored_weighting
     weighting = graph.weightings[graph.target] if stored == "raw" else Weighting(state.weighting)
     mean_degree = graph.pairs[graph.target] / np.count_nonzero(graph.degrees[graph.target])
-    return FoldIn(weighting, float(mean_degree), state.lean, state.half_life)
+    return FoldIn(weighting, float(mean_degree), state.lean, state.half_life, kind.fold_in_ridge)
 
 
 def _with_row_length(
