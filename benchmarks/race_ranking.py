@@ -24,7 +24,7 @@ from measure import (
 )
 from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
-from scoring import peer_vectors, read_vectors
+from scoring import read_vectors
 
 K, EASE_RIDGE, MAX_EASE_SIDE = 20, 250, 10_000
 Scorer = Callable[[NDArray[np.intp]], NDArray[Any]]
@@ -101,6 +101,11 @@ def ease(seen: csr_matrix) -> Scorer:
     return lambda rows: -solved[rows] / diagonal
 
 
+def peer_table(folder: Path, name: str) -> dict[str, Any]:
+    ids = (folder / f"{name}.txt").read_text().splitlines()
+    return dict(zip(ids, np.load(folder / f"{name}.npy"), strict=True))
+
+
 def ours(log: Log, folder: Path, python: str | None = None, **keys: Any) -> Callable[[], float]:
     """Run one whole command, and return a function that scores its output."""
     if python:
@@ -131,10 +136,7 @@ def race(
     for turn in range(rounds):
         peer = timed([peer_python, PEERS / "implicit_als.py", pairs, scratch, 2], scratch)
         if not turn:
-            ends = (
-                dict(zip(*peer_vectors(scratch / end), strict=True)) for end in ("user", "item")
-            )
-            recall = log.recall_of(*ends)
+            recall = log.recall_of(*(peer_table(scratch, end) for end in ("user", "item")))
             results |= {"implicit": (recall, []), "implicit, its fit alone": (recall, [])}
         results["implicit"][1].append(peer.seconds)
         results["implicit, its fit alone"][1].append(peer.result["seconds"])

@@ -13,16 +13,17 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.csr import Csr
 from shardwalk.models.ranking.dense import as_slice, in_parallel, product
-from shardwalk.models.ranking.edges import filtered, transposed
+from shardwalk.models.ranking.edges import filtered, grouped, transposed
 from shardwalk.models.ranking.matrix import GraphMatrix, entries_of
 from shardwalk.models.ranking.recency import trend_ratios, unit_items
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks
-from shardwalk.serving.fold_in import leaned, recency_weights, weighted_sums
+from shardwalk.serving.fold_in import MAX_LATER, leaned, recency_weights, weighted_sums
 from shardwalk.serving.ranking import places_of
 
 _MAX_ITEMS = 8192
-RIDGE = 120.0
+RIDGE, _TIMED_RIDGE = 120.0, 180.0
+_SESSION_ITEMS = 24
 SOURCE_POWER, ITEM_POWER = 0.25, 0.125
 """An entry is divided by its source's degree and its item's, to these powers."""
 _ROWS_PER_TASK, _SOURCES_PER_TASK = 192, 96
@@ -104,6 +105,7 @@ class Teacher:
         of_items, gram = np.ones(size, np.float32), aligned_zeros(size, size)
         discounts = _discounts(graph.degrees[target.reversed], ITEM_POWER)
         of_items[: len(self.items)] = discounts[self.items]
+        ridge = RIDGE
         for direction in (one.reversed for one in graph.leaving(target.destination)):
             of_sources = _discounts(graph.degrees[direction], SOURCE_POWER)
             of_sources *= graph.scales[direction]
@@ -112,9 +114,12 @@ class Teacher:
                 weights = of_sources[lists.rows + block.start] * of_items[lists.indices]
                 weights *= 1 if lists.weights is None else lists.weights
                 _add_gram(Csr(lists.offsets, lists.indices, weights), gram, graph.pool)
+                if direction == target and lists.times is not None:
+                    _add_gram(_sessions(lists, of_items), gram, graph.pool)
+                    ridge = _TIMED_RIDGE
         # The best ridge grows slowly with the evidence for each item.
         evidence = float(gram.trace()) / len(self.items)
-        gram[np.diag_indices(size)] += RIDGE * max(1, math.cbrt(evidence / 100))
+        gram[np.diag_indices(size)] += ridge * max(1, math.cbrt(evidence / 100))
         invert(gram, graph.pool)
         gram /= -gram.diagonal() * of_items
         gram *= of_items[:, None]
@@ -148,6 +153,20 @@ def invert(matrix: Floats, pool: Pool) -> None:
     first -= times(above, solved)
 
 
+def _sessions(lists: Csr, of_items: Floats) -> Csr:
+    """Cut each source's latest items into runs, so that items met close in time count as alike."""
+    assert lists.times is not None
+    lists, runs = (
+        filtered(lists, lists.times & MAX_LATER < MAX_LATER),
+        MAX_LATER // _SESSION_ITEMS + 1,
+    )
+    assert lists.times is not None
+    rows = lists.rows * np.uint32(runs) + (lists.times & MAX_LATER) // _SESSION_ITEMS
+    sizes = np.bincount(rows).astype(np.float32)
+    weights = _discounts(sizes, SOURCE_POWER)[rows] * of_items[lists.indices]
+    return grouped(rows, lists.indices, weights, len(sizes))
+
+
 def _add_gram(lists: Csr, gram: Floats, pool: Pool) -> None:
     by_item = transposed(lists, len(gram))
 
@@ -162,4 +181,6 @@ def _add_gram(lists: Csr, gram: Floats, pool: Pool) -> None:
 def _discounts(degrees: Floats, power: float) -> Floats:
     """Return factors that fall with the degree, and whose squares average 1 over the edges."""
     factors = degrees.clip(min=1e-6) ** np.float32(-power)
-    return factors / np.float32(math.sqrt(np.average(factors**2, weights=degrees)))
+    return factors / np.float32(
+        math.sqrt(np.sum(factors**2 * degrees) / max(degrees.sum(), 1e-30)) or 1
+    )

@@ -5,7 +5,7 @@ symmetric, so the backward pass is the same propagation, and no autograd is need
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -29,14 +29,15 @@ from shardwalk.sizing.graph_size import GraphSize
 LAYERS, NEGATIVES, RATE = 3, 512, 0.02
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
-_WHITENING_FLOOR = 1e-3
+# Edges that call for a higher temperature are mostly noise, which whitening would amplify.
+_WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.16
 _TRIAL_TEMPERATURE, _TRIAL_NEGATIVES = 0.1, 256
 # A whole job ranks about this much better than a trial.
 _TRIAL_SHORTFALL = 1.03
 _TEMPERATURES = [0.04 * 1.1**step for step in range(24)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
 # or through its node's degree, raised to the default powers or one of these pairs.
-_POWERS = ((0.1, 0.0), (0.2, 0.08), (0.0, 0.2))
+_POWERS = ((0.1, 0.0), (0.2, 0.08), (0.2, 0.2))
 
 
 class LightGcn(AdamMethod):
@@ -67,30 +68,37 @@ class LightGcn(AdamMethod):
 
     @classmethod
     def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
-        """Train briefly. The best temperature hardly depends on the one that the trial used."""
-        first = replace(trial.state, model=cls.name, temperature=_TRIAL_TEMPERATURE)
-        first = cls.defaults(trial.graph, trial.config, first)
-        negatives = min(trial.config.neg_num or NEGATIVES, _TRIAL_NEGATIVES)
-        model = cls(trial.graph, replace(trial.config, neg_num=negatives), first)
+        """Train briefly, and again with whitening if the edges are predictable enough for that."""
+        search = cls._trained(trial, whitens=False)
+        if search.state.temperature < _MAX_WHITENED_TEMPERATURE:
+            search = max(search, cls._trained(trial, whitens=True), key=lambda one: one.recall)
+        for length_power, degree_power in _POWERS:
+            search.improves(length_power=length_power, degree_power=degree_power)
+        if trial.is_timed:
+            # A logit is a cosine over the temperature, and the best cosines are about a half.
+            search.tune_time(trend_unit=2 * search.state.temperature)
+        return search.state, _TRIAL_SHORTFALL * search.recall
+
+    @classmethod
+    def _trained(cls, trial: Trial, whitens: bool) -> Search:
+        """Make one trial. The best temperature hardly depends on the one that it used."""
+        config, temperature = trial.config, _TRIAL_TEMPERATURE
+        state = replace(trial.state, model=cls.name, temperature=temperature, whitens=whitens)
+        state = cls.defaults(trial.graph, config, state)
+        negatives = min(config.neg_num or NEGATIVES, _TRIAL_NEGATIVES)
+        model = cls(trial.graph, replace(config, neg_num=negatives), state)
         tables = model.new_tables()
         tables[0][:] = trial.als
         model.start_from_als(tables[0])
         for number in range(cls.trial_steps):
             model.step(tables, number, cls.trial_steps)
         units, scales = model.unit_vectors(tables[0])
-        fitted = trial.config.temperature or _fitted_temperature(trial, units)
 
-        def scorer(state: RankingState) -> Callable[[RankingState], float]:
-            return trial.scorer(units * model.lengths(scales, state)[:, None])
+        def score(state: RankingState) -> float:
+            return trial.scorer(units * _lengths(trial.graph, scales, state)[:, None])(state)
 
-        search = Search(replace(first, temperature=fitted), lambda state: scorer(state)(state))
-        for length_power, degree_power in _POWERS:
-            search.improves(length_power=length_power, degree_power=degree_power)
-        if trial.is_timed:
-            search.score = scorer(search.state)
-            # A logit is a cosine over the temperature, and the best cosines are about a half.
-            search.tune_time(trend_unit=2 * fitted)
-        return search.state, _TRIAL_SHORTFALL * search.recall
+        temperature = config.temperature or _fitted_temperature(trial, units)
+        return Search(replace(state, temperature=temperature), score)
 
     def start(self, table: Floats) -> None:
         self.start_from_als(Als.by_default(self.graph, self.config).fit(table))
@@ -107,7 +115,8 @@ class LightGcn(AdamMethod):
         # A job of very few steps has no time to settle after large ones.
         step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
         rates = np.full(len(gradient), step * (self.config.lr or RATE) / RATE, np.float32)
-        self.apply(tables, self._whitened(gradient), rates, number, total)
+        gradient = self._whitened(gradient) if self.state.whitens else gradient
+        self.apply(tables, gradient, rates, number, total)
         return loss
 
     def gradient(self, table: Floats, rng: "np.random.Generator") -> tuple[Floats, float]:
@@ -126,7 +135,7 @@ class LightGcn(AdamMethod):
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         units, scales = self.unit_vectors(table)
-        units *= self.lengths(scales, self.state)[:, None]
+        units *= _lengths(self.graph, scales, self.state)[:, None]
         return units
 
     def unit_vectors(self, table: Floats) -> tuple[Floats, Floats]:
@@ -135,11 +144,6 @@ class LightGcn(AdamMethod):
         if self.frozen is not None:
             vectors[self.frozen] = table[self.frozen]
         return vectors, normalise(self.graph.pool, vectors)
-
-    def lengths(self, scales: Floats, state: RankingState) -> Floats:
-        """Return the lengths that unit vectors are given, so that dot products rank."""
-        own = scales.clip(min=1e-30) ** -np.float32(state.length_power)
-        return own * self.graph.total_degrees ** np.float32(state.degree_power)
 
     def _whitened(self, gradient: Floats) -> Floats:
         """Give the gradient the same size in every direction, within each type.
@@ -204,6 +208,12 @@ class LightGcn(AdamMethod):
         return SoftmaxLoss(graph, factors, negatives, graph, self.state.temperature)
 
 
+def _lengths(graph: GraphMatrix, scales: Floats, state: RankingState) -> Floats:
+    """Return the lengths that unit vectors are given, so that dot products rank."""
+    own = scales.clip(min=1e-30) ** -np.float32(state.length_power)
+    return own * graph.total_degrees ** np.float32(state.degree_power)
+
+
 def _fitted_temperature(trial: Trial, units: Floats) -> float:
     """Derive it from the one at which a sample of the held-out edges is likeliest."""
     validation, rng, target = trial.validation, np.random.default_rng(0), trial.graph.target
@@ -227,4 +237,4 @@ def _fitted_temperature(trial: Trial, units: Floats) -> float:
         key=lambda i: loss(_TEMPERATURES[i + 1]) > loss(_TEMPERATURES[i]),
     )
     # Ranking is best below a low such temperature, and above a high one.
-    return float(min(0.3, 0.1 * (_TEMPERATURES[best] / 0.103) ** 1.4))
+    return float(min(0.2, 0.1 * (_TEMPERATURES[best] / 0.103) ** 1.4))

@@ -57,7 +57,7 @@ class Edges:
                 rows, indices = np.r_[ours.indices, ours.rows], np.r_[ours.rows, ours.indices]
                 weights = None if ours.weights is None else np.tile(ours.weights, 2)
                 # Each source is below its destination, so the reversed edges sort first.
-                both[relation] = _grouped(rows, indices, weights, len(ours))
+                both[relation] = grouped(rows, indices, weights, len(ours))
             else:
                 both[relation] = ours
                 both[relation.reversed] = transposed(ours, counts[relation.destination])
@@ -99,7 +99,7 @@ def filtered(lists: Csr, is_kept: NDArray[np.bool_]) -> Csr:
 
 
 def transposed(lists: Csr, columns: int) -> Csr:
-    return _grouped(lists.indices, lists.rows, lists.weights, columns)
+    return grouped(lists.indices, lists.rows, lists.weights, columns)
 
 
 def _picked(lists: Csr, offsets: NDArray[np.int64], at: slice | NDArray[np.intp]) -> Csr:
@@ -109,7 +109,7 @@ def _picked(lists: Csr, offsets: NDArray[np.int64], at: slice | NDArray[np.intp]
     )
 
 
-def _grouped(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
+def grouped(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
     """Group fewer than 2^32 entries by row. Within a row they keep their order."""
     keys = rows.astype(np.uint64) << np.uint64(32) | np.arange(len(rows), dtype=np.uint32)
     keys.sort()

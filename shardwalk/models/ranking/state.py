@@ -37,6 +37,8 @@ class RankingState(msgspec.Struct, frozen=True):
     layers: int = 3
     keeps_own: bool = False
     """lightgcn: whether the mean takes in a node's own row, beside its layers."""
+    whitens: bool = False
+    """lightgcn: whether each step gives the gradient the same size in every direction."""
     temperature: float = 0.15
     length_power: float = 0.4
     degree_power: float = 0.0
@@ -71,7 +73,8 @@ class RankingState(msgspec.Struct, frozen=True):
         """The model, and the settings that have an effect on it."""
         names = _SETTINGS[self.model] + ("lean", "half_life") * bool(self.lean)
         names += ("trend", "trend_window") * bool(self.trend)
-        choices: dict[str, str | float] = {"model": self.model, "weighting": self.weighting}
+        choices: dict[str, str | float] = {"model": self.model, "target": self.target}
+        choices["weighting"] = self.weighting
         choices |= {f"relation_weights.{name}": w for name, w in self.relation_weights.items()}
         return choices | {name: round(getattr(self, name), 3) for name in names}
 
