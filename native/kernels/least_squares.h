@@ -14,7 +14,7 @@ template <bool kIsFirst>
 inline float add_errors(const LeastSquares& job, size_t row, size_t width,
                         const float* __restrict x, float* __restrict sums,
                         float* __restrict squares) {
-  constexpr int64_t kAhead = 16;
+  constexpr int64_t kAhead = 48;
   constexpr float kTarget = kIsFirst ? 1 : 0;
   Floats loss = {};
   for (size_t r = 0; r < job.relation_count; ++r) {
@@ -48,6 +48,7 @@ inline float solve_row(const LeastSquares& job, size_t row, size_t width,
   float *const x = job.vectors + row * width, *const diagonal = scratch,
                *const inverse = scratch + width, *const residual = scratch + 2 * width,
                *const direction = scratch + 3 * width, *const change = scratch + 4 * width;
+  for (size_t at = 0; at < width; at += kLineFloats) __builtin_prefetch(x + 3 * width + at, 1);
   const float mass = job.masses[row], ridge = job.ridges[row];
   for (size_t at = 0; at < width; at += kLanes) {
     const Floats entry = mass * load(job.gram + at) + ridge;

@@ -61,7 +61,7 @@ inline float entry_value(const SparseRows& matrix, int64_t edge) {
 template <size_t kVectors = 8>
 void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result,
                     size_t at) {
-  constexpr int64_t kAhead = 12;
+  constexpr int64_t kAhead = 32;
   const SparseRows matrix = job.matrix;
   const int64_t first = matrix.offsets[row], end = matrix.offsets[row + 1],
                 last = matrix.offsets[matrix.count] - 1;
@@ -103,7 +103,9 @@ void multiply_sparse(const SparseProduct& job) {
     const size_t made = job.order == nullptr ? row : job.order[row];
     const float* base = made < job.base_rows ? job.base + made * job.width : nullptr;
     float* result = job.result + made * job.width;
-    for (size_t at = 0; job.order != nullptr && at < job.width; at += kLineFloats) {
+    // A prefetch never faults, so it may point past the end.
+    const size_t ahead = job.order == nullptr ? 2 * job.width : 0;
+    for (size_t at = ahead; at < ahead + job.width; at += kLineFloats) {
       __builtin_prefetch(result + at, 1);
       if (base != nullptr) __builtin_prefetch(base + at);
     }

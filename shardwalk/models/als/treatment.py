@@ -17,6 +17,9 @@ _USELESS = 0.01
 
 def open_relations(edges: Edges, config: Config, target: Relation) -> list[str]:
     """Name the relations whose weights are left to validation."""
+    # With one node type and no target named, every relation is as much the aim as the first.
+    if len(edges.counts) == 1 and not (config.target or (config.eval and config.eval.etype)):
+        return []
     others = {one for one in edges.declared if one in edges.sizes} - {target, target.reversed}
     return sorted({str(one) for one in others} - config.relation_weights.keys())
 

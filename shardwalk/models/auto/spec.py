@@ -37,7 +37,6 @@ def _settled(config: Config) -> ModelSpec | None:
         (sets("p", "q"), skipgram.NODE2VEC),
         (sets("meta_path"), skipgram.METAPATH2VEC),
         (is_one_type or sets("walk_len", "walk_times", "win_size", "symmetry"), walk_model),
-        (config.has_features, LIGHTGCN),
     )
     return next((spec for applies, spec in rules if applies), None)
 

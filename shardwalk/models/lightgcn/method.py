@@ -30,11 +30,11 @@ LAYERS, NEGATIVES, RATE = 3, 512, 0.02
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
 # Edges that call for a higher temperature are mostly noise, which whitening would amplify.
-_WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.16
+_WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.145
 _TRIAL_TEMPERATURE, _TRIAL_NEGATIVES = 0.1, 256
 # A whole job ranks about this much better than a trial.
 _TRIAL_SHORTFALL = 1.03
-_TEMPERATURES = [0.04 * 1.1**step for step in range(24)]
+_TEMPERATURES = [0.04 * 1.1**step for step in range(20)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
 # or through its node's degree, raised to the default powers or one of these pairs.
 _POWERS = ((0.1, 0.0), (0.2, 0.08), (0.2, 0.2))
@@ -215,7 +215,7 @@ def _lengths(graph: GraphMatrix, scales: Floats, state: RankingState) -> Floats:
 
 
 def _fitted_temperature(trial: Trial, units: Floats) -> float:
-    """Derive it from the one at which a sample of the held-out edges is likeliest."""
+    """Return the temperature at which a sample of the held-out edges is likeliest."""
     validation, rng, target = trial.validation, np.random.default_rng(0), trial.graph.target
     sources, items = (
         trial.graph.of_type(units, end) for end in (target.source, target.destination)
@@ -236,5 +236,4 @@ def _fitted_temperature(trial: Trial, units: Floats) -> float:
         True,
         key=lambda i: loss(_TEMPERATURES[i + 1]) > loss(_TEMPERATURES[i]),
     )
-    # Ranking is best below a low such temperature, and above a high one.
-    return float(min(0.2, 0.1 * (_TEMPERATURES[best] / 0.103) ** 1.4))
+    return _TEMPERATURES[best]

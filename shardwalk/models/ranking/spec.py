@@ -36,10 +36,6 @@ def validate(config: Config, place_of: PlaceOf) -> None:
     if not config.symmetry:
         cause = f"{config.model} learns from both ends of each edge, so it needs symmetry"
         raise UserError(place_of("symmetry"), cause, "Leave symmetry out.")
-    if config.has_features:
-        key = "slots" if config.slots else "dense_features"
-        remedy = f"Use `model: lightgcn` or `model: graphsage`, or leave {key} out."
-        raise UserError(place_of(key), f"{config.model} takes no features", remedy)
     target_of(config, place_of("target"))
     for name in config.relation_weights:
         Schema.of(config).relation(name, place_of("relation_weights"))
