@@ -2,7 +2,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "../dense.h"
 #include "../dispatch.h"
+#include "../ranking.h"
 #include "../rows.h"
 #include "../skip_gram.h"
 #include "../softmax.h"
@@ -117,6 +119,42 @@ void the_softmax_loss_is_the_plain_one(size_t count, size_t dim, const Kernels& 
   CHECK(is_near(softmax_loss(group, gradients.rows, kernels), wanted));
 }
 
+// Row r of the matrix has the columns r and on, so the last row's list ends with the arrays.
+void the_ranking_steps_agree_with_each_other(size_t count, size_t dim, const Kernels& kernels) {
+  const size_t width = divide_up(dim, kRowAlignment) * kRowAlignment;
+  std::vector<int64_t> offsets{0};
+  std::vector<uint32_t> columns;
+  Table dense(count, count), sparse(count, width), product(count, width), solved(count, width);
+  for (uint32_t row = 0; row < count; ++row) {
+    for (uint32_t column = row; column < count; ++column) {
+      columns.push_back(column);
+      dense.rows[row][column] = 1;
+    }
+    offsets.push_back(int64_t(columns.size()));
+  }
+  columns.shrink_to_fit();
+  const Table vectors(count, width, 6, 0.3f);
+  const std::vector<float> ones(count, 1), gram(width, 1);
+  const Term terms[] = {{{offsets, columns, {}, ones, ones}, vectors.read()}};
+  propagate(terms, {}, sparse.rows, kernels);
+  multiply_dense(dense.read(), false, vectors.read(), product.rows, kernels);
+  for (size_t i = 0; i < sparse.values.size(); ++i) {
+    CHECK(is_near(sparse.values[i], product.values[i]));
+  }
+  const double before = solve_least_squares(terms, gram, ones, ones, 3, solved.rows, kernels);
+  CHECK(is_near(before, double(columns.size())));
+  CHECK(solve_least_squares(terms, gram, ones, ones, 0, solved.rows, kernels) < before);
+
+  // A gradient along a unit row changes only its length, and so counts for nothing.
+  std::vector<float> scales(count), squares(count);
+  normalise(sparse.rows, scales, kernels);
+  normalise_backward(sparse.rows, scales, product.rows, kernels);
+  for (float value : product.values) CHECK(is_near(value, 0));
+  Table values(count, width), means(count, width);
+  row_adam(sparse.read(), ones, 0, 0, values.rows, means.rows, squares, kernels);
+  CHECK(is_near(dot(values.rows[count - 1], sparse.rows[count - 1], width), -1));
+}
+
 }  // namespace
 
 int main() {
@@ -138,6 +176,7 @@ int main() {
       for (size_t count : {1, 13, 70}) {
         the_best_item_has_the_largest_product(count, dim, *kernels);
         the_softmax_loss_is_the_plain_one(count, dim, *kernels);
+        the_ranking_steps_agree_with_each_other(count, dim, *kernels);
       }
     }
   }

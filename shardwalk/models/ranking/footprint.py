@@ -37,13 +37,14 @@ class RankingFootprint(JobFootprint):
 
     @property
     def exporting(self) -> float:
-        if not any(one.propagates for one in self.methods):
-            return self.parts
-        return (
-            self._matrix
-            + self.graph.nodes * self._row
-            + max(self.parts, 2 * self.graph.nodes * self._row)
-        )
+        table = self.graph.nodes * self._row
+        if self.config.eval and self.config.eval.hold_out:
+            # The export trains on the held-out edges, in tables of its own.
+            steps = max(one.working_bytes(self.graph, self._row) for one in self._suited)
+            return self._matrix + self.table_bytes(1) + max(self.parts, steps)
+        if any(one.propagates for one in self.methods) or self._is_timed:
+            return self._matrix + table + max(self.parts, 2 * table)
+        return self.parts
 
     @property
     def train_seconds(self) -> float:
@@ -78,6 +79,10 @@ class RankingFootprint(JobFootprint):
         return not self.is_quick or bool(others) or first.weighted or first.timed
 
     @property
+    def _is_timed(self) -> bool:
+        return any(one.timed for one in self.graph.relations.values())
+
+    @property
     def _suited(self) -> list[type[Method]]:
         relation = next(iter(self.graph.relations))
         sources = self.graph.types[relation.source]
@@ -89,7 +94,9 @@ class RankingFootprint(JobFootprint):
 
     @property
     def _entry(self) -> int:
-        return 8 if any(one.weighted for one in self.graph.relations.values()) else 4
+        # The repeats of a log with times become weights.
+        is_weighted = self._is_timed or any(one.weighted for one in self.graph.relations.values())
+        return 4 + 4 * is_weighted + self._is_timed
 
     @property
     def _matrix(self) -> float:
