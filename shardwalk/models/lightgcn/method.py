@@ -49,7 +49,7 @@ class LightGcn(AdamMethod):
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
-        return 3.5 * graph.nodes * row
+        return 3 * graph.nodes * row
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:

@@ -14,7 +14,9 @@ from shardwalk.sizing.shard_footprint import MIB
 # Degrees, factors and offsets, for each node.
 _NODE_BYTES = 60
 # A validation graph in both directions, and the arrays that it is sorted through.
-_SAMPLE_EDGE_BYTES = 24
+_SAMPLE_EDGE_BYTES = 40
+# What merging the repeats takes, for each entry.
+_UNPACKING_BYTES = 9
 _UNPACK_NANOSECONDS = 8
 
 
@@ -31,9 +33,11 @@ class RankingFootprint(JobFootprint):
 
     def training(self, local_graph: bool) -> float:
         # A worker of parameter servers works on its own copy of the tables.
-        copies = self.table_bytes(1) + 32 * MIB if self.on.param_servers else 0
+        copies = 1.3 * self.table_bytes(1) + 32 * MIB if self.on.param_servers else 0
+        # A step's memory is still held while a checkpoint is written.
         steps = max(one.working_bytes(self.graph, self._row) for one in self._suited)
-        return self._matrix + max(copies + steps, self._trials)
+        saving = 0 if self.on.param_servers else self.parts / 2
+        return max(self._matrix + copies + steps + saving, self._trials)
 
     @property
     def exporting(self) -> float:
@@ -43,7 +47,7 @@ class RankingFootprint(JobFootprint):
             steps = max(one.working_bytes(self.graph, self._row) for one in self._suited)
             return self._matrix + self.table_bytes(1) + max(self.parts, steps)
         if any(one.propagates for one in self.methods) or self._is_timed:
-            return self._matrix + table + max(self.parts, 2 * table)
+            return self._matrix + table + max(self.parts, 2.5 * table)
         return self.parts
 
     @property
@@ -103,7 +107,7 @@ class RankingFootprint(JobFootprint):
         entries = self.graph.stored_edges
         if entries > MAX_UNPACKED_ENTRIES:
             entries = 4 * MAX_BLOCK_ENTRIES * self.threads(self.on.workers)
-        return 1.5 * self._entry * entries + _NODE_BYTES * self.graph.nodes
+        return (self._entry + _UNPACKING_BYTES) * entries + _NODE_BYTES * self.graph.nodes
 
     @property
     def _sample(self) -> GraphSize:
