@@ -21,7 +21,7 @@ from shardwalk.models.ease.teacher import Teacher, item_count
 from shardwalk.models.ranking.dense import as_slice, empty_like, lengths, normalise
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
-from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.method import AdamMethod, rate_share
 from shardwalk.models.ranking.recency import apply_time
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
@@ -32,6 +32,8 @@ LIST_LENGTH, NEGATIVES = 80, 1024
 _RANK_WEIGHTS = (1 + np.arange(LIST_LENGTH, dtype=np.float32) / 12) ** -2
 _TEMPERATURE = 0.08
 _SOURCE_STEP, _ITEM_STEP, _WARM_SHARE = 0.24, 0.12, 0.5
+# Without it, noise would build up over many warm jobs in all that the lists leave open.
+_WEIGHT_DECAY = 0.03
 _UNIFORM_SHARE = 0.15
 # The lists take a few kilobytes for each source.
 _MAX_SOURCES = 500_000
@@ -87,6 +89,10 @@ class Ease(AdamMethod):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
+        decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * rate_share(number, total)
+        if self.frozen is not None:
+            decays[self.frozen] = 0
+        np.multiply(tables[0], 1 - decays[:, None], out=tables[0])
         loss = self._loss.gradient(tables[0], self._gradient, rng)
         self.apply(tables, self._gradient, self._rates, number, total)
         return loss

@@ -29,6 +29,11 @@ def embedding_table(config: Config) -> TableSpec:
     return TableSpec(EMBEDDING, config.embed_size, 0.5 / math.sqrt(config.embed_size), padded=True)
 
 
+def rate_share(number: int, total: int) -> float:
+    """The learning rate runs down over the second half of a job."""
+    return min(1, 2 * (1 - number / total))
+
+
 class Method(ABC):
     """One model on one graph. The same object trains a job, and tries settings on a sample."""
 
@@ -127,11 +132,11 @@ class AdamMethod(Method):
     def apply(
         self, tables: Sequence[Floats], gradient: Floats, rates: Floats, number: int, total: int
     ) -> None:
-        """Move each row by about its rate. The rates run down over the second half of the job."""
+        """Move each row by about its rate."""
         (values, means, squares), kernels = tables, instruction_set()
         decays = self.momentum, self.square_decay
         unbias = math.sqrt(1 - decays[1] ** (number + 1)) / (1 - decays[0] ** (number + 1))
-        rates = rates * np.float32(unbias * min(1, 2 * (1 - number / total)))
+        rates = rates * np.float32(unbias * rate_share(number, total))
         if self.frozen is not None:
             rates[self.frozen] = 0
         by_rows(
