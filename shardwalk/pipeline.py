@@ -4,7 +4,9 @@ A `Runner` says where the first two steps happen: in this process, on a cluster,
 """
 
 import contextlib
+import functools
 import secrets
+import shlex
 import shutil
 import tempfile
 import time
@@ -30,6 +32,7 @@ from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.formats.publishing import Output
 from shardwalk.formats.run_record import HELD_BACK, Run, remembered
 from shardwalk.machine import Usage, usage
+from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.models.registry import require_trainable
 from shardwalk.parallel import Pool
 from shardwalk.report.names import read_names
@@ -68,7 +71,7 @@ def run_job(runner: "Runner") -> RunResult:
             stack.enter_context(Pool(config.thread_count)),
             stack.enter_context(output.drafting()),
         )
-        exporter, sampler = Exporter(config, trained, graphs, pool), Sampler()
+        exporter, sampler = Exporter(config, trained, graphs, runner.catalogues, pool), Sampler()
         judge = Judge(config, output, trained, exporter.depends_on_edges)
         with _holding_back_on_failure(runner, exporter):
             if config.holds_out and judge.needs_scores:
@@ -84,7 +87,7 @@ def run_job(runner: "Runner") -> RunResult:
         manifest = judge.add_scores(draft, manifest)
         result = _result(runner, trained.checkpoint, manifest, judge.scores)
         page = Report(config, trained.checkpoint.manifest, manifest, result, judge.scores, sampler)
-        page.write(draft, reasons, runner.publish_anyway)
+        page.write(draft, exporter.notes, reasons, runner.publish_anyway)
         _publish(runner, trained, draft, manifest, reasons)
         runner.finish(graphs)
     if judge.failure:
@@ -109,7 +112,9 @@ def score_output(config: Config, network: "ClusterConnector | None") -> Scores:
                     for one in checkpoints.found:
                         is_ours = one.manifest.name == manifest.checkpoint
                         if is_ours and one.manifest.job.graph.fingerprint == fingerprint:
-                            exporter = Exporter(config, Trained(one), graphs, pool)
+                            exporter = Exporter(
+                                config, Trained(one), graphs, Catalogues.read(config), pool
+                            )
                             with _exported_for_scoring(exporter, Path(scratch)) as unseen:
                                 return evaluate(config, unseen, graphs.training, pool)
         return evaluate(config, output.folder, graphs.training, pool)
@@ -130,13 +135,18 @@ class Runner:
     def output(self) -> Output:
         return Output(self.folder or output_folder(self.config))
 
+    @functools.cached_property
+    def catalogues(self) -> Catalogues:
+        return Catalogues.read(self.config)
+
     @property
     def publish_anyway(self) -> str:
         return f"{self.command} --set gate=null"
 
     def load(self) -> Graphs:
-        graphs = Graphs(self.config)
-        graphs.keep_training(load_for_training(self.config))
+        graphs, catalogues = Graphs(self.config), self.catalogues
+        graphs.keep_training(graph := load_for_training(self.config))
+        catalogues.check(graph)
         return graphs
 
     @contextlib.contextmanager
@@ -201,12 +211,15 @@ def check_job(config: Config) -> None:
         read_names(path, config.encoding, node_type)
 
 
-def launched(config: Config, run: Callable[[], RunResult]) -> RunResult:
+def launched(config: Config, run: Callable[[], RunResult], is_alone: bool = False) -> RunResult:
     """Wraps any way of starting a job in its log file, its checks and its last line."""
     started = time.monotonic()
     start_log(config, "run")
     note_toy_data(config)
     check_job(config)
+    if not is_alone:
+        # A cluster's job needs the feature tables only after training, which is late to refuse one.
+        Catalogues.read(config)
     result = run()
     note_toy_data(config)
     result.seconds = time.monotonic() - started
@@ -244,6 +257,13 @@ def _publish(
     if needs_popular and (popular := read_file(output.readable() / POPULAR)):
         (draft / POPULAR).write_bytes(popular)
     seal(draft, manifest)
+    if reasons and is_refresh:
+        # The job itself is good, and the held-back folder may hold last night's result.
+        remedy = f"{output.folder} is unchanged. To publish this all the same, run: "
+        source = shlex.quote(str(trained.checkpoint.folder))
+        raise GateFailed(
+            "gate", "; ".join(reasons), f"{remedy}{runner.publish_anyway} --infer_from {source}"
+        )
     if reasons:
         output.hold_back(Run.of(manifest), reasons, draft)
     else:

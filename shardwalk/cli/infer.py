@@ -1,6 +1,7 @@
 """`shardwalk infer` and `shardwalk rollback`, which change the output without training."""
 
 import contextlib
+import dataclasses
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from shardwalk.command import Flags, note_toy_data
 from shardwalk.config.settings import Config, trained_with
+from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import list_checkpoints
 from shardwalk.formats.embeddings import EmbeddingsReader, seal
@@ -20,6 +22,9 @@ from shardwalk.formats.run_record import HELD_BACK
 from shardwalk.graph.loader import visible_inputs
 from shardwalk.pipeline import Runner, after_change, run_job
 from shardwalk.report.page import as_published
+from shardwalk.serving.new_rows import edge_lists, with_features
+from shardwalk.serving.run import LoadedRun
+from shardwalk.serving.saving import write_run
 from shardwalk.training.export import Trained
 from shardwalk.training.graphs import Graphs
 from shardwalk.training.locate import find_checkpoints, output_folder, share_record, task_folder
@@ -77,7 +82,7 @@ def infer(runner: InferRunner) -> None:
     runner.output.check_writable()
     # An export to another folder must know what the task's own output has rejected.
     share_record(runner.task or runner.config, None)
-    if not (_publish_held_back(runner) or _has_only_rejected_edges(runner)):
+    if not (_publish_held_back(runner) or _go_on_without_files(runner)):
         run_job(runner)
     note_toy_data(runner.config)
 
@@ -91,21 +96,41 @@ def roll_back(flags: Flags, config: Config) -> None:
     log.info("%s holds job %s again. What it held is in %s", output.folder, run.job_id, aside)
 
 
-def _has_only_rejected_edges(runner: InferRunner) -> bool:
-    """Whether the files are still those of a rejected job, so that they must add nothing."""
+def _go_on_without_files(runner: InferRunner) -> bool:
+    """While the edge files are still a rejected job's, works from the published vectors alone."""
     config, output = runner.config, runner.output
     published = manifest_in(output.folder)
-    if not published or runner.source or runner.adds_data or runner.drops_new:
+    if not published or runner.source or runner.drops_new:
         return False
     with find_checkpoints(config, runner.network, output) as checkpoints:
-        chosen, newest = checkpoints.for_infer(config.gate is None, False), checkpoints.newest()
-    inputs = visible_inputs(config)
-    if not (
-        (chosen.manifest.job_id, config.output_format) == (published.job_id, published.format)
-        and chosen.manifest.job.inputs != inputs == newest.manifest.job.inputs
-    ):
+        chosen, newest = (
+            checkpoints.for_infer(config.gate is None, runner.adds_data),
+            checkpoints.found[0],
+        )
+    is_rejected = any(run.job_id == newest.manifest.job_id for run in checkpoints.records[0].runs)
+    has_its_files = (
+        chosen.manifest.job.inputs != visible_inputs(config) == newest.manifest.job.inputs
+    )
+    if not (is_rejected and has_its_files and chosen.manifest.job_id == published.job_id):
         return False
-    log.info("It is in %s already, and the edge files are still the rejected job's.", output.folder)
+    log.info("The edge files are still the rejected job's, so they are not read.")
+    trained = trained_with(config, chosen.manifest.job.settings)
+    given = NewData().with_files(trained, runner.new_edges, runner.new_nodes)
+    if given.nodes:
+        cause = "new nodes need the trained edges, and the edge files are a rejected job's"
+        raise UserError("--new_nodes", cause, "Restore the edge files, or wait for a good run.")
+    run = LoadedRun.read(output.folder)
+    for node_type, path in given.table_paths():
+        run = with_features(run, node_type, path)
+    run = run.with_edges({name: edge_lists(rows) for name, rows in given.edges.items()})
+    kept = NewData.open(config, published.new_data)
+    name = kept.with_files(trained, runner.new_edges, runner.new_nodes).store(config)
+    run = dataclasses.replace(run, manifest=replace(run.manifest, new_data=name))
+    with output.drafting() as draft:
+        write_run(run, draft, config.output_format)
+        output.publish(draft, config.keep_outputs, replaces=published)
+    after_change(config, runner.network, output)
+    log.info("Wrote job %s to %s", published.job_id, output.folder)
     return True
 
 

@@ -60,7 +60,10 @@ def run_job(
     "--new_edges", multiple=True, metavar="RELATION=PATH", help="Edges that came after training."
 )
 @click.option(
-    "--new_nodes", multiple=True, metavar="TYPE=PATH", help="A node file with new nodes' features."
+    "--new_nodes",
+    multiple=True,
+    metavar="TYPE=PATH",
+    help="New rows of a feature table or node file.",
 )
 @click.option(
     "--drop_new", is_flag=True, help="Drop the edges and nodes that earlier infers added."

@@ -48,7 +48,7 @@ def run(flags: Flags, counts: RoleCounts) -> RunResult:
         return launched(config, partial(_run_on_new_cluster, flags, config, counts))
     if DEFAULT_LIST.exists():
         log.info("Running in one process. To use %s, pass it as --ip_config.", DEFAULT_LIST)
-    return launched(config, partial(_run_alone, flags, config))
+    return launched(config, partial(_run_alone, flags, config), is_alone=True)
 
 
 def _run_alone(flags: Flags, config: Config) -> RunResult:

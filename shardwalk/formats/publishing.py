@@ -11,6 +11,7 @@ undoes it. Only files that a manifest lists are ever deleted.
 import contextlib
 import ctypes
 import errno
+import fcntl
 import glob
 import os
 import secrets
@@ -34,7 +35,7 @@ from shardwalk.paths import reaching
 
 # Release 0.1 left this file in a remote folder when an upload broke off.
 _UPLOAD_MARK = ".uploading"
-# A draft this old was left by a process that was killed.
+# Where the file system has no locks, a draft this old was left by a process that was killed.
 _ABANDONED_SECONDS = 2 * 24 * 3600
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -109,17 +110,18 @@ class Output:
         remote = is_remote(self.folder)
         stem = beside(Path(tempfile.gettempdir(), "shardwalk") if remote else self.folder, "draft-")
         draft = stem.with_name(stem.name + secrets.token_hex(4))
-        try:
-            with writing_to(draft.parent, "TMPDIR" if remote else "output_dir"):
-                for left in stem.parent.glob(glob.escape(stem.name) + "*"):
-                    with contextlib.suppress(FileNotFoundError):
-                        if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                            shutil.rmtree(left, ignore_errors=True)
-                draft.mkdir(0o700 if remote else 0o777)
-                self._copy_permissions(draft)
-                yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(writing_to(draft.parent, "TMPDIR" if remote else "output_dir"))
+            for left in stem.parent.glob(glob.escape(stem.name) + "*"):
+                _remove_if_abandoned(left)
+            draft.mkdir(0o700 if remote else 0o777)
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            # The system drops this lock if the process dies, which marks the draft as abandoned.
+            stack.callback(os.close, held := os.open(draft, os.O_RDONLY))
+            with contextlib.suppress(OSError):
+                fcntl.flock(held, fcntl.LOCK_SH)
+            self._copy_permissions(draft)
+            yield draft
 
     def publish(self, draft: Path, keep: int, replaces: EmbeddingsManifest | None = None) -> None:
         """Puts the draft in the folder's place, and keeps the outputs of `keep` earlier jobs.
@@ -332,6 +334,21 @@ class Output:
             with contextlib.suppress(PermissionError):
                 shutil.copystat(self.folder, folder)
                 os.utime(folder)
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, held := os.open(draft, os.O_RDONLY))
+        # An empty draft may be so new that its process has yet to lock it.
+        is_abandoned = bool(os.listdir(held))
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        except OSError:
+            is_abandoned = False
+        if is_abandoned or time.time() - os.fstat(held).st_mtime > _ABANDONED_SECONDS:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _files_of(folder: Path) -> list[str]:

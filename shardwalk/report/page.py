@@ -40,7 +40,7 @@ class Report:
     scores: Scores
     sampler: Sampler
 
-    def write(self, draft: Path, reasons: list[str], command: str) -> None:
+    def write(self, draft: Path, notes: list[str], reasons: list[str], command: str) -> None:
         """`reasons` are the gate's for holding the result back, and `command` overrules them."""
         config, job, written = self.config, self.job, self.written
         result, scores, sampler = self.result, self.scores, self.sampler
@@ -59,7 +59,7 @@ class Report:
             baseline_names=BASELINES,
             loss=charts.curve(job.position.losses),
             validation=charts.curve(list(enumerate(history.validation, 1))),
-            notes=history.notes,
+            notes=[*history.notes, *notes],
             held_back=_HELD_BACK,
             reasons=[without_secrets(reason) for reason in reasons],
             command=without_secrets(command),

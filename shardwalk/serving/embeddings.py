@@ -137,15 +137,19 @@ class Embeddings:
         relation, past = run.ranking(node_type, among), () if history is None else history
         return queries.explain(run, relation, source, past, ids_of([item]), _checked(k))
 
-    def fold_in(self, edges: Any = None, **reading: Any) -> Self:
+    def fold_in(
+        self, edges: Any = None, *, features: Mapping[str, Any] | None = None, **reading: Any
+    ) -> Self:
         """Returns embeddings with vectors for the sources of these edges, new or known.
 
         `edges` is anything that `fit` takes, and is read as the training edges were, unless keys
         such as `columns` say otherwise. `features` gives a type's new rows of its feature table.
         """
-        from shardwalk.serving.new_rows import read_edges
+        from shardwalk.serving.new_rows import read_edges, with_features
 
         run = self._run
+        for node_type, table in (features or {}).items():
+            run = with_features(run, node_type, table)
         folded = copy.copy(self)
         folded._run = (
             run if edges is None else run.with_edges(read_edges(edges, run.manifest, reading))

@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shardwalk._native import NO_ROW
 from shardwalk.config.loading import locate_input
 from shardwalk.config.reading import ReadOptions
 from shardwalk.config.schema import Relation
 from shardwalk.csr import Csr
 from shardwalk.data.batches import EdgeSource
+from shardwalk.data.catalogue import read_catalogue
 from shardwalk.data.frames import as_edges
 from shardwalk.data.sources import later_source
 from shardwalk.data.staging import Staging, explained
@@ -21,6 +23,8 @@ from shardwalk.errors import ShardwalkError, UserError, excerpt, nearest_hint
 from shardwalk.formats.histories import EdgeLists
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.ids import Ids
+from shardwalk.serving.features import FeatureModel
+from shardwalk.serving.run import LoadedRun
 
 
 def read_edges(
@@ -36,8 +40,25 @@ def read_edges(
                 staging.edges_path(table, name, Relation.parse(name), False), [Path()]
             )
             options = _options(manifest, name, path, overrides)
-            found[name] = _edge_lists(later_source(path, options, name))
+            found[name] = edge_lists(later_source(path, options, name))
     return found
+
+
+def with_features(run: LoadedRun, node_type: str, table: Any) -> LoadedRun:
+    """Gives a vector to each row of a feature table whose node has none yet."""
+    nodes, stored = run.of(node_type), run.side_files.get(FeatureModel.file_name(node_type))
+    if stored is None:
+        cause = f"{node_type} was trained with no features"
+        raise UserError("features", cause, f"Train with `features: {{{node_type}: TABLE}}`.")
+    model = FeatureModel.decode(stored)
+    with _staging() as staging:
+        path = locate_input(staging.path_of(table, f"features.{node_type}"), [Path()])
+        options = ReadOptions(
+            etype2files={}, encoding=run.manifest.reading.get("encoding", "utf-8")
+        )
+        catalogue = read_catalogue(path, node_type, options, like=model.specs)
+    new = np.flatnonzero(nodes.rows_of(catalogue.ids) == NO_ROW)
+    return run.with_vectors(node_type, catalogue.ids.take(new), model.vectors(catalogue)[new])
 
 
 @contextlib.contextmanager
@@ -86,7 +107,7 @@ def _options(
         raise UserError("edges", str(error), remedy) from None
 
 
-def _edge_lists(source: EdgeSource) -> EdgeLists:
+def edge_lists(source: EdgeSource) -> EdgeLists:
     batches = [parse() for _, parse in source.batches()]
     (sources, rows), (destinations, indices) = (
         Ids.join([Ids(*batch.ids(end)) for batch in batches]).distinct() for end in (0, 1)

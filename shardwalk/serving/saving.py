@@ -22,7 +22,16 @@ def save_run(run: LoadedRun, folder: Path, form: OutputFormat) -> None:
     if form not in get_args(OutputFormat):
         hint = nearest_hint(form, get_args(OutputFormat))
         raise UserError("format", f"{excerpt(form)} is no format", hint)
-    output, manifest = Output(folder), replace(run.manifest, format=form, files={})
+    output = Output(folder)
+    output.check_writable()
+    with output.drafting() as draft:
+        write_run(run, draft, form)
+        output.save(draft)
+
+
+def write_run(run: LoadedRun, draft: Path, form: OutputFormat) -> None:
+    """Fills an empty local folder."""
+    manifest = replace(run.manifest, format=form, files={})
     pieces = [Vectors(NodeType(name), one.ids, one.values) for name, one in run.nodes.items()]
     pieces += [
         Vectors(NodeType(name), one.ids, one.values, relation=relation)
@@ -35,15 +44,13 @@ def save_run(run: LoadedRun, folder: Path, form: OutputFormat) -> None:
             inferred[NodeType(name)] = inferred.get(NodeType(name), 0) + len(nodes.added)
     if HISTORIES in files and run.recent:
         files[HISTORIES] = encode_histories(_all_edges(run))
-    output.check_writable()
-    with output.drafting() as draft, Pool(allowed_cores()) as pool:
+    with Pool(allowed_cores()) as pool:
         written = write_embeddings(draft, manifest, pieces, pool)
         for name, content in files.items():
             (draft / name).write_bytes(content)
         # Vectors that have been folded in may have seen held-out edges.
         graph = "" if run.recent else manifest.graph
         seal(draft, replace(written, graph=graph, inferred=inferred, left_out=manifest.left_out))
-        output.save(draft)
 
 
 def _all_edges(run: LoadedRun) -> dict[str, EdgeLists]:

@@ -24,6 +24,7 @@ from shardwalk.formats.histories import (
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.export import Export, GraphOpener
+from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.models.registry import history_of, model_of
 from shardwalk.parallel import Pool
 from shardwalk.training.graphs import Graphs
@@ -46,15 +47,23 @@ class Trained:
 class Exporter:
     """Exports one checkpoint. With `eval.hold_out` it does so twice: to score, and to publish."""
 
-    def __init__(self, config: Config, trained: Trained, graphs: Graphs, pool: Pool) -> None:
+    def __init__(
+        self, config: Config, trained: Trained, graphs: Graphs, catalogues: Catalogues, pool: Pool
+    ) -> None:
         self.config = trained_with(config, trained.checkpoint.manifest.job.settings)
         """The user's config, with the settings that the checkpoint was trained with."""
         self._trained, self._graphs, self._pool = trained, graphs, pool
         self._model = model_of(self.config)
+        self._catalogues = trained.new_data.added_to_tables(catalogues)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the features gained, for the report."""
+        return self._catalogues.notes
 
     @property
     def depends_on_edges(self) -> bool:
-        return self._model.export_needs_graph
+        return self._model.export_needs_graph or bool(self.config.features)
 
     def describe(self) -> EmbeddingsManifest:
         """Returns the manifest as it stands before any vector is written."""
@@ -95,14 +104,14 @@ class Exporter:
         config, trained, graphs = self.config, self._trained, self._graphs
         needs_old = self.depends_on_edges or config.holds_out or config.publish_histories
         open_graph: GraphOpener = graphs.whole
-        if trained.new_data:
+        if has_new_rows := trained.new_data.changes_graph:
             open_graph = partial(graphs.with_new, trained.new_data, config, needs_old)
-        export = self._export(open_graph, bool(trained.new_data) or trained.files_changed)
+        export = self._export(open_graph, has_new_rows or trained.files_changed)
         export.open_whole_graph = graphs.whole if config.holds_out else None
         described = replace(self.describe(), new_data=trained.new_data.store(config))
         manifest = self._write(draft, described, export, watch)
         # Popularity alone is not worth reading the edge files for.
-        if needs_old or (graphs.is_at_hand and not trained.new_data):
+        if needs_old or (graphs.is_at_hand and not has_new_rows):
             with open_graph() as graph:
                 (draft / POPULAR).write_bytes(msgspec.json.encode(_popular(graph, manifest.target)))
                 if config.publish_histories:
@@ -119,8 +128,10 @@ class Exporter:
         export: Export,
         watch: Callable[[Vectors], Vectors],
     ) -> EmbeddingsManifest:
-        pieces = map(watch, self._model.exporter(export))
-        manifest = write_embeddings(folder, described, pieces, self._pool)
+        pieces = self._catalogues.apply(
+            self._model.exporter(export), self.config, export.open_graph, folder, self._pool
+        )
+        manifest = write_embeddings(folder, described, map(watch, pieces), self._pool)
         has_changed = export.has_changed or export.open_whole_graph
         return seal(folder, replace(manifest, graph="") if has_changed else manifest)
 

@@ -5,6 +5,7 @@ stored beside the checkpoints, and the output's manifest names them. They are us
 so are never put in the output.
 """
 
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from shardwalk.arrays import Floats
 from shardwalk.config.loading import locate_input
 from shardwalk.config.schema import NodeType, Relation, Schema
 from shardwalk.config.settings import Config
+from shardwalk.data.files import list_files
 from shardwalk.data.sources import (
     Chained,
     EdgeSource,
@@ -32,6 +34,7 @@ from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
+from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.parallel import chunks
 
 _BATCH_ROWS = 1 << 16
@@ -104,8 +107,14 @@ class NewData:
 
     edges: dict[str, StoredRows] = field(default_factory=dict)
     nodes: dict[str, StoredRows] = field(default_factory=dict)
+    tables: list[tuple[str, str, bytes]] = field(default_factory=list)
+    """Further files of feature tables, the oldest first: each one's node type, name and bytes."""
 
     def __bool__(self) -> bool:
+        return bool(self.edges or self.nodes or self.tables)
+
+    @property
+    def changes_graph(self) -> bool:
         return bool(self.edges or self.nodes)
 
     @staticmethod
@@ -120,6 +129,9 @@ class NewData:
             remedy = "Restore the file, or run `shardwalk infer --drop_new` to go on without them."
             raise UserError(path, cause, remedy)
         arrays, found = safetensors.numpy.load(data), NewData()
+        for key in sorted(key for key in arrays if key.startswith("tables/")):
+            _, _, owner, file_name = key.split("/")
+            found.tables.append((owner, file_name, arrays.pop(key).tobytes()))
         for stem in {key.rpartition("/")[0] for key in arrays}:
             kind, owner = stem.split("/")
             ends = (
@@ -140,6 +152,8 @@ class NewData:
                 for end, ids in enumerate((rows.sources, rows.destinations)):
                     arrays[f"{kind}/{owner}/text{end}"] = ids.text
                     arrays[f"{kind}/{owner}/offsets{end}"] = ids.offsets
+        for at, (owner, file_name, content) in enumerate(self.tables):
+            arrays[f"tables/{at:06}/{owner}/{file_name}"] = np.frombuffer(content, np.uint8)
         data = safetensors.numpy.save(arrays)
         path = _path(config, name := checksum(data))
         with writing_to(path.parent, "save_dir"):
@@ -150,16 +164,41 @@ class NewData:
 
     def with_files(self, config: Config, edges: Sequence[str], nodes: Sequence[str]) -> "NewData":
         """Each file is NAME=PATH, or just a path if there is only one name that it could have."""
-        if nodes and not config.has_features:
-            remedy = "Pass only --new_edges."
-            raise UserError("--new_nodes", "the model was trained with no features", remedy)
-        types = Schema.of(config).types
-        edge_files = (_named(one, config.etype2files, "--new_edges") for one in edges)
-        node_files = (_named(one, types, "--new_nodes") for one in nodes)
-        return NewData(
-            _updated(self.edges, [(n, later_source(p, config, n)) for n, p in edge_files], True),
-            _updated(self.nodes, [(n, feature_source(p, n, config)) for n, p in node_files], False),
+        types = (
+            config.features
+            if config.features and not config.has_features
+            else Schema.of(config).types
         )
+        edge_files = [_named(one, config.etype2files, "--new_edges") for one in edges]
+        node_files, tables = [], list(self.tables)
+        for name, path in (_named(one, types, "--new_nodes") for one in nodes):
+            if name in config.features:
+                added = list(_table_files(name, path))
+                tables = [*(one for one in tables if one not in added), *added]
+            elif config.has_features:
+                node_files.append((name, feature_source(path, name, config)))
+            else:
+                cause = "the model was trained with no features"
+                raise UserError("--new_nodes", cause, "Pass only --new_edges.")
+        edge_sources = [(name, later_source(path, config, name)) for name, path in edge_files]
+        return NewData(
+            _updated(self.edges, edge_sources, True),
+            _updated(self.nodes, node_files, False),
+            tables,
+        )
+
+    def table_paths(self) -> Iterator[tuple[str, str]]:
+        """Yields each stored table's node type, and a path that lasts until the next."""
+        for node_type, name, content in self.tables:
+            with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
+                (path := Path(scratch, name)).write_bytes(content)
+                yield node_type, str(path)
+
+    def added_to_tables(self, catalogues: Catalogues) -> Catalogues:
+        for node_type, path in self.table_paths():
+            if node_type in catalogues.tables:
+                catalogues = catalogues.with_rows(node_type, path)
+        return catalogues
 
     def added_to(self, old: Inputs) -> Inputs:
         edges, features = dict(old.edges), dict(old.features)
@@ -184,6 +223,16 @@ def prune_new_data(config: Config, keep: Collection[str]) -> None:
     for path in _path(config, "").parent.glob("new-data-*.safetensors"):
         if path.stem.removeprefix("new-data-") not in keep:
             path.unlink(missing_ok=True)
+
+
+def _table_files(node_type: str, path: str) -> Iterator[tuple[str, str, bytes]]:
+    for file in list_files(path):
+        with file.reading(), file.open() as stored:
+            yield (
+                node_type,
+                (file.member or file.key).partition("?")[0].rpartition("/")[2],
+                stored.read(),
+            )
 
 
 def _path(config: Config, name: str) -> Path:

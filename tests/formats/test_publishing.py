@@ -99,6 +99,15 @@ def test_saving_twice_keeps_other_files_and_leaves_nothing_beside_the_folder():
     assert sorted(os.listdir("models/saved")) == ["item.tsv", "manifest.json", "more", "user.tsv"]
 
 
+def test_a_killed_runs_draft_is_deleted_and_a_live_ones_is_not():
+    (dead := Path(".out.draft-dead")).mkdir()
+    (dead / "item.tsv").touch()
+    with Output(Path("out")).drafting() as live:
+        (live / "item.tsv").touch()
+        publish(Path("out"), 1)
+        assert (dead.exists(), live.exists()) == (False, True)
+
+
 def test_the_mode_is_kept_and_a_link_is_followed():
     Path("far/real").mkdir(parents=True)
     Path("far/real").chmod(0o2750)

@@ -121,6 +121,27 @@ def test_held_out_edges_are_scored_unseen_and_then_published(model):
     assert read_tsv("user")["late"] == pytest.approx(users["late"], abs=0.05)
 
 
+@pytest.mark.parametrize("is_truncated", [True, False])
+def test_after_a_bad_night_new_users_are_added_without_its_edges(is_truncated):
+    keys = {"model": "lightgcn", "eval": HOLD_OUT}
+    night(**keys)
+    before = read_tsv("item")
+    with pytest.raises(GateFailed):
+        night(CLICKS[:200] if is_truncated else shuffled(), **keys)
+    rejected = manifests()[0].job_id
+    infer_here(config(**keys))
+    for name in ("a", "b"):
+        add(name, **keys)
+    users, items = read_tsv("user"), read_tsv("item")
+    assert all((items[name] == vector).all() for name, vector in before.items())
+    assert int(max(items, key=lambda item: items[item] @ users["a"])) % 8 == 0
+
+    write_edges("edges.tsv", CLICKS)
+    infer_here(config(**keys))
+    assert {"a", "b"} <= read_tsv("user").keys()
+    assert read_manifest(Path("embeddings/.job.held-back")).job_id == rejected
+
+
 def test_a_floor_with_nothing_to_compare_with_does_not_pass():
     night()
     with pytest.raises(GateFailed, match="no published run has a recall"):

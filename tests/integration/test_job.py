@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ def marks_of(model, cluster):
     ("model", "cluster"),
     [
         pytest.param(model, cluster, marks=marks_of(model, cluster), id=f"{model}-{name}")
-        for model in typing.MODELS
+        for model in MODELS
         for name, cluster in (("alone", []), ("2-2-2", CLUSTER_2_2_2))
     ],
 )

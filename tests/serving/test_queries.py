@@ -257,3 +257,23 @@ def test_the_command_takes_the_same_filters(trained):
         "user", users, 3, only=range(1000, 1099), without=[1003, 1011], keep_seen=True
     )
     assert (len(users), found.item.tolist()) == (480, lists.to_frame().id.tolist())
+
+
+def test_new_rows_of_a_feature_table_get_vectors_in_python_and_from_infer():
+    def shelves(items):
+        return pd.DataFrame({"item_id": items, "shelf": [f"shelf {n % 8}" for n in items]})
+
+    shelves(range(1000, 1320)).to_csv("items.csv", index=False)
+    edges = {"user2item": str(TOY / "clicks.tsv")}
+    conf = write_config(model="als", etype2files=edges, features={"item": "items.csv"})
+    command("run", "--conf", conf)
+    vectors = shardwalk.load("embeddings/job")
+    today = vectors.fold_in([("new", 2003)], features={"item": shelves([1000, 2003, 2004])})
+    assert (today["item", 1000] == vectors["item", 1000]).all()
+    assert {int(one.id) % 8 for one in today.recommend("user", "new", k=5)} == {3}
+
+    for item in (2003, 2004):
+        shelves([item]).to_csv("today.csv", index=False)
+        command("infer", "--conf", conf, "--new_nodes", "today.csv")
+    inferred = shardwalk.load("embeddings/job").vectors("item", [2003, 2004])
+    np.testing.assert_allclose(inferred, today.vectors("item", [2003, 2004]), atol=1e-4)
