@@ -318,6 +318,24 @@ def test_labels_and_node_features_may_be_tables():
     assert ("node", 34) in found, "a node with features and no edge has a vector"
 
 
+COMMUNITY = np.arange(328) % 8
+
+
+@pytest.mark.parametrize(
+    "catalogue",
+    [
+        pd.DataFrame({"item": range(328), "shelf": [f"shelf-{c}" for c in COMMUNITY]}).set_index(
+            "item"
+        ),
+        np.eye(8)[COMMUNITY],
+    ],
+)
+def test_features_in_memory_place_new_items_in_their_community(catalogue):
+    found = shardwalk.fit(clicks(), "als", features={"item": catalogue}, verbose=False)
+    for item in range(320, 328):
+        assert int(found.similar("item", item, 1, only=range(320))[0].id) % 8 == item % 8
+
+
 def test_default_walks_join_an_item_to_its_brand_s_sector():
     brands = [(item, item // 3) for item in range(360)]
     sectors = [(brand, brand % 6) for brand in range(120)]
