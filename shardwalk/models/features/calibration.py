@@ -16,7 +16,7 @@ from shardwalk.serving.ranking import unit_rows
 _K = 20
 # A predicted vector ranks less well than a trained one, so it gets this share of the places in
 # top-k lists that a trained node gets on average.
-_EXPOSURE = 0.6
+_EXPOSURE = 0.8
 # However many nodes have no edge, together they get no more of the places than this.
 _MAX_SHARE = 0.15
 _FEW_EDGES = (1, 2, 4, 8)

@@ -128,10 +128,8 @@ class Catalogues:
                         step.predictor.model.encode()
                     )
                 # A model that has learnt from the features has blended them in by itself.
-                blends_trained = not (
-                    name in config.freeze or model_of(config).learns_features(config)
-                )
-                yield from step.blended(pool, blends_trained)
+                is_final = name in config.freeze or model_of(config).learns_features(config)
+                yield from spool.pieces() if is_final else step.blended(pool)
                 yield from step.predicted(name, pool)
                 self.notes.append(step.note(name))
                 log.info("%s", self.notes[-1])
@@ -203,7 +201,7 @@ class _Completion:
             table, edges, ids, spool.values, partners, self._cold_rows, choices
         )
 
-    def blended(self, pool: Pool, blends_trained: bool) -> Iterator[Vectors]:
+    def blended(self, pool: Pool) -> Iterator[Vectors]:
         """Yield the exported vectors, with those of nodes that have few edges turned a little."""
         rows_of, nodes_of = IdIndex(self._table.ids), IdIndex(self._edges.ids)
         degrees = np.append(self._edges.degrees, np.float32(_UNKNOWN_DEGREE))
@@ -214,8 +212,6 @@ class _Completion:
             )
             is_blended = (shares > 0) & (rows != NO_ROW)
             is_blended[is_blended] = self._has_features[rows[is_blended]]
-            if not blends_trained:
-                is_blended &= False if piece.inferred is None else piece.inferred
             if len(at := np.flatnonzero(is_blended)):
                 predicted = np.concatenate(list(self._predict(rows[at].astype(np.intp), pool)))
                 metric = self.predictor.model.metric

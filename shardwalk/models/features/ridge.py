@@ -58,7 +58,7 @@ class Ridge:
         return [weights[span] for span in self._spans]
 
     def tune(self, targets: Floats, penalties: PerGroup, updates: int) -> tuple[PerGroup, PerGroup]:
-        """Return better penalties, and the share of the targets' variance that each group explains."""
+        """Return better penalties, and the share of the variance that each group explains."""
         targets, count = targets * self._roots, len(targets)
         targets = targets @ np.linalg.eigh(targets.T @ targets).eigenvectors[:, -_AXES:]
         # How well a group fits random signs tells how many parameters it has in effect.

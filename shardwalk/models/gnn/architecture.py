@@ -25,6 +25,13 @@ class Architecture:
         """Return the walks whose pairs it trains on, or None if it trains on edges."""
         return self.walks if self.is_walk_model or config.positives == "walks" else None
 
+    def takes_catalogues(self, config: Config) -> bool:
+        """Tell whether `features` feeds the encoder. It must be neural, and node files go first."""
+        return bool(config.features and self.activations and not config.has_features)
+
+    def takes_features(self, config: Config) -> bool:
+        return config.has_features or self.takes_catalogues(config)
+
     def exports_without_torch(self, config: Config) -> bool:
         """Tell whether the model has no dense weights, so that propagation is all it does."""
         return self.is_decoupled and not self.activations and not config.has_features

@@ -1,4 +1,4 @@
-"""Predicts a new node's vector by a regression that is fitted on its type's trained nodes.
+"""Predicts the vector of a new node with edges, by a regression on trained nodes of its type.
 
 Each trained node stands in for a new one. The inputs are its features and as few of its neighbours
 as the new node has, and the target is its own vector. So each graph decides how much features
@@ -19,7 +19,7 @@ from shardwalk.models.fold_in import neighbour_means
 from shardwalk.serving.ranking import unit_rows
 
 # With fewer examples than this, a fit would say little but their mean.
-_MIN_EXAMPLES, _MAX_EXAMPLES = 50, 8192
+MIN_EXAMPLES, _MAX_EXAMPLES = 50, 8192
 # Nodes with more neighbours than this share one fit.
 _MAX_NEIGHBOURS = 10
 _SHRINKAGE = 0.3
@@ -62,19 +62,9 @@ class ColdStart:
         self._feature_vectors = encode_features(self._examples)
         self._fitted = cache(self._fit)
 
-    def for_linked(self, nodes: RowArray, fallback: Floats) -> Floats:
+    def predict(self, nodes: RowArray, fallback: Floats) -> Floats:
         """Predict vectors for new nodes of the graph. `fallback` serves where no fit exists."""
-        means, counts = self._neighbours(nodes)
-        return self._predict(means, counts, self._encode_features(nodes), fallback)
-
-    def for_isolated(self, from_features: Floats, fallback: Floats) -> Floats:
-        """Predict vectors for nodes that have no edge."""
-        counts = np.zeros(len(from_features), int)
-        return self._predict(np.zeros_like(from_features), counts, from_features, fallback)
-
-    def _predict(
-        self, means: Floats, counts: NDArray[np.intp], from_features: Floats, fallback: Floats
-    ) -> Floats:
+        (means, counts), from_features = self._neighbours(nodes), self._encode_features(nodes)
         result, inputs = fallback.copy(), np.hstack([means, unit_rows(from_features)])
         cases = np.stack([np.minimum(counts, _MAX_NEIGHBOURS), from_features.any(axis=1)], axis=1)
         for case in np.unique(cases, axis=0):
@@ -92,7 +82,7 @@ class ColdStart:
         usable = np.full(len(counts), bool(neighbours or has_features))
         usable &= (counts > 0) | (not neighbours)
         usable &= self._feature_vectors.any(axis=1) | (not has_features)
-        if np.count_nonzero(usable) < _MIN_EXAMPLES:
+        if np.count_nonzero(usable) < MIN_EXAMPLES:
             return None
         vectors, example_weights = (
             values[self._examples[usable]]

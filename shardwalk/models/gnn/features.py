@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType
-from shardwalk.formats.summary import FeatureSummary
-from shardwalk.graph.client import GraphClient
+from shardwalk.formats.summary import FeatureSummary, GraphSummary
+from shardwalk.models.gnn.feature_sources import FeatureSource
 from shardwalk.models.gnn.normalisation import Normalisation
 
 Places = NDArray[np.intp]
@@ -39,24 +39,25 @@ class Features:
 class FeatureReader:
     """Reads features as a model expects them.
 
-    `trained` describes the features that it was trained on, and `known` flags the slot values
-    that it has rows for. Other slot values are left out.
+    `summary` describes the graph with the source's features, and `trained` the features that the
+    model was trained on. `known` flags the slot values that it has rows for. Others are left out.
     """
 
     def __init__(
         self,
-        graph: GraphClient,
+        source: FeatureSource,
+        summary: GraphSummary,
         normalisation: Normalisation,
         trained: FeatureSummary,
         known: NDArray[np.bool_] | None = None,
     ) -> None:
-        assert graph.summary.features is not None
-        self._graph, self._now = graph, graph.summary.features
+        assert summary.features is not None
+        self._source, self._summary, self._now = source, summary, summary.features
         self._trained, self._known = trained, known
-        degrees = np.zeros(graph.summary.nodes, np.float32)
-        for counted in graph.summary.directions:
+        degrees = np.zeros(summary.nodes, np.float32)
+        for counted in summary.directions:
             weighted = normalisation.capped_degrees[counted.relation]
-            rows = graph.summary.type(counted.relation.source).rows
+            rows = summary.type(counted.relation.source).rows
             edges_per_weight = np.float32(counted.edges / weighted.sum(dtype=np.float64))
             degrees[rows.start : rows.stop] += weighted * edges_per_weight
         self._degrees = degrees
@@ -64,7 +65,7 @@ class FeatureReader:
     def of_rows(self, rows: RowArray, every_slot_value: bool = False) -> Features:
         """Read nodes of the graph. With `every_slot_value`, all slot values are listed."""
         groups = []
-        for of_type in self._graph.summary.types:
+        for of_type in self._summary.types:
             places = np.flatnonzero((rows >= of_type.first) & (rows < of_type.rows.stop))
             groups.append((of_type.name, places, rows[places] - np.uint32(of_type.first)))
         shares = self._degrees[rows] / (self._degrees[rows] + _EVEN_DEGREE)
@@ -72,7 +73,7 @@ class FeatureReader:
 
     def of_isolated(self, node_type: NodeType, numbers: range) -> Features:
         """Read nodes that have no edge, by their numbers among those of their type."""
-        nodes = self._graph.summary.type(node_type).count + np.asarray(numbers, np.uint32)
+        nodes = self._summary.type(node_type).count + np.asarray(numbers, np.uint32)
         return self._read(
             np.zeros(len(nodes), np.float32), [(node_type, np.arange(len(nodes)), nodes)], False
         )
@@ -87,7 +88,7 @@ class FeatureReader:
         has_any = np.zeros(len(own_shares), bool)
         for name, places, nodes in groups:
             if name in self._now.types and len(nodes):
-                slots, numbers = self._graph.features(name, nodes)
+                slots, numbers = self._source.features(name, nodes)
                 kept = slice(None) if self._known is None else self._known[slots.indices]
                 owners.append(places[slots.rows][kept].astype(np.uint32))
                 values.append(slots.indices[kept])

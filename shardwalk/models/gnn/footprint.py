@@ -162,7 +162,7 @@ class GradientFootprint(JobFootprint):
         size, share = self.graph.features, rows / self.graph.nodes
         entries = size.slot_entries * share
         slots = _drawn(entries, size.slot_values) if size.slot_values else 0
-        inputs = 2 * rows * self.config.has_features
+        inputs = 2 * rows * self.architecture.takes_features(self.config)
         return (
             ENTRY_BYTES * entries + 8 * size.dense_values * share + self._row * (inputs + 2 * slots)
         )

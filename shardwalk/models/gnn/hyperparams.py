@@ -53,7 +53,8 @@ class Hyperparams:
         negatives = GROUP_PAIRS * (config.neg_num or 1) if config.loss == "bpr" else config.neg_num
         # Without its own row in the mean, a node cannot memorise its edges as easily. That needs
         # exact layers, and no node that has features instead of edges.
-        is_plain = summary.is_symmetric and config.loss == "softmax" and not config.has_features
+        has_features = architecture.takes_features(config)
+        is_plain = summary.is_symmetric and config.loss == "softmax" and not has_features
         drops_own = is_full and layers > 1 and is_plain
         return Hyperparams(layers, groups, batch, negatives or GROUP_PAIRS, not drops_own)
 
@@ -79,7 +80,7 @@ def layers_of(config: Config, architecture: Architecture, is_full: bool) -> int:
     if is_full:
         return _LABEL_LAYERS if config.labels else _FULL_LAYERS
     # Features are worth spreading further than ids are.
-    return 1 + config.has_features
+    return 1 + architecture.takes_features(config)
 
 
 def fan_outs_of(config: Config, layers: int, evaluating: bool = False) -> list[int]:

@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
@@ -19,10 +20,11 @@ from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.models.export import Export, ExportChunk, on_disk, runs_of
 from shardwalk.models.gnn.architecture import Architecture
-from shardwalk.models.gnn.cold_start import ColdStart, ModelOutputs
+from shardwalk.models.gnn.cold_start import MIN_EXAMPLES, ColdStart, ModelOutputs
 from shardwalk.models.gnn.encoders.base import DecoupledEncoder, EncoderSpec
 from shardwalk.models.gnn.encoders.custom import ENCODER_FACT, encoder_version
 from shardwalk.models.gnn.export import check_graph, propagated, published, state_of, tables_of
+from shardwalk.models.gnn.feature_sources import CATALOGUES_FACT, feature_source
 from shardwalk.models.gnn.features import FeatureReader, Features
 from shardwalk.models.gnn.hyperparams import fan_outs_of, infer_batch
 from shardwalk.models.gnn.losses import main_vectors
@@ -61,17 +63,25 @@ class _Inference:
     def __init__(self, export: Export, architecture: Architecture, graph: GraphClient) -> None:
         config, state, job = export.config, state_of(export), export.checkpoint.manifest.job
         self._export, self._graph, self._state = export, graph, state
-        self._trained, self._columns = job.graph, config.embed_size
+        took_catalogues = CATALOGUES_FACT in job.settings
+        if took_catalogues and not config.features:
+            remedy = "Keep `features` in the config."
+            raise UserError("features", "the checkpoint was trained with features", remedy)
+        self._source, features = feature_source(config, graph, took_catalogues)
+        self._summary, self._columns = replace(graph.summary, features=features), config.embed_size
+        self._trained = replace(job.graph, features=features) if took_catalogues else job.graph
         shape = (state.layers, export.pool, state.keeps_own, len(state.classes))
-        self._model = EmbeddingModel(architecture, EncoderSpec(config, job.graph, *shape)).eval()
+        spec = EncoderSpec(config, self._trained, *shape)
+        self._model = EmbeddingModel(architecture, spec).eval()
         self._load_weights()
         if ENCODER_FACT in job.settings and job.settings[ENCODER_FACT] != encoder_version(config):
             log.warning("%s has changed since training. Its weights still fit.", config.encoder)
-        self._slots, known = self._stored_rows(SLOTS, graph.slot_values())
-        self._normalisation, features = Normalisation.of(graph), job.graph.features
-        self._features = (
-            FeatureReader(graph, self._normalisation, features, known) if features else None
-        )
+        self._slots, known = self._stored_rows(SLOTS, self._source.slot_values())
+        self._normalisation, self._features = Normalisation.of(graph), None
+        if trained := self._trained.features:
+            self._features = FeatureReader(
+                self._source, self._summary, self._normalisation, trained, known
+            )
         self._propagator = SampledPropagator(
             graph,
             self._normalisation,
@@ -81,17 +91,13 @@ class _Inference:
         )
 
     def vectors(self) -> Iterator[Vectors]:
-        encoder, state, features = self._model.encoder, self._state, self._graph.summary.features
-        is_exact = isinstance(encoder, DecoupledEncoder) and state.layers
+        state = self._state
+        is_exact = isinstance(self._model.encoder, DecoupledEncoder) and state.layers
         linked = self._propagated() if is_exact else self._sampled()
-        has_isolated = features and any(one.loose for one in features.types.values())
         # With layers and no features, the model's own vector for a new node uses all there is.
-        can_improve = (self._features or not state.layers) and not state.classes
-        if can_improve and (self._export.has_changed or has_isolated):
-            encoded = self._with_cold_start(linked)
-        else:
-            encoded = chain(linked, self._isolated())
-        for chunk, vectors in encoded:
+        if self._export.has_changed and (self._features or not state.layers) and not state.classes:
+            linked = self._with_cold_start(linked)
+        for chunk, vectors in chain(linked, self._isolated()):
             yield from self._published(chunk, vectors)
 
     def _propagated(self) -> Encoded:
@@ -135,11 +141,17 @@ class _Inference:
             yield ExportChunk(node_type, run, ids, rows, is_new[at]), vectors
 
     def _isolated(self) -> Encoded:
-        """Encode the nodes that have features and no edge."""
-        if self._features is None or self._graph.summary.features is None:
+        """Encode the nodes that have features and no edge, where no regression will do better.
+
+        `models.features` predicts them from the trained vectors, but it needs enough of those,
+        and it predicts no label.
+        """
+        if self._features is None or self._summary.features is None:
             return
-        for name in map(NodeType, self._graph.summary.features.types):
-            ids = self._graph.isolated_ids(name)
+        for name in map(NodeType, self._summary.features.types):
+            if self._trained.type(name).count >= MIN_EXAMPLES and not self._state.classes:
+                continue
+            ids = self._source.isolated_ids(name)
             for span in chunks(0, len(ids), _ISOLATED_AT_ONCE):
                 zeros = np.zeros((len(span), self._columns), np.float32)
                 tables = dict.fromkeys(tables_of(self._export), zeros)
@@ -148,7 +160,7 @@ class _Inference:
                 yield chunk, self._from_features(self._features.of_isolated(name, span))
 
     def _with_cold_start(self, linked: Encoded) -> Encoded:
-        """Replace the new and the isolated nodes' vectors with a regression's predictions."""
+        """Replace the new nodes' vectors with a regression's predictions."""
         graph, first = self._graph, next(linked)
         shape, nodes = first[1].shape[1:], graph.summary.nodes
         outputs = ModelOutputs(
@@ -169,10 +181,8 @@ class _Inference:
             vectors = outputs.vectors[chunk.rows.start : chunk.rows.stop].reshape(-1, *shape).copy()
             if (is_new := chunk.is_new).any():
                 new = (chunk.rows.start + np.flatnonzero(is_new)).astype(np.uint32)
-                vectors[is_new] = for_type(chunk.node_type).for_linked(new, vectors[is_new])
+                vectors[is_new] = for_type(chunk.node_type).predict(new, vectors[is_new])
             yield chunk, vectors
-        for chunk, vectors in self._isolated():
-            yield chunk, for_type(chunk.node_type).for_isolated(main_vectors(vectors), vectors)
 
     def _feature_vectors(self, nodes: RowArray) -> Floats:
         """Return what the model makes of these nodes' features alone."""

@@ -59,7 +59,7 @@ class TrainState(msgspec.Struct):
 
 def fixed_temperature(config: Config, summary: GraphSummary) -> float | None:
     """Return the softmax's temperature, or None if validation is to fit it."""
-    is_mild = config.has_features and len(summary.types) == 1
+    is_mild = summary.features is not None and len(summary.types) == 1
     return config.temperature or (_MILD_TEMPERATURE if is_mild else None)
 
 

@@ -39,7 +39,7 @@ def _spec(name: str, architecture: Architecture, keys: frozenset[str]) -> ModelS
         memory=partial(GradientFootprint, architecture=architecture),
         history=_history,
         walks=architecture.walks,
-        learns_features=lambda config: config.has_features,
+        learns_features=architecture.takes_features,
         pushes_gradients=True,
         column_trainer=partial(_trainer, architecture) if architecture.is_decoupled else None,
     )

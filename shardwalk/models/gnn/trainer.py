@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats
@@ -20,6 +21,7 @@ from shardwalk.models.gnn.batches import BatchLoader, Step
 from shardwalk.models.gnn.early_stopping import EarlyStopping
 from shardwalk.models.gnn.encoders.base import DecoupledEncoder, EncoderSpec
 from shardwalk.models.gnn.encoders.custom import ENCODER_FACT, encoder_version
+from shardwalk.models.gnn.feature_sources import CATALOGUES_FACT, feature_source
 from shardwalk.models.gnn.features import FeatureReader
 from shardwalk.models.gnn.hyperparams import GROUP_PAIRS, Hyperparams, fan_outs_of
 from shardwalk.models.gnn.labels import LabelledNodes
@@ -60,7 +62,12 @@ class GradientTrainer(Trainer):
         self, context: WorkerContext, architecture: Architecture, group: ColumnGroup | None = None
     ) -> None:
         super().__init__(context)
-        config, graph, summary = context.config, context.graph, context.graph.summary
+        config, graph = context.config, context.graph
+        takes_catalogues = architecture.takes_catalogues(config)
+        self._features, features = feature_source(config, graph, takes_catalogues)
+        if takes_catalogues and features:
+            self.facts[CATALOGUES_FACT] = f'"{features.digest}"'
+        self._summary = summary = replace(graph.summary, features=features)
         self._config, self._group = config, group or ColumnGroup()
         self._propagation = choose_propagation(
             config, architecture, summary, context.is_shared, allowed_memory(), self._group.size
@@ -79,7 +86,9 @@ class GradientTrainer(Trainer):
         shape = (sizes.layers, context.pool, sizes.keeps_own, len(state.classes))
         self._model = EmbeddingModel(architecture, EncoderSpec(config, summary, *shape), group)
         self._weights = Weights(self._model)
-        self.numbering = Numbering(graph, {SLOTS: graph.slot_values(), WEIGHTS: self._weights.ids})
+        self.numbering = Numbering(
+            graph, {SLOTS: self._features.slot_values(), WEIGHTS: self._weights.ids}
+        )
         if self._weights.count:
             self.facts["the weights' shapes"] = f'"{self._weights.digest}"'
         if config.encoder:
@@ -192,25 +201,26 @@ class GradientTrainer(Trainer):
     def _stopping(self) -> EarlyStopping:
         config, graph = self._config, self.context.graph
         validation = Validation(graph, self._split, self.context.pool)
-        fits = config.loss == "softmax" and not schedule.fixed_temperature(config, graph.summary)
+        fits = config.loss == "softmax" and not schedule.fixed_temperature(config, self._summary)
         return EarlyStopping(config, validation, self._sizes.epoch_groups, fits)
 
     def _frozen_nodes(self, tables: Tables) -> NDArray[np.bool_] | None:
         if self._config.freeze and self._frozen is None:
-            self._frozen = frozen_nodes(self._config, self.context.graph.summary, tables)
+            self._frozen = frozen_nodes(self._config, self._summary, tables)
         return self._frozen
 
     def _held_nodes(self) -> list[range]:
         """Return the nodes whose rows each member of the group holds."""
-        nodes, size = range(self.context.graph.summary.nodes), self._group.size
+        nodes, size = range(self._summary.nodes), self._group.size
         shares = (even_split(self.numbering.count, rank, size) for rank in range(size))
         return [nodes[share.start : share.stop] for share in shares]
 
     def _samplers(self, normalisation: Normalisation) -> tuple[Sampler, Sampler]:
         """Make the samplers for training and for validation."""
         graph, layers = self.context.graph, self._sizes.layers
-        features = graph.summary.features
-        reader = FeatureReader(graph, normalisation, features) if features else None
+        reader = None
+        if features := self._summary.features:
+            reader = FeatureReader(self._features, self._summary, normalisation, features)
         if self._propagation.is_full:
             full = FullPropagator(graph, normalisation, layers, self._propagation.streams)
             sampler = Sampler(full, reader, self._held_nodes(), self._group.rank)
