@@ -74,7 +74,7 @@ def by_row(terms):
 
 def test_words_ignore_case_width_and_punctuation_and_a_text_has_its_last_number():
     terms, numbers = cut(
-        text_column("Große 2 Tassen (1995)", "", "grosse,2\n\0ＴＡＳＳＥＮ1995", "no")
+        text_column("Große 2 Tassen (1995)", "", "grosse,2\n\0\uff34ASSEN1995", "no")
     )
     words = by_row(terms["words"])
     assert words[0] == words[2]
