@@ -17,9 +17,10 @@ from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Propo
 from shardwalk.graph.admission import second_worker
 from shardwalk.graph.size_sample import survey, survey_features
 from shardwalk.machine import allowed_cores, allowed_memory
+from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.models.registry import model_named, model_of, validate
 from shardwalk.parallel import Pool
-from shardwalk.sizing.graph_size import GraphSize, RelationSize
+from shardwalk.sizing.graph_size import CatalogueSize, GraphSize, RelationSize
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
 from shardwalk.units import count_text
 
@@ -152,12 +153,24 @@ def _sampled(config: Config, most_edges: int | None) -> tuple[GraphSize, str]:
     with Pool(config.thread_count) as pool:
         found = survey(inputs, config.symmetry, pool, most_edges)
     size = replace(found.size, features=survey_features(inputs.features.values(), config))
+    size = replace(size, catalogues=_catalogue_size(config, size))
     if found.edges_read == size.edges:
         return size, "Counted in the files."
     return size, (
         f"Projected from the first {count_text(found.edges_read)} edges. "
         "Nodes are the least sure: pass --nodes if you know them."
     )
+
+
+def _catalogue_size(config: Config, graph: GraphSize) -> CatalogueSize:
+    rows = array_bytes = extra_rows = 0
+    for name, table in Catalogues.read(config).tables.items():
+        texts = [table.ids, *(column.texts for column in table.columns)]
+        rows += len(table.ids)
+        array_bytes += sum(one.text.nbytes + one.offsets.nbytes for one in texts)
+        array_bytes += sum(one.numbers.nbytes + one.counts.nbytes for one in table.columns)
+        extra_rows += max(0, len(table.ids) - graph.types[name])
+    return CatalogueSize(rows, array_bytes, extra_rows)
 
 
 def _assumed(config: Config) -> tuple[GraphSize, str]:

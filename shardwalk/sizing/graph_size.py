@@ -80,6 +80,16 @@ class FeatureSize:
 
 
 @dataclass(frozen=True)
+class CatalogueSize:
+    """The size of the tables that `features` names, summed over the types."""
+
+    rows: int = 0
+    array_bytes: int = 0
+    extra_rows: int = 0
+    """The rows beyond their type's count of nodes. They add vectors to the output."""
+
+
+@dataclass(frozen=True)
 class GraphSize:
     """The size of a whole graph. `types` counts the nodes of each type."""
 
@@ -91,6 +101,7 @@ class GraphSize:
     text_ids: float = 0.0
     """The share of the ids that are not plain integers."""
     features: FeatureSize = FeatureSize()
+    catalogues: CatalogueSize = CatalogueSize()
 
     @staticmethod
     def of(summary: GraphSummary, id_length: float) -> "GraphSize":

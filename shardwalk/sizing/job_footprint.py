@@ -106,14 +106,14 @@ class JobFootprint:
 
     @cached_property
     def infer(self) -> int:
-        return round(SERVER_BYTES + self.exporting)
+        return round(SERVER_BYTES + self.catalogues + max(self.exporting, self._predicting))
 
     @cached_property
     def one_process(self) -> int:
         alone = replace(self, on=replace(self.on, graph_servers=1, param_servers=0, workers=1))
         training = alone.table_bytes(1) + _in_turn(alone.training(local_graph=True), alone.parts)
-        working = alone.shard.resident + max(training, alone.exporting)
-        return round(PROCESS_BYTES + max(alone.shard.loading, working))
+        working = alone.shard.resident + max(training, alone.exporting, alone._predicting)
+        return round(PROCESS_BYTES + self.catalogues + max(alone.shard.loading, working))
 
     @property
     def rows(self) -> int:
@@ -157,6 +157,18 @@ class JobFootprint:
         return self.parts
 
     @property
+    def catalogues(self) -> float:
+        """The tables that `features` names, with what reading them leaves behind."""
+        return 2.3 * self.graph.catalogues.array_bytes
+
+    @property
+    def _predicting(self) -> float:
+        """What the regression on the catalogues needs. It takes a sample of a large one."""
+        size = self.graph.catalogues
+        sample = max(min(size.array_bytes, 4 * MIB), 0.02 * size.array_bytes)
+        return 60 * sample + 50 * size.rows
+
+    @property
     def checkpoint(self) -> int:
         row = 4 * sum(table.columns for table in self.tables)
         return round(self.rows * (row + self.graph.id_length + 8))
@@ -168,7 +180,8 @@ class JobFootprint:
     @property
     def output(self) -> int:
         value = 4 if self.config.output_format in ("npy", "parquet") else _TEXT_BYTES_PER_VALUE
-        return round(self.graph.nodes * (self.graph.id_length + 1 + value * self.config.embed_size))
+        nodes = self.graph.nodes + self.graph.catalogues.extra_rows
+        return round(nodes * (self.graph.id_length + 1 + value * self.config.embed_size))
 
     @property
     def load_seconds(self) -> float:

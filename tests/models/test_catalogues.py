@@ -163,14 +163,18 @@ def test_new_items_are_neither_buried_nor_on_top(model):
     assert 0.3 < is_new[np.argsort(-scores)[:, :20]].mean() / is_new.mean() < 2
 
 
-def test_features_correct_one_stray_edge_unless_they_never_meant_anything():
-    clicks = Path(TOY_EDGES["user2click2item"]).read_text().split()
-    edges = [*zip(clicks[::2], clicks[1::2], strict=True), *((f"u{(n + 1) % 480}", n) for n in NEW)]
-    settings = {"model": "als", "etype2files": {"user2item": write_edges("edges.tsv", edges)}}
+def test_features_improve_items_with_one_edge_unless_they_never_meant_anything():
+    """Half of all edges are random, so one edge says less than a category that is always right."""
+    rng = np.random.default_rng(0)
+    items = np.array([*OLD] * 40 + [*NEW])
+    users = 8 * rng.integers(200, size=len(items)) + items % 8
+    users = np.where(rng.random(len(items)) < 0.5, users, rng.integers(1600, size=len(items)))
+    edges = write_edges("edges.tsv", [(f"u{u}", i) for u, i in zip(users, items, strict=True)])
+    settings = {"model": "als", "embed_size": 8, "etype2files": {"user2item": edges}}
     run_alone(config_of(**settings, task_name="plain"))
     run_alone(config_of(**settings, task_name="noise", features=catalogue("noise")))
     run_alone(config_of(**settings, features=catalogue("category")))
-    assert hit_rate(task="plain") < 0.2 < 0.9 < hit_rate()
+    assert hit_rate(task="plain") < 0.7 < 0.8 < hit_rate()
     np.testing.assert_array_equal(tables("noise")[3], tables("plain")[3])
     np.testing.assert_array_equal(tables()[1], tables("plain")[1])
 

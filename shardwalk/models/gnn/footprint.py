@@ -55,7 +55,9 @@ class GradientFootprint(JobFootprint):
 
     def training(self, local_graph: bool) -> float:
         graph, activations = self.graph, self.architecture.activations
-        by_node = 28 * graph.nodes
+        by_node = 28 * graph.nodes + self.catalogues * self.architecture.takes_catalogues(
+            self.config
+        )
         batch = self._batch_nodes * self._row
         if self._is_full:
             tables = (10 + activations) * graph.nodes * self._row
