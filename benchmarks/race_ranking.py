@@ -128,7 +128,7 @@ def race(
     for name, keys in source.jobs.items():
         files = {"user2item": source.file} | keys.get("etype2files", {})
         files = {relation: str(data / file) for relation, file in files.items()}
-        jobs[f"`auto`, with {name}"] = keys | {"etype2files": files}
+        jobs[f"`auto`, with {name}"] = keys | {"etype2files": files, "target": "user2item"}
     if old_python and data.name == "gowalla":
         jobs["`lightgcn` in torch"] = plain | {"model": "lightgcn", "python": old_python}
 

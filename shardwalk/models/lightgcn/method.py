@@ -26,18 +26,19 @@ from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.sizing.graph_size import GraphSize
 
-LAYERS, NEGATIVES, RATE = 3, 512, 0.02
+NEGATIVES, RATE = 512, 0.02
+_SOURCE_POWER = 0.375
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
 # Edges that call for a higher temperature are mostly noise, which whitening would amplify.
-_WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.145
+_WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.13
 _TRIAL_TEMPERATURE, _TRIAL_NEGATIVES = 0.1, 256
 # A whole job ranks about this much better than a trial.
 _TRIAL_SHORTFALL = 1.03
 _TEMPERATURES = [0.04 * 1.1**step for step in range(20)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
 # or through its node's degree, raised to the default powers or one of these pairs.
-_POWERS = ((0.1, 0.0), (0.2, 0.08), (0.2, 0.2))
+_POWERS = ((0.1, 0.0), (0.2, 0.1), (0.2, 0.2))
 
 
 class LightGcn(AdamMethod):
@@ -53,14 +54,16 @@ class LightGcn(AdamMethod):
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
-        products = 1 + 2 * (LAYERS if config.num_layers is None else config.num_layers)
+        products = 1 + 2 * (
+            RankingState().layers if config.num_layers is None else config.num_layers
+        )
         scores = (config.neg_num or NEGATIVES) * sum(d.sources for d in graph.directions.values())
         size = padded_width(config.embed_size)
         return products + 1, size * (0.12 * products * graph.stored_edges + 0.06 * scores)
 
     @classmethod
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:
-        layers = LAYERS if config.num_layers is None else config.num_layers
+        layers = state.layers if config.num_layers is None else config.num_layers
         # Without its own row in the mean, a node cannot learn its edges by heart as easily.
         keeps_own = layers < 2 or graph.target.source == graph.target.destination
         temperature = config.temperature or state.temperature
@@ -68,10 +71,14 @@ class LightGcn(AdamMethod):
 
     @classmethod
     def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
-        """Train briefly, and again with whitening if the edges are predictable enough for that."""
-        search = cls._trained(trial, whitens=False)
-        if search.state.temperature < _MAX_WHITENED_TEMPERATURE:
-            search = max(search, cls._trained(trial, whitens=True), key=lambda one: one.recall)
+        """Train briefly. Whitening suits predictable edges, as in most large catalogues.
+
+        If the fitted temperature says that this guess was wrong, the other way is tried too.
+        """
+        whitens = (Als.by_default(trial.graph, trial.config).state.degree_discount or 0) > 0.1
+        search = cls._trained(trial, whitens)
+        if whitens != (search.state.temperature < _MAX_WHITENED_TEMPERATURE):
+            search = max(search, cls._trained(trial, not whitens), key=lambda one: one.recall)
         for length_power, degree_power in _POWERS:
             search.improves(length_power=length_power, degree_power=degree_power)
         if trial.is_timed:
@@ -198,7 +205,7 @@ class LightGcn(AdamMethod):
                 direction.reversed in graph.edges.declared
             )
             degrees = graph.of_type(graph.total_degrees, direction.source)
-            return degrees ** np.float32(-0.25 * (1 + is_source))
+            return degrees ** np.float32(-_SOURCE_POWER * (1 + is_source) / 2)
 
         factors = {
             direction: (np.float32(scale) * discounts(direction), discounts(direction.reversed))

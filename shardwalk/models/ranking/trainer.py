@@ -169,7 +169,7 @@ class RankingTrainer(Trainer):
         state = RankingState.decode(earlier.position.notes)
         if not state.model and earlier.job.settings["model"] == '"lightgcn"':
             # torch trained it, on the raw weights, and stored its settings under the same keys.
-            state = replace(state, model="lightgcn", weighting="raw")
+            state = replace(state, model="lightgcn", weighting="raw", degree_power=0)
         if state.model not in self._methods:
             return None
         return self._configured(replace(state, recalls={}, gains={}))
