@@ -117,6 +117,18 @@ def ours(log: Log, folder: Path, python: str | None = None, **keys: Any) -> Call
     return lambda: log.recall_of(*(read_vectors(output / f"{end}.tsv") for end in ("user", "item")))
 
 
+def spoiled(log: Log, folder: Path) -> dict[str, Any]:
+    """One pair in 100 weighs up to 10^9, and a second relation has as many pairs at random."""
+    rng, count = np.random.default_rng(0), len(log.pairs)
+    weights = np.where(rng.random(count) < 0.01, 10.0 ** rng.integers(3, 10, count), 1)
+    noise = {"user": rng.choice(log.users, count), "item": rng.choice(log.items, count)}
+    tables = {"user2item": log.pairs.assign(weight=weights), "user2noise2item": pd.DataFrame(noise)}
+    for name, table in tables.items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    files = {name: str(folder / f"{name}.csv") for name in tables}
+    return {"etype2files": files, "target": "user2item"}
+
+
 def race(
     data: Path, scratch: Path, peer_python: str, rounds: int, old_python: str | None
 ) -> dict[str, tuple[float, list[float]]]:
@@ -129,6 +141,8 @@ def race(
         files = {"user2item": source.file} | keys.get("etype2files", {})
         files = {relation: str(data / file) for relation, file in files.items()}
         jobs[f"`auto`, with {name}"] = keys | {"etype2files": files, "target": "user2item"}
+    if source.jobs:
+        jobs["`auto`, with wild weights and noise"] = spoiled(log, scratch)
     if old_python and data.name == "gowalla":
         jobs["`lightgcn` in torch"] = plain | {"model": "lightgcn", "python": old_python}
 

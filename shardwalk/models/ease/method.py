@@ -19,17 +19,20 @@ from shardwalk.csr import Csr
 from shardwalk.models.als.method import Als
 from shardwalk.models.ease.teacher import Teacher, item_count
 from shardwalk.models.ranking.dense import as_slice, empty_like, lengths, normalise
-from shardwalk.models.ranking.edges import Edges
+from shardwalk.models.ranking.edges import Edges, filtered, grouped, transposed
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod, rate_share
 from shardwalk.models.ranking.recency import apply_time
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import K, RankingState
+from shardwalk.models.seeds import pick_pairs
 from shardwalk.sizing.graph_size import GraphSize
 
 LIST_LENGTH, NEGATIVES = 80, 1024
 _RANK_WEIGHTS = (1 + np.arange(LIST_LENGTH, dtype=np.float32) / 12) ** -2
+# A source's own edges count a little too. That keeps an item close to its sources, for fold-in.
+_OWN_SHARE = 0.15
 _TEMPERATURE = 0.08
 _SOURCE_STEP, _ITEM_STEP, _WARM_SHARE = 0.24, 0.12, 0.5
 # Without it, noise would build up over many warm jobs in all that the lists leave open.
@@ -45,13 +48,13 @@ class Ease(AdamMethod):
 
     name, steps, min_warm_steps, trial_steps = "ease", 24, 16, 12
     momentum, square_decay, learns_time = 0.8, 0.95, True
-    fold_in_ridge = 1.2
+    fold_in_ridge = 0.5
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
         sources, items = _ends(graph)
         inverse = 7 * item_count(graph.edges, sources, items) ** 2
-        return 2 * graph.nodes * row + max(inverse, 40 * LIST_LENGTH * sources)
+        return 2 * graph.nodes * row + max(inverse, 90 * LIST_LENGTH * sources)
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
@@ -125,16 +128,30 @@ class Ease(AdamMethod):
         sources = np.arange(len(graph.types[target.source]), dtype=np.uint32)
         best = Teacher(graph, als).best(sources, LIST_LENGTH, self.state)
         apply_time(graph, self.state, als)
-        if not (is_real := best != NO_ROW).any():
-            # Every source has every item, so only the edges themselves are left to learn.
-            return als, graph
-        order = np.argsort(best, axis=1)
-        is_real = np.take_along_axis(is_real, order, 1)
-        items = np.take_along_axis(best, order, 1)[is_real]
-        lists = Csr.of_sizes(is_real.sum(axis=1), items, _RANK_WEIGHTS[order[is_real]])
+        own = self._own_edges()
+        sizes = own.sizes.clip(min=1).astype(np.float32)
+        own_weights = _OWN_SHARE * _RANK_WEIGHTS.sum() / np.sqrt(sizes * sizes.mean())
+        rows, ranks = np.nonzero(best != NO_ROW)
+        items = np.r_[best[rows, ranks], own.indices]
+        weights = np.r_[_RANK_WEIGHTS[ranks], own_weights[own.rows]]
+        # Grouping by item and then transposing leaves each source's list sorted.
+        by_item = grouped(
+            items, np.r_[sources[rows], own.rows], weights, len(graph.types[target.destination])
+        )
+        lists = transposed(by_item, len(sources))
         edges = Edges.held(graph.edges.counts, {target: lists}, [target])
         plain = RankingState(target=str(target), weighting="raw")
         return als, GraphMatrix(edges, plain, self.config, graph.pool)
+
+    def _own_edges(self) -> Csr:
+        """Return the sources' own edges, thinned to about as many as their lists have."""
+        graph, target, pieces = self.graph, self.target, []
+        share = LIST_LENGTH * len(graph.types[target.source]) / graph.pairs[target]
+        for block in graph.blocks(target.source, parts=1):
+            lists = graph.lists(target, block)
+            is_kept = pick_pairs(lists.rows + block.start, lists.indices, 0, min(share, 1 - 1e-9))
+            pieces.append(filtered(Csr(lists.offsets, lists.indices), is_kept))
+        return Csr.join(pieces)
 
     @property
     def _als(self) -> Floats:
