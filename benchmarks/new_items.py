@@ -1,7 +1,9 @@
 """Ranks items that have no edge from a catalogue, against implicit's ALS with a ridge on TF-IDF.
 
-A random 15% of the items with five or more edges lose all of them. It needs pandas, implicit and
-scikit-learn.
+A random 15% of the items with five or more edges lose all of them. Each user then ranks the new
+items alone, for their lost edges, and the old items alone, for the test edges. Exposure is the new
+items' share of top-20 lists over all items, divided by their share of the edges. It needs pandas,
+implicit and scikit-learn.
 """
 
 import tempfile
@@ -24,9 +26,9 @@ K = 20
 
 def movielens(data: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
     """Return the edges, the catalogue with its ids first, and the peer's text for each row."""
-    edges = pd.read_csv(data / "movielens-small/ratings.csv.gz", dtype=str).iloc[:, :2]
+    edges = pd.read_csv(data / "movielens-small/ratings.csv.gz", dtype=str).drop(columns="rating")
     table = pd.read_csv(data / "movielens-small/movies.csv.gz", dtype=str)
-    return edges.set_axis(["user", "item"], axis=1), table, table.title + " " + table.genres
+    return edges.set_axis(["user", "item", "time"], axis=1), table, table.title + " " + table.genres
 
 
 def online_retail(data: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
@@ -37,7 +39,8 @@ def online_retail(data: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
     )
     table = sales.groupby("StockCode").agg({"Description": "last", "UnitPrice": "median"})
     bands = pd.qcut(table.UnitPrice, 10, labels=False, duplicates="drop").astype(str)
-    return edges.drop_duplicates(), table.reset_index(), table.Description + " price" + bands
+    edges = edges.assign(time=sales.InvoiceDate).drop_duplicates(["user", "item"], keep="last")
+    return edges, table.reset_index(), table.Description + " price" + bands
 
 
 def matrix(edges: pd.DataFrame, users: pd.Index, items: pd.Index) -> csr_matrix:
@@ -77,7 +80,7 @@ def our_scores(folder: Path, users: pd.Index, items: pd.Index) -> np.ndarray:
     return np.where(places >= 0, scores, -np.inf)
 
 
-def one_split(data: Path, name: str, model: str, seed: int) -> dict[str, list[float]]:
+def one_split(data: Path, name: str, model: str, seed: int, times: bool) -> dict[str, list[float]]:
     edges, table, texts = (movielens if name == "movielens-small" else online_retail)(data)
     counts = edges.item.value_counts()
     eligible = sorted(counts[counts >= 5].index)
@@ -103,7 +106,7 @@ def one_split(data: Path, name: str, model: str, seed: int) -> dict[str, list[fl
     for label, features in ((model, {}), (f"{model} with features", {"item": "items.csv"})):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            old.to_csv(folder / "edges.csv", index=False)
+            (old if times else old.drop(columns="time")).to_csv(folder / "edges.csv", index=False)
             table.to_csv(folder / "items.csv", index=False)
             settings = {"etype2files": {"user2item": "edges.csv"}, "output_format": "npy"}
             run = run_job(folder, model=model, features=features, **settings)
@@ -115,11 +118,12 @@ def one_split(data: Path, name: str, model: str, seed: int) -> dict[str, list[fl
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--model", default="auto")
 @click.option("--seed", "seeds", multiple=True, default=(0, 10, 20), help="Chooses the new items.")
-def main(data: Path, model: str, seeds: tuple[int, ...]) -> None:
+@click.option("--times", is_flag=True, help="Give Shardwalk the edges' times too.")
+def main(data: Path, model: str, times: bool, seeds: tuple[int, ...]) -> None:
     print_machine()
-    print_header("Log", "System", "New items", "Old items", "Share of lists", "Seconds")
+    print_header("Log", "System", "Recall, new", "Recall, old", "Exposure", "Seconds")
     for name in ("movielens-small", "online-retail"):
-        splits = [one_split(data, name, model, seed) for seed in seeds]
+        splits = [one_split(data, name, model, seed, times) for seed in seeds]
         for system in splits[0]:
             means = zip(np.mean([one[system] for one in splits], axis=0), (3, 3, 2, 1), strict=True)
             print_row(name, system, *("" if np.isnan(x) else f"{x:.{n}f}" for x, n in means))

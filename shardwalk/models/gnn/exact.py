@@ -61,6 +61,3 @@ def by_columns(
                     for span, file in zip(slices, files, strict=True)
                 ]
             )
-
-
-spread_exactly = propagate_exactly

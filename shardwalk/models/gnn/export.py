@@ -87,6 +87,3 @@ def published(
     kept = np.flatnonzero(~chunk.is_new | values.any(axis=1))
     ids, labels = chunk.ids.take(kept), labels and labels.take(kept)
     return Vectors(chunk.node_type, ids, values[kept], chunk.is_new[kept], labels, relation)
-
-
-notes_of, smoothed = state_of, propagated
