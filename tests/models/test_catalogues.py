@@ -20,6 +20,7 @@ from shardwalk.data.catalogue import Column, FeatureSpec, read_catalogue
 from shardwalk.errors import UserError
 from shardwalk.estimate.calculator import estimate
 from shardwalk.ids import Ids
+from shardwalk.models.features.calibration import Lists
 from shardwalk.models.features.regression import choose_views, fit_model
 from shardwalk.models.features.ridge import Ridge
 from shardwalk.serving.features import FeatureModel, Rows
@@ -161,6 +162,17 @@ def test_new_items_are_neither_buried_nor_on_top(model):
         scores[users.index(user), items.index(item)] = -np.inf
     is_new = np.array([int(item) in NEW for item in items])
     assert 0.3 < is_new[np.argsort(-scores)[:, :20]].mean() / is_new.mean() < 2
+
+
+def test_a_user_who_has_seen_every_good_item_does_not_set_the_scale():
+    rng = np.random.default_rng(0)
+    users, old, new = (np.abs(rng.standard_normal((n, 4), np.float32)) for n in (50, 400, 100))
+    best = np.argsort(-old @ users[0])[:380]
+    seen = Csr.of_pairs(np.zeros(380, int), best, len(users))
+    scale = Lists(users, old, seen, len(old)).max_scale(new)
+    scores = users @ np.vstack([old, scale * new]).T
+    scores[0, best] = -np.inf
+    assert np.mean(np.argsort(-scores)[:, :20] >= len(old)) == pytest.approx(0.15, abs=0.002)
 
 
 def test_features_improve_items_with_one_edge_unless_they_never_meant_anything():

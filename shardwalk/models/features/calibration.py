@@ -4,10 +4,8 @@ A node's partners are the nodes at the other end of its edges: for an item, the 
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats
 from shardwalk.csr import Csr
@@ -26,45 +24,41 @@ _CAUTION = 0.5
 _MIN_NODES = 20
 
 
-@dataclass(frozen=True)
 class Lists:
-    """The top-k lists of some partners over a sample of the trained nodes."""
+    """The top-k lists of some partners over a `sample` of the trained `nodes`.
 
-    partners: Floats
-    cutoffs: Floats
-    """The score that gets a node into each list."""
-    counts: NDArray[np.intp]
-    """How many of the lists each node of the sample is in."""
-    nodes: int
-    """How many trained nodes the sample stands for."""
+    The lists are as much shorter as the sample is smaller, and leave out what a partner has `seen`.
+    """
 
-    @staticmethod
-    def of(partners: Floats, sample: Floats, seen: Csr, nodes: int) -> "Lists":
-        """A list leaves out the nodes that its partner has `seen`."""
+    def __init__(self, partners: Floats, sample: Floats, seen: Csr, nodes: int) -> None:
         length = max(1, min(math.ceil(_K * len(sample) / nodes), len(sample) // 4))
         scores = partners @ sample.T
         scores[seen.rows, seen.indices] = -np.inf
-        cutoffs = np.partition(scores, -length, axis=1)[:, -length]
-        usable = cutoffs > 0
-        counts = np.sum((scores >= cutoffs[:, None])[usable], axis=0)
-        return Lists(partners[usable], cutoffs[usable], counts, nodes)
+        self._partners, self._sampled = partners, len(sample)
+        self._scores = _highest(scores, length)
 
     def fair_scale(self, predicted: Floats) -> float | None:
-        """Find the factor that gives the predicted vectors of typical nodes their due."""
-        return self._scale_for(predicted, _EXPOSURE * float(self.counts.mean()) * len(predicted))
+        """Find the factor that gives the predicted vectors of some sampled nodes their due."""
+        return self._scale_for(predicted, _EXPOSURE * len(predicted) / self._sampled)
 
-    def max_scale(self, predicted: Floats, count: int) -> float | None:
-        """Find the largest factor for `count` nodes, of which `predicted` is a sample."""
-        allowed = _MAX_SHARE * float(self.counts.mean()) * self.nodes
-        return self._scale_for(predicted, allowed * len(predicted) / max(1, count))
+    def max_scale(self, predicted: Floats) -> float | None:
+        """Find the largest factor for the nodes with no edge, sampled as the trained ones are."""
+        return self._scale_for(predicted, _MAX_SHARE)
 
-    def _scale_for(self, vectors: Floats, places: float) -> float | None:
-        """Find the factor at which the vectors take this many places in the lists."""
-        closeness = ((self.partners @ vectors.T) / self.cutoffs[:, None]).ravel()
-        rank = math.ceil(places)
-        if not 0 < rank < np.sum(closeness > 0):
-            return None
-        return 1 / float(np.partition(closeness, -rank)[-rank])
+    def _scale_for(self, vectors: Floats, share: float) -> float | None:
+        """Find the factor at which the vectors take this share of the places in the lists."""
+        count = min(len(vectors), self._scores.shape[1])
+        # A partner's best newcomer must beat the last of the list, the next the last but one, …
+        newcomers = _highest(self._partners @ vectors.T, count)[:, ::-1]
+        rivals = self._scores[:, :count]
+        can_win = (newcomers > 0) & (rivals > 0)
+        factors, places = np.sort(rivals[can_win] / newcomers[can_win]), share * self._scores.size
+        return float(factors[int(places)]) if places < len(factors) else None
+
+
+def _highest(scores: Floats, count: int) -> Floats:
+    """Return the highest scores of each row, in rising order."""
+    return np.sort(np.partition(scores, -count, axis=1)[:, -count:], axis=1)
 
 
 def score_metric(partners: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Fits one node type's feature model to its trained vectors, and calibrates it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from shardwalk.ids import Ids
 from shardwalk.models.features.calibration import Lists, best_even_degree, score_metric
 from shardwalk.models.features.edge_sample import HELD_EVERY, SAMPLED_NODES, EdgeSample
 from shardwalk.models.features.regression import Choice, choose_views, fit_model
-from shardwalk.serving.features import FeatureModel, Rows
+from shardwalk.serving.features import FeatureModel, Rows, in_pieces
 
 # A trained vector with this many edges counts half as much in the fit as one with very many.
 _HALF_TRUSTED_DEGREE = 20
@@ -20,7 +21,7 @@ _HALF_TRUSTED_DEGREE = 20
 _MAX_EXAMPLES, _MIN_EXAMPLES = 200_000, 1000
 _TEXT_BYTES, _TEXT_SHARE, _NUMBER_BYTES = 4 << 20, 0.02, 32 << 20
 _SEARCH_EXAMPLES = 6000
-_MIN_HELD = 10
+_MIN_HELD, _MAX_COLD_SAMPLE = 10, 20_000
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,15 @@ def fit_predictor(
         if edges.is_ranked:
             sampled = vector_rows[:SAMPLED_NODES]
             sample = vectors[np.where(sampled == NO_ROW, 0, sampled)] * (sampled != NO_ROW)[:, None]
-            lists = Lists.of(partners[: len(edges.seen)], sample, edges.seen, len(edges.ids))
+            lists = Lists(partners[: len(edges.seen)], sample, edges.seen, len(edges.ids))
             scale = lists.fair_scale(predicted) or scale
-            some_cold = cold_rows[:: 1 + len(cold_rows) // len(held)]
-            cold = model.predict(Rows(columns, some_cold))
-            scale = min(scale, lists.max_scale(cold, len(cold_rows)) or scale)
+            if count := math.ceil(len(cold_rows) * len(sample) / len(edges.ids)):
+                count = min(count, _MAX_COLD_SAMPLE)
+                some = np.random.default_rng(0).choice(cold_rows, count, replace=False)
+                cold = np.vstack(
+                    [model.predict(Rows(columns, one)) for one in in_pieces(columns, some)]
+                )
+                scale = min(scale, lists.max_scale(cold) or scale)
     return Predictor(replace(model, scale=scale), even_degree, choices)
 
 
