@@ -9,7 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, TOY_EDGES, config_of, read_tsv, write_config, write_edges
+from harness import (
+    CLUSTER_2_2_2,
+    ROOT,
+    TOY_EDGES,
+    config_of,
+    read_tsv,
+    shardwalk,
+    write_config,
+    write_edges,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import run_alone
@@ -210,6 +219,16 @@ def test_the_published_model_gives_the_published_vectors_and_needs_no_torch():
     published = read_tsv("item")
     expected = [published[str(n)] for n in NEW]
     np.testing.assert_allclose(model.vectors(table)[-len(NEW) :], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_neural_model_takes_a_table_on_a_cluster_and_new_rows_afterwards():
+    features = catalogue("text", items=OLD)
+    conf = write_config(model="graphsage", epochs=4, sample_num_list=[4], features=features)
+    shardwalk("run", "--conf", conf, *CLUSTER_2_2_2)
+    catalogue("text", items=NEW, name="today.csv")
+    shardwalk("infer", "--conf", conf, "--new_nodes", "item=today.csv")
+    assert hit_rate() > 0.9
 
 
 def test_a_stored_model_of_format_1_gives_the_same_vectors():

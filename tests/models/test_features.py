@@ -207,6 +207,7 @@ def test_edge_files_that_have_grown_need_no_flag(model):
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
+        ("als", "slots"),
         ("metapath2vec", "slots"),
         ("lightgcn", "slots"),
         ("lightgcn", "dense"),
@@ -218,7 +219,10 @@ def test_edge_files_that_have_grown_need_no_flag(model):
 def test_a_new_item_gets_a_vector_from_its_features_and_from_its_edges(model, kind):
     run_alone(
         config_of(
-            model=model, epochs=6, sample_num_list=[5] * (model != "lightgcn"), **featured(kind)
+            model=model,
+            epochs=6,
+            sample_num_list=[5] * (model not in ("als", "lightgcn")),
+            **featured(kind),
         )
     )
     nodes = ["item=" + write_edges("fresh.tsv", node_lines(NEW, kind))]

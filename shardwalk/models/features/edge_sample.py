@@ -1,6 +1,7 @@
 """Reads what the feature model needs to know about one node type's edges, in one pass.
 
 A node's partners are the nodes at the other end of its main relation: for an item, the users.
+Any other relation between the same two types counts as that one does.
 Rows are in hash order, so the first nodes of a type are a random sample of it.
 """
 
@@ -51,7 +52,7 @@ class EdgeSample:
                 # Where both ends are of this type, symmetry has listed each edge both ways.
                 nodes, partners = ends[::-1] if relation.destination == node_type else ends
                 np.add.at(degrees, nodes, np.float32(1))
-                if relation == main:
+                if (relation.source, relation.destination) == (main.source, main.destination):
                     is_wanted = (partners < QUERIES) | (nodes % HELD_EVERY == 0)
                     pairs.append(
                         np.stack([nodes, partners])[:, is_wanted & (nodes < SAMPLED_NODES)]
