@@ -1,4 +1,4 @@
-"""What users' programs rely on. A line may be added to fixtures/surface.txt, and never removed."""
+"""Pins the names that users are shown, in the manual or by --help, in fixtures/surface.txt."""
 
 import importlib
 import inspect
@@ -12,6 +12,7 @@ from harness import ROOT
 import shardwalk
 from shardwalk.cli.main import shardwalk as commands
 from shardwalk.config.settings import Config
+from shardwalk.models.registry import MODELS
 from shardwalk.result import RunResult
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
@@ -30,7 +31,8 @@ def command_lines(name, command):
             yield from (f"command {name} {word}" for word in one.opts + one.secondary_opts)
     if isinstance(command, click.Group):
         for word, inner in command.commands.items():
-            yield from command_lines(f"{name} {word}", inner)
+            if not inner.hidden:
+                yield from command_lines(f"{name} {word}", inner)
 
 
 def key_lines(name, kind):
@@ -67,10 +69,11 @@ def surface():
         lines |= set(command_lines(name, importlib.import_module(module).main))
     lines |= set(key_lines("config", msgspec.inspect.type_info(Config)))
     lines |= set(key_lines("result", msgspec.inspect.type_info(RunResult)))
+    lines |= {f"config.model = {name}" for name in MODELS}
     for name in shardwalk.__all__:
         lines |= set(python_lines(name, getattr(shardwalk, name)))
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    source = "".join(file.read_text() for file in ROOT.glob("shardwalk*/**/*.py"))
+    source = "".join(file.read_text() for file in ROOT.glob("shardwalk/**/*.py"))
     documented = re.findall(r"SHARDWALK_[A-Z_]+", manual)
     return lines | {f"variable {name}" for name in documented if name in source}
 

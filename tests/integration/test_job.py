@@ -87,7 +87,7 @@ def test_infer_twice_on_a_checkpoint_of_three_workers():
         shardwalk("infer", "--conf", conf)
         assert Path("embeddings/job/user.tsv").read_bytes() == first
     assert len(read_tsv("user")) == 480
-    assert sorted(path.name for path in Path("embeddings").iterdir()) == [".job.earlier", "job"]
+    assert sorted(path.name for path in Path("embeddings").iterdir()) == [".job.runs.json", "job"]
 
 
 def test_nodes_without_edges_are_left_out_and_counted():
