@@ -307,6 +307,25 @@ def test_time_raises_the_recall_of_plain_dot_products(model):
     assert recall(warm, seen, held) > 1.3 * plain
 
 
+def test_a_warm_job_takes_up_times_that_the_last_one_lacked():
+    seen, held = drifting_log()
+    keys = {"columns": [1, 2], "warm_start_from": "latest"}
+    plain = recall(train(seen, model="als", time_column="none", **keys), seen, held)
+    assert recall(train(seen, time_column=3, **keys), seen, held) > 1.3 * plain
+    assert chosen()["model"] == "als"
+    assert manifests()[0].position.warm_start
+
+
+@every_model
+def test_the_published_vectors_have_learnt_the_held_out_edges(model):
+    seen, held = shop()
+    whole = recall(train(seen[::2], model=model), seen[::2], held)
+    vectors = train(seen[::2], model=model, eval={"hold_out": 0.4})
+    assert recall(vectors, seen[::2], held) > 0.93 * whole
+    assert len(vectors[1]) == len({item for _, item in seen[::2]})
+    assert not list(Path("embeddings/job").glob("*.inferred"))
+
+
 def test_time_that_says_nothing_is_turned_off():
     rng, (seen, held) = np.random.default_rng(0), shop()
     plain = recall(train(seen, model="als"), seen, held)

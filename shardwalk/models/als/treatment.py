@@ -13,20 +13,21 @@ from shardwalk.models.ranking.validation import Validation
 
 # A relation that does not help keeps this little weight, for the nodes that have no other edges.
 _USELESS = 0.01
+# No relation can have these names.
+TIME, WEIGHTS = "time", "weights"
 
 
-def open_relations(edges: Edges, config: Config, target: Relation) -> list[str]:
-    """Name the relations whose weights are left to validation."""
+def open_choices(edges: Edges, config: Config, target: Relation) -> list[str]:
+    """Name what the data leaves to validation: relations, and perhaps TIME and WEIGHTS."""
+    relations = [one for one in sorted(edges.declared) if one in edges.sizes]
+    others = [str(one) for one in relations if one not in (target, target.reversed)]
     # With one node type and no target named, every relation is as much the aim as the first.
     if len(edges.counts) == 1 and not (config.target or (config.eval and config.eval.etype)):
-        return []
-    others = {one for one in edges.declared if one in edges.sizes} - {target, target.reversed}
-    return sorted({str(one) for one in others} - config.relation_weights.keys())
-
-
-def is_weighting_open(edges: Edges, config: Config) -> bool:
-    is_auto = config.weighting in (None, "auto")
-    return is_auto and any(edges.is_weighted(one) for one in edges.declared if one in edges.sizes)
+        others = []
+    choices = [name for name in others if name not in config.relation_weights]
+    if config.weighting in (None, "auto") and any(map(edges.is_weighted, relations)):
+        choices.append(WEIGHTS)
+    return choices + [TIME] * (edges.sample(target).times is not None)
 
 
 def trial_of(validation: Validation, config: Config, state: RankingState) -> Trial:
@@ -36,7 +37,7 @@ def trial_of(validation: Validation, config: Config, state: RankingState) -> Tri
 
 def choose_treatment(validation: Validation, config: Config, state: RankingState) -> Trial:
     """Start from the target's plain pairs, and add only what raises the recall."""
-    edges, relations = validation.edges, open_relations(validation.edges, config, validation.target)
+    relations = [name for name in state.open_choices if name not in (TIME, WEIGHTS)]
     latest: list[Trial] = []
 
     def score(state: RankingState) -> float:
@@ -44,7 +45,7 @@ def choose_treatment(validation: Validation, config: Config, state: RankingState
         latest.append(trial_of(validation, config, state))
         return latest[0].scorer(latest[0].als)(state)
 
-    is_open = is_weighting_open(edges, config)
+    is_open = WEIGHTS in state.open_choices
     state = replace(
         state,
         weighting="none" if is_open else state.weighting,
@@ -62,7 +63,7 @@ def choose_treatment(validation: Validation, config: Config, state: RankingState
         before = search.recall
         if search.improves(weighting="log"):
             search.improves(weighting="raw")
-        search.note_gain("weights", before)
+        search.note_gain(WEIGHTS, before)
     if replace(latest[0].state, gains=search.state.gains) != search.state:
         score(search.state)
     return Trial(validation, config, search.state, latest[0].graph, latest[0].als)

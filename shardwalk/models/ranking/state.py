@@ -49,6 +49,8 @@ class RankingState(msgspec.Struct, frozen=True):
     als_share: float = 0.5
     """ease: what ALS's scores count for, beside EASE's own."""
 
+    open_choices: list[str] = []
+    """What validation had to decide about the data. A warm job decides again if there is more."""
     recalls: dict[str, float] = {}
     """The validation recall of each model that this job tried."""
     gains: dict[str, float] = {}

@@ -16,15 +16,11 @@ from shardwalk.arrays import Floats
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
+from shardwalk.events import measure
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import Plan
 from shardwalk.models.als.method import Als
-from shardwalk.models.als.treatment import (
-    choose_treatment,
-    is_weighting_open,
-    open_relations,
-    trial_of,
-)
+from shardwalk.models.als.treatment import WEIGHTS, choose_treatment, open_choices, trial_of
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.meter import Meter
 from shardwalk.models.ranking.dense import typical_length
@@ -36,7 +32,12 @@ from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import Validation
 from shardwalk.models.warm_start import WarmStartPolicy, frozen_nodes
 from shardwalk.models.work import PhaseResult, Tables, Work
-from shardwalk.serving.fold_in import FoldIn, Weighting
+from shardwalk.serving.fold_in import FoldIn, Weighting, WeightingKind
+
+_ABOUT_THE_DATA = (
+    *("weighting", "relation_weights", "open_choices", "gains"),
+    *("lean", "half_life", "trend", "trend_window"),
+)
 
 
 def target_of(config: Config, place: str = "target") -> Relation:
@@ -73,6 +74,8 @@ class RankingTrainer(Trainer):
     def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
         config, state = self._config, (self._inherited() if is_warm else None) or self._search()
         kind = self._methods[state.model]
+        if state.recalls:
+            measure(1, validation_recall=state.recalls[state.model])
         graph = GraphMatrix(self._edges, state, config, self.context.pool)
         state = replace(
             kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
@@ -135,12 +138,11 @@ class RankingTrainer(Trainer):
     def _search(self) -> RankingState:
         """Let each method tune itself on the validation split, and take the best."""
         edges, config, target = self._edges, self._config, self._target
-        state = self._configured(RankingState(next(iter(self._methods))))
-        if self._is_quick and not (
-            open_relations(edges, config, target)
-            or is_weighting_open(edges, config)
-            or edges.sample(target).times is not None
-        ):
+        choices = open_choices(edges, config, target)
+        weighting: WeightingKind = "log" if WEIGHTS in choices else "none"
+        first = RankingState(next(iter(self._methods)), weighting=weighting, open_choices=choices)
+        state = self._configured(first)
+        if self._is_quick and not choices:
             return state
         if (validation := Validation.of(edges, target, config, self.context.pool)) is None:
             return state
@@ -151,7 +153,7 @@ class RankingTrainer(Trainer):
                 states[name], recalls[name] = method.tune(trial, max(recalls.values(), default=0))
         name = max(recalls, key=recalls.__getitem__)
         best = states[name]
-        if best.gains.get("weights") and name != Als.name:
+        if best.gains.get(WEIGHTS) and name != Als.name:
             # What helps ALS can harm another model, so the winner has the last word on weights.
             plain = replace(trial.state, weighting="none")
             del trial
@@ -159,7 +161,7 @@ class RankingTrainer(Trainer):
             gain = recalls[name] / max(recall, 1e-9) - 1
             if 1 + gain < MIN_GAIN:
                 best, recalls[name], gain = plain, max(recall, recalls[name]), 0
-            best = replace(best, gains=best.gains | {"weights": gain})
+            best = replace(best, gains=best.gains | {WEIGHTS: gain})
         return replace(best, recalls=recalls)
 
     def _inherited(self) -> RankingState | None:
@@ -172,7 +174,12 @@ class RankingTrainer(Trainer):
             state = replace(state, model="lightgcn", weighting="raw", degree_power=0)
         if state.model not in self._methods:
             return None
-        return self._configured(replace(state, recalls={}, gains={}))
+        state = replace(state, recalls={}, gains={})
+        if not set(open_choices(self._edges, self._config, self._target)) <= {*state.open_choices}:
+            # The model's own settings stay, because the coordinates depend on them.
+            found = self._search()
+            state = replace(state, **{name: getattr(found, name) for name in _ABOUT_THE_DATA})
+        return self._configured(state)
 
 
 def _fold_in(graph: GraphMatrix, state: RankingState, config: Config, kind: type[Method]) -> FoldIn:
