@@ -217,6 +217,7 @@ def _result(
         ),
         memory_bytes=memory,
         proposal=Proposal(_machines(smallest), smallest.ip_list) if smallest else None,
+        remedy=job.worker_remedy if memory else "",
     )
 
 

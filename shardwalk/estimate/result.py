@@ -76,6 +76,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     projection: Projection
     memory_bytes: int | None
     proposal: Proposal | None
+    remedy: str = ""
+    """A change of the model that would let a cluster of such machines fit."""
 
     def __str__(self) -> str:
         graph = (
@@ -128,7 +130,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         if self.proposal is None:
             return lines or [
                 f"No cluster of {limit} machines fits, because some of a process's memory grows "
-                "with all the nodes. Use larger machines, or fewer nodes with min_count."
+                "with all the nodes. Use larger machines, or fewer nodes with min_count.",
+                *filter(None, [self.remedy]),
             ]
         machines = self.proposal.machines
         return [

@@ -17,6 +17,7 @@ from shardwalk.formats.checkpoint import PART_BYTES
 from shardwalk.formats.job import TableSpec
 from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.shard_footprint import MIB, NETWORK_BYTES, PROCESS_BYTES, ShardFootprint
+from shardwalk.units import size_text
 
 # Advice leaves this share of the memory free where it can, for what the estimate misses.
 HEADROOM = 0.08
@@ -114,6 +115,18 @@ class JobFootprint:
         training = alone.table_bytes(1) + _in_turn(alone.training(local_graph=True), alone.parts)
         working = alone.shard.resident + max(training, alone.exporting, alone._predicting)
         return round(PROCESS_BYTES + self.catalogues + max(alone.shard.loading, working))
+
+    @property
+    def worker_remedy(self) -> str:
+        """What to do if a worker is too large because it holds every row, or else nothing."""
+        worker = self.on_servers(self.on.graph_servers, max(1, self.on.param_servers)).worker
+        if worker <= self.on.memory or worker < self.table_bytes(1):
+            return ""
+        return (
+            f"With any number of servers, this model's worker holds every row, and needs "
+            f"{size_text(worker)}. Set `model: lightgcn` and `propagation: sampled`, whose workers "
+            "hold only one step's rows. That needs torch."
+        )
 
     @property
     def rows(self) -> int:

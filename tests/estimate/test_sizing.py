@@ -40,6 +40,7 @@ from generator import Shop
 
 MIB, GIB = 1 << 20, 1 << 30
 TEN_BILLION = {"edges": 10**10, "nodes": 20_000_000, "dim": 64}
+SAMPLED = ("propagation=sampled",)
 ROLES = ("graph_server", "param_server", "worker", "infer")
 FILES = {"user2item": "edges.tsv"}
 USER2ITEM = Relation.parse("user2item")
@@ -97,15 +98,29 @@ def test_servers_divide_what_they_hold_and_weights_cost(model):
     weighted = estimate(**TEN_BILLION, model=model, weighted=True)
     extra = weighted.graph_server.peak_bytes - one.graph_server.peak_bytes
     assert extra == pytest.approx(8 * one.stored_edges, rel=0.01)
-    assert one.infer.peak_bytes < 20_000_000 * 64 * 4 / 2
+    table = 20_000_000 * 64 * 4
+    if model in ("auto", "lightgcn"):
+        # The native LightGCN propagates whole tables, in infer too.
+        assert 3 * table < one.infer.peak_bytes < 4.5 * table
+        one = estimate(**TEN_BILLION, model=model, overrides=SAMPLED)
+    assert one.infer.peak_bytes < table / 2
 
 
-@pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
+def test_a_worker_that_cannot_hold_every_row_is_told_to_sample():
+    said = estimate(**TEN_BILLION, model="auto", memory=16 * GIB)
+    assert said.proposal is None
+    assert "`model: lightgcn` and `propagation: sampled`" in str(said)
+    assert not estimate(**TEN_BILLION, model="auto", memory=512 * GIB).remedy
+    assert not estimate(**TEN_BILLION, model="metapath2vec", memory=GIB).remedy
+
+
+@pytest.mark.parametrize(("model", "overrides"), [("metapath2vec", ()), ("lightgcn", SAMPLED)])
 @pytest.mark.parametrize("memory", [8 * GIB, 16 * GIB, 64 * GIB, 512 * GIB])
-def test_a_proposed_list_is_valid_and_fits(model, memory):
-    proposal = estimate(**TEN_BILLION, model=model, memory=memory).proposal
+def test_a_proposed_list_is_valid_and_fits(model, overrides, memory):
+    job = TEN_BILLION | {"model": model, "overrides": overrides, "memory": memory}
+    proposal = estimate(**job).proposal
     Path("list.txt").write_text(proposal.ip_list.replace("HOST", "127.0.0."))
-    again = estimate(**TEN_BILLION, model=model, memory=memory, ip_config=Path("list.txt"))
+    again = estimate(**job, ip_config=Path("list.txt"))
     peaks = sorted(one.peak_bytes for one in again.machines)
     assert peaks == sorted(one.peak_bytes for one in proposal.machines)
     assert peaks[-1] <= memory

@@ -250,7 +250,7 @@ def test_one_edge_outweighs_features_that_never_meant_anything(model):
 def test_features_work_on_a_cluster_and_from_the_command_line():
     conf = write_config(model="graphsage", epochs=6, sample_num_list=[5], **featured())
     shardwalk("run", "--conf", conf, *CLUSTER_2_2_2)
-    lines = [*node_lines(NEW, "slots"), ("item", 3000, "s shelf:never_seen")]
+    lines = [*node_lines(NEW[1:], "slots"), ("item", NEW[0], "s shelf:never_seen")]
     shardwalk("infer", "--conf", conf, "--new_nodes", "item=" + write_edges("fresh.tsv", lines))
     assert new_items_hit_rate() > 0.9
     assert (
