@@ -39,9 +39,15 @@ def fastest(work: Callable[[], object]) -> float:
     return min(seconds)
 
 
+def multiply_peak() -> float:
+    """Operations a second of a large matrix product in BLAS, on all cores."""
+    square = np.ones((3072, 3072), np.float32)
+    return 2 * len(square) ** 3 / fastest(lambda: square @ square)
+
+
 def machine_limits(folder: Path) -> dict[str, float]:
     """Operations or bytes a second, on all cores."""
-    square, cores = np.ones((3072, 3072), np.float32), allowed_cores()
+    cores = allowed_cores()
     source, target = np.ones((2, cores, 1 << 29), np.uint8)
 
     def write() -> None:
@@ -54,7 +60,7 @@ def machine_limits(folder: Path) -> dict[str, float]:
             lambda: pool.each(lambda n: np.copyto(target[n], source[n]), range(cores))
         )
     return {
-        "arithmetic": 2 * len(square) ** 3 / fastest(lambda: square @ square),
+        "arithmetic": multiply_peak(),
         "memory": 2 * source.nbytes / copying,
         "disk": source[0].nbytes / fastest(write),
     }
