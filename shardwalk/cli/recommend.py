@@ -108,67 +108,59 @@ def recommend(
 ) -> Recommended:
     relation = _relation(config, etype)
     with EmbeddingsReader(output_folder(config)) as stored:
-        return _recommend(config, stored, relation, k, seen, approximate, output, filters)
-
-
-def _recommend(
-    config: Config,
-    stored: EmbeddingsReader,
-    relation: Relation,
-    k: int,
-    seen: Sequence[str],
-    approximate: bool | None,
-    output: Path,
-    filters: Filters,
-) -> Recommended:
-    items = _allowed(stored.read(relation.destination), filters, config.encoding)
-    total = stored.manifest.nodes.get(relation.source, 0)
-    if approximate is None:
-        approximate = (
-            len(items.ids) > _MAX_EXACT_ITEMS and total * items.values.size > _MAX_EXACT_PRODUCTS
-        )
-        if approximate and importlib.util.find_spec("faiss") is None:
-            log.info("This exact search will be slow. `pip install faiss-cpu` would shorten it.")
-            approximate = False
-    seen_items, done, recall = None, 0, None
-    if not filters.keep_seen:
-        new = NewData.open(config, stored.manifest.new_data)
-        seen_items = _SeenItems(config, relation, seen, items.ids, new)
-    own_places = IdIndex(items.ids) if relation.source == relation.destination else None
-    is_csv = output.suffix.lower() == ".csv"
-    item_cells = _cells(items.ids, is_csv)
-    with Pool(config.thread_count) as pool, _replacing(output) as file:
-        index = Index(items.values, k, pool) if approximate else None
-        progress = Progress("Ranking")
-        file.write(_CSV_HEADER * is_csv)
-        for sources in _in_batches(stored.pieces(relation.source), max(1, _LINES_AT_ONCE // k)):
-            lists = seen_items.by(sources.ids) if seen_items else empty_lists(len(sources.ids))
-            if own_places:
-                lists = lists.with_pairs(
-                    np.arange(len(lists)), own_places.positions_of(sources.ids)
-                )
-            if index and recall is None:
-                recall = index.calibrate(sources.values, lists)
-                log.info(
-                    "The FAISS index finds %s of the exact top %d, on a sample.", f"{recall:.1%}", k
-                )
-            best = (
-                index.top_k(sources.values, lists)
-                if index
-                else top_k(sources.values, items.values, lists, k, pool)
+        items = _allowed(stored.read(relation.destination), filters, config.encoding)
+        total = stored.manifest.nodes.get(relation.source, 0)
+        if approximate is None:
+            approximate = (
+                len(items.ids) > _MAX_EXACT_ITEMS
+                and total * items.values.size > _MAX_EXACT_PRODUCTS
             )
-            file.write(_lines(sources, items, item_cells, best, is_csv))
-            done += len(best)
-            progress.update(done / total, plural(done, "list"))
-        progress.end()
-    log.info(
-        "Wrote the top %d %s for each of %s to %s",
-        k,
-        relation.destination,
-        f"{done:,} {relation.source}",
-        output.absolute(),
-    )
-    return Recommended(str(output.absolute()), done, recall)
+            if approximate and importlib.util.find_spec("faiss") is None:
+                log.info(
+                    "This exact search will be slow. `pip install faiss-cpu` would shorten it."
+                )
+                approximate = False
+        seen_items, done, recall = None, 0, None
+        if not filters.keep_seen:
+            new = NewData.open(config, stored.manifest.new_data)
+            seen_items = _SeenItems(config, relation, seen, items.ids, new)
+        own_places = IdIndex(items.ids) if relation.source == relation.destination else None
+        is_csv = output.suffix.lower() == ".csv"
+        item_cells = _cells(items.ids, is_csv)
+        with Pool(config.thread_count) as pool, _replacing(output) as file:
+            index = Index(items.values, k, pool) if approximate else None
+            progress = Progress("Ranking")
+            file.write(_CSV_HEADER * is_csv)
+            for sources in _in_batches(stored.pieces(relation.source), max(1, _LINES_AT_ONCE // k)):
+                lists = seen_items.by(sources.ids) if seen_items else empty_lists(len(sources.ids))
+                if own_places:
+                    lists = lists.with_pairs(
+                        np.arange(len(lists)), own_places.positions_of(sources.ids)
+                    )
+                if index and recall is None:
+                    recall = index.calibrate(sources.values, lists)
+                    log.info(
+                        "The FAISS index finds %s of the exact top %d, on a sample.",
+                        f"{recall:.1%}",
+                        k,
+                    )
+                best = (
+                    index.top_k(sources.values, lists)
+                    if index
+                    else top_k(sources.values, items.values, lists, k, pool)
+                )
+                file.write(_lines(sources, items, item_cells, best, is_csv))
+                done += len(best)
+                progress.update(done / total, plural(done, "list"))
+            progress.end()
+        log.info(
+            "Wrote the top %d %s for each of %s to %s",
+            k,
+            relation.destination,
+            f"{done:,} {relation.source}",
+            output.absolute(),
+        )
+        return Recommended(str(output.absolute()), done, recall)
 
 
 def _allowed(items: Vectors, filters: Filters, encoding: str) -> Vectors:

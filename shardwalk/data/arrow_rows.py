@@ -122,7 +122,7 @@ class ArrowRows:
             missing = np.isnan(numbers)
             whole = np.where(missing, 0, numbers)
             if (whole != np.trunc(whole)).any():
-                return pa.array(numbers.astype(str), pa.large_string(), mask=missing)
+                return pa.array(numbers.astype(str), mask=missing).cast(pa.large_string())
             if (largest := float(np.abs(whole).max())) >= 2 << np.finfo(whole.dtype).nmant:
                 raise inexact_id(self.place, str(largest))
             return pa.array(whole.astype(np.int64), mask=missing)

@@ -183,6 +183,9 @@ class GraphClient:
 
     def neighbour_sums(self, values: Floats, scales: Sequence[float]) -> Floats:
         """Multiply the adjacency matrix by `values`, with each direction's weights scaled."""
+        if (len(values), len(scales)) != (self.summary.nodes, len(self.summary.directions)):
+            raise ValueError("there must be a row for each node, and a scale for each direction")
+        values = np.asarray(values, np.float32)
         upload, step = secrets.token_hex(8), max(1, MESSAGE_BYTES // values[0].nbytes)
         sums = np.empty_like(values)
 

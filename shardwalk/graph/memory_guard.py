@@ -118,7 +118,10 @@ class MemoryGuard:
                 f"Of that, {size_text(self._disk(size))} is files in {self.spills.path}, which is "
                 "held in memory, so set cache_dir to a folder on a disk."
             )
-        if graph_servers := fewest(lambda n: self._server_memory(size, n, mapped), limit, shards):
+        if self._trains and (remedy := self._job(size, 1, 1, mapped).worker_remedy):
+            # More servers would not help a worker that must hold every row.
+            remedies.append(remedy)
+        elif graph_servers := fewest(lambda n: self._server_memory(size, n, mapped), limit, shards):
             servers = plural(graph_servers, "graph server")
             if self._trains and (
                 count := fewest(lambda n: self._job(size, 1, n, mapped).param_server, limit, shards)

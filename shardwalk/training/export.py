@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from shardwalk.config.settings import Config, trained_with
 from shardwalk.csr import Csr
+from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.embeddings import Vectors, seal, write_embeddings
 from shardwalk.formats.histories import (
@@ -110,6 +111,8 @@ class Exporter:
         export.open_whole_graph = graphs.whole if config.holds_out else None
         described = replace(self.describe(), new_data=trained.new_data.store(config))
         manifest = self._write(draft, described, export, watch)
+        if has_new_rows and not export.has_changed:
+            log.warning("%s took nothing from the new edges and nodes.", config.model)
         # Popularity alone is not worth reading the edge files for.
         if needs_old or (graphs.is_at_hand and not has_new_rows):
             with open_graph() as graph:

@@ -48,6 +48,7 @@ def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
         [browser, *options, report.as_uri()], capture_output=True, text=True, check=True
     ).stdout
     assert re.findall("<h2>(\\w+)", shown) == [
+        "Training",
         "Scores",
         "Loss",
         "Validation",

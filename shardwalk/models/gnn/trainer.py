@@ -171,6 +171,8 @@ class GradientTrainer(Trainer):
         outputs = Outputs(vectors, inputs, step.sample.neighbourhood.places)
         loss = batch_loss(self._model, outputs, step.batch, temperature)
         found = torch.autograd.grad(loss, leaves + self._weights.trained, materialize_grads=True)
+        # In older releases of torch, the zeros for an unused leaf require a gradient themselves.
+        found = tuple(one.detach() for one in found)
         # Zero times a sum is NaN if any gradient is not finite, so one check covers them all.
         total = np.array([loss.item() + 0 * sum(float(one.sum()) for one in found)], np.float32)
         self._group.all_reduce(total)
