@@ -206,9 +206,9 @@ def test_lightgcn_s_loss_and_gradient_match_finite_differences(
     for name, dense in shop.relations.items():
         is_pair = shop.is_pair_of(name[0], name[-1])
         if name == "u2u":
-            terms.append((dense * np.outer(shop.degrees, shop.degrees) ** -0.1875, is_pair))
+            terms.append((dense * np.outer(shop.degrees, shop.degrees) ** -0.25, is_pair))
         else:
-            terms.append((dense * shop.degrees[:, None] ** -0.375, is_pair & (dense == 0)))
+            terms.append((dense * shop.degrees[:, None] ** -0.5, is_pair & (dense == 0)))
             terms.append((terms[-1][0].T, terms[-1][1].T))
     mass = sum(weights.sum() for weights, _ in terms)
 

@@ -27,7 +27,7 @@ from shardwalk.models.ranking.state import RankingState
 from shardwalk.sizing.graph_size import GraphSize
 
 NEGATIVES, RATE = 512, 0.02
-_SOURCE_POWER = 0.375
+_SOURCE_POWER = 0.5
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
 # Edges that call for a higher temperature are mostly noise, which whitening would amplify.
@@ -38,7 +38,7 @@ _TRIAL_SHORTFALL = 1.03
 _TEMPERATURES = [0.04 * 1.1**step for step in range(20)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
 # or through its node's degree, raised to the default powers or one of these pairs.
-_POWERS = ((0.1, 0.0), (0.2, 0.1), (0.2, 0.2))
+_POWERS = ((0.1, 0.0), (0.2, 0.08), (0.2, 0.2))
 
 
 class LightGcn(AdamMethod):

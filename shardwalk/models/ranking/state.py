@@ -34,14 +34,14 @@ class RankingState(msgspec.Struct, frozen=True):
     """An item's score is scaled by its recent share of the edges over its overall share, to the
     power `trend`. An edge is half as recent once a `trend_window` of all edges has come later."""
 
-    layers: int = 2
+    layers: int = 3
     keeps_own: bool = False
     """lightgcn: whether the mean takes in a node's own row, beside its layers."""
     whitens: bool = False
     """lightgcn: whether each step gives the gradient the same size in every direction."""
     temperature: float = 0.15
-    length_power: float = 0.3
-    degree_power: float = 0.03
+    length_power: float = 0.4
+    degree_power: float = 0.0
     """lightgcn: an exported vector's length is its own and its node's degree, to these powers."""
     regularization: float | None = None
     degree_discount: float | None = None

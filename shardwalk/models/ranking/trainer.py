@@ -171,7 +171,7 @@ class RankingTrainer(Trainer):
         state = RankingState.decode(earlier.position.notes)
         if not state.model and earlier.job.settings["model"] == '"lightgcn"':
             # torch trained it, on the raw weights, and stored its settings under the same keys.
-            state = replace(state, model="lightgcn", weighting="raw", degree_power=0)
+            state = replace(state, model="lightgcn", weighting="raw")
         if state.model not in self._methods:
             return None
         state = replace(state, recalls={}, gains={})
