@@ -92,12 +92,14 @@ class Ease(AdamMethod):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
-        decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * rate_share(number, total)
+        # A longer job takes smaller steps, or it would learn the sources' own edges by heart.
+        shrink = np.float32(min(1, self.steps / total))
+        decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * shrink * rate_share(number, total)
         if self.frozen is not None:
             decays[self.frozen] = 0
         np.multiply(tables[0], 1 - decays[:, None], out=tables[0])
         loss = self._loss.gradient(tables[0], self._gradient, rng)
-        self.apply(tables, self._gradient, self._rates, number, total)
+        self.apply(tables, self._gradient, self._rates * shrink, number, total)
         return loss
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
