@@ -92,7 +92,7 @@ class Ease(AdamMethod):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
-        # A longer job takes smaller steps, or it would learn the sources' own edges by heart.
+        # A longer job takes smaller steps, so that it fits the lists more finely.
         shrink = np.float32(min(1, self.steps / total))
         decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * shrink * rate_share(number, total)
         if self.frozen is not None:
@@ -132,7 +132,9 @@ class Ease(AdamMethod):
         apply_time(graph, self.state, als)
         own = self._own_edges()
         sizes = own.sizes.clip(min=1).astype(np.float32)
-        own_weights = _OWN_SHARE * _RANK_WEIGHTS.sum() / np.sqrt(sizes * sizes.mean())
+        # They are never negatives, so their scores would rise without end in a long job.
+        share = _OWN_SHARE * min(1, self.steps / (self.config.epochs or self.steps))
+        own_weights = share * _RANK_WEIGHTS.sum() / np.sqrt(sizes * sizes.mean())
         rows, ranks = np.nonzero(best != NO_ROW)
         items = np.r_[best[rows, ranks], own.indices]
         weights = np.r_[_RANK_WEIGHTS[ranks], own_weights[own.rows]]
