@@ -179,7 +179,7 @@ class JobFootprint:
         """What the regression on the catalogues needs. It takes a sample of a large one."""
         size = self.graph.catalogues
         sample = max(min(size.array_bytes, 4 * MIB), 0.02 * size.array_bytes)
-        return 60 * sample + 50 * size.rows
+        return 75 * sample + 50 * size.rows
 
     @property
     def checkpoint(self) -> int:
