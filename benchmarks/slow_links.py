@@ -81,7 +81,14 @@ def codecs(
     for rate in rates:
         for codec in codecs:
             run = across(
-                rate, 1, **dataset(data, "gowalla"), model=model, epochs=epochs, compression=codec
+                rate,
+                1,
+                **dataset(data, "gowalla"),
+                model=model,
+                epochs=epochs,
+                compression=codec,
+                # Only the sampled path moves rows for each batch.
+                propagation="sampled" if model == "lightgcn" else None,
             )
             print_row(rate, codec, *cells(run))
 
@@ -98,6 +105,7 @@ def aggregator(data: Path, epochs: int | None) -> None:
             aggregates,
             **dataset(data, "gowalla"),
             model="lightgcn",
+            propagation="sampled",
             epochs=epochs,
             compression="bf16",
         )

@@ -434,4 +434,5 @@ def test_the_readme_s_lines_run():
     (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     Path("toy_data").symlink_to(TOY)
     said = subprocess.run([sys.executable, "-c", lines], capture_output=True, text=True, check=True)
-    assert "Neighbour(type='item'" in said.stdout
+    assert len(re.findall(r"u[37] +[1-5] +item +1\d{3} ", said.stdout)) == 10
+    assert ("user", "u3") in shardwalk.load("embeddings/notebook")

@@ -20,6 +20,9 @@ def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
     edges = [(f"<b>{n % 40}", f"<i>{n * n % 31}") for n in range(400)]
     conf = write_config(
         model="lightgcn",
+        # This path validates after each epoch, so its report has every chart.
+        propagation="sampled",
+        epochs=3,
         task_name="<u>shop",
         etype2files={
             "user2item": str(TOY / "clicks.tsv"),
@@ -48,7 +51,6 @@ def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
         [browser, *options, report.as_uri()], capture_output=True, text=True, check=True
     ).stdout
     assert re.findall("<h2>(\\w+)", shown) == [
-        "Training",
         "Scores",
         "Loss",
         "Validation",
@@ -74,6 +76,7 @@ def test_tensorboard_reads_the_curves_and_every_log_line_is_json():
         eval={"test": str(TOY / "held_out.tsv"), "etype": "user2buy2item"},
     )
     done = shardwalk("run", "--conf", conf, "--json_logs", "--json", "--workers", 1)
+    assert "Validation Recall@20 is" in Path("embeddings/job/report.html").read_text()
     (folder,) = Path("logs/job/tensorboard").iterdir()
     events = EventAccumulator(str(folder)).Reload()
     assert {"loss", "validation_recall", "recall_at_20"} <= set(events.Tags()["scalars"])
