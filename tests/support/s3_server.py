@@ -56,6 +56,8 @@ def s3(tmp_path_factory):
                 "no_proxy": "127.0.0.1",
             }.items():
                 patch.setenv(name, value)
+            # A cached client would still point at another test module's server.
+            fsspec.get_filesystem_class("s3").clear_instance_cache()
             wait_until(listens, "the S3 server", seconds=120)
             system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
             system.mkdir("shop")
