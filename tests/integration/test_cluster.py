@@ -170,8 +170,8 @@ def test_workers_that_clash_with_a_running_one_are_refused(processes):
     assert network().is_in_use()
     first.kill()
     first.wait()
-    time.sleep(0.2)
-    assert not network().is_in_use()
+    # That is sooner than its heartbeats would be missed.
+    wait_until(lambda: not network().is_in_use(), "the cluster to be free", seconds=10)
 
 
 def test_without_a_parameter_server_a_second_worker_is_refused(processes):
@@ -215,11 +215,12 @@ def test_check_tells_a_bad_name_from_a_refused_port_and_a_silent_one():
 
 
 def test_a_list_that_the_user_gave_is_never_given_up(processes):
-    write_config(wait_seconds=2)
+    write_config()
     write_ip_list(name="ip_list.txt")
-    said = command("trainer", "--conf", "job.yaml", code=1).stderr
-    assert "Waiting for graph server 0" in said
-    assert "no answer in" in said
+    patient = processes.start("trainer", "--conf", "job.yaml")
+    hasty = command("trainer", "--conf", "job.yaml", "--set", "wait_seconds=1", code=1)
+    assert "no answer in" in hasty.stderr
+    patient.wait_for("Waiting for graph server 0")
     assert not json.loads(shardwalk("status", "--json", code=1).stdout)["graph_servers"][0]["ready"]
 
 
