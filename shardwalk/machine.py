@@ -13,7 +13,7 @@ from shardwalk import _native
 from shardwalk.errors import UserError, nearest_hint
 
 _KERNELS_VARIABLE = "SHARDWALK_KERNELS"
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OUR_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ def share_one_heap() -> None:
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
     """Yields a file's words in our cgroup and each ancestor. For cgroup v2, `controller` is ""."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _OUR_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
             ours = Path(path.lstrip("/"))

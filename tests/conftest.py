@@ -19,6 +19,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failing_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_a_skip_in_ci((yield))
+
+
+def _failing_a_skip_in_ci(report):
+    """CI installs all that the tests need, so there a skip would only hide a broken set-up."""
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"No test may be skipped: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

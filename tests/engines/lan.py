@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ROOT, Process, missing
+import pytest
+from harness import ROOT, Process
 
 PATH = f"{Path(sys.executable).parent}:{ROOT}/build/kubernetes/bin:{os.environ['PATH']}:/usr/sbin"
 # One address is the start of another.
@@ -17,7 +18,7 @@ FIRST, SECOND, DESK = "10.0.0.1", "10.0.0.11", "10.0.0.100"
 
 
 def need(program, package):
-    return shutil.which(program, path=PATH) or missing(f"needs {program}, from {package}")
+    return shutil.which(program, path=PATH) or pytest.skip(f"needs {program}, from {package}")
 
 
 class Lan(contextlib.ExitStack):
@@ -27,7 +28,7 @@ class Lan(contextlib.ExitStack):
         if subprocess.run(
             [self._ip, "netns", "add", self._space("switch")], capture_output=True
         ).returncode:
-            missing("needs the right to make network namespaces, as root has")
+            pytest.skip("needs the right to make network namespaces, as root has")
         self.callback(self._remove, "switch")
         self._set("switch", "link add bridge0 up type bridge")
         self._hosts = []

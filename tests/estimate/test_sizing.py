@@ -277,9 +277,8 @@ def test_spills_that_will_not_fit_on_the_disk_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_cgroup_limits_the_memory(name, monkeypatch):
-    lines = Path("/proc/self/cgroup").read_text()
-    if (":memory:" if "/" in name else "0::") not in lines:
-        pytest.skip("this system has no cgroups of that version")
+    Path("ours").write_text("4:memory:/jobs/7\n" if "/" in name else "0::/jobs/7\n")
+    monkeypatch.setattr(machine, "_OUR_CGROUPS", Path("ours"))
     Path("cgroup/memory").mkdir(parents=True)
     Path("cgroup", name).write_text("123456789\n")
     monkeypatch.setattr(machine, "_CGROUPS", Path("cgroup"))

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import ROOT, TOY, missing, wait_until
+from harness import ROOT, TOY, wait_until
 
 from shardwalk.launch.local import free_ports
 
@@ -15,7 +15,7 @@ from shardwalk.launch.local import free_ports
 def postgres(tmp_path, monkeypatch):
     path = f"{ROOT}/build/postgres/bin:{os.environ['PATH']}"
     if not (initdb := shutil.which("initdb", path=path)):
-        missing("needs PostgreSQL with pgvector: put `initdb` on the PATH")
+        pytest.skip("needs PostgreSQL with pgvector: put `initdb` on the PATH")
     # PostgreSQL refuses to run as root.
     as_user = ["unshare", "--map-user=1000", "--map-group=1000"] * (os.geteuid() == 0)
     data, (port,), programs = tmp_path / "postgres", free_ports(1), os.path.dirname(initdb)

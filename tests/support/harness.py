@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import pytest
 import yaml
 
 from shardwalk.cluster.ip_list import Cluster
@@ -26,11 +25,6 @@ TOY_EDGES = {"user2click2item": str(TOY / "clicks.tsv"), "user2buy2item": str(TO
 # It must stay text in any command, script or manifest.
 ODD_NAME = "a b'c\"$(touch hit)`id` %j *"
 CLUSTER_2_2_2 = ["--graph_servers", "2", "--param_servers", "2", "--workers", "2"]
-
-
-def missing(reason):
-    """Skips a test that needs a program that is not here. CI installs them, so there it fails."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def write_edges(path, edges):

@@ -8,7 +8,7 @@ import subprocess
 
 import fsspec
 import pytest
-from harness import ROOT, missing, wait_until
+from harness import ROOT, wait_until
 
 from shardwalk.launch.local import free_ports
 
@@ -19,7 +19,7 @@ KEYS = {"accessKey": "dummy", "secretKey": "dummy-secret"}
 def s3(tmp_path_factory):
     weed = shutil.which("weed", path=f"{ROOT}/build/seaweedfs/bin:{os.environ['PATH']}")
     if not weed:
-        missing("needs an S3 server: put SeaweedFS's `weed` on the PATH")
+        pytest.skip("needs an S3 server: put SeaweedFS's `weed` on the PATH")
     folder = tmp_path_factory.mktemp("s3")
     identity = {
         "name": "test",
