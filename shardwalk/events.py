@@ -1,15 +1,17 @@
 """Sends log lines and progress to the console and to log files.
 
 The stream is a standard logger. A record with a `progress` attribute redraws a bar on a terminal,
-and anywhere else becomes a plain line now and then.
+and anywhere else becomes a plain line now and then. A debug record goes only to the log files.
 """
 
+import contextlib
 import json
 import logging
 import logging.handlers
 import os
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -71,11 +73,29 @@ def measure(step: int, **figures: float) -> None:
     Event(logging.INFO, "measures", measures={"step": step, **figures}).emit()
 
 
+@contextlib.contextmanager
+def in_log_files_only() -> Iterator[None]:
+    """Keeps a minor step's lines off the console, except for its warnings."""
+
+    def lower(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.INFO:
+            record.levelno, record.levelname = logging.DEBUG, "DEBUG"
+        return True
+
+    log.addFilter(lower)
+    try:
+        yield
+    finally:
+        log.removeFilter(lower)
+
+
 class Progress:
     """Reports a long activity."""
 
     def __init__(self, activity: str, share: float = 0.0) -> None:
-        self._started, self._first_share = time.monotonic(), share
+        self._started = time.monotonic()
+        self._gains: list[tuple[float, float]] = []
+        """The time and the share of the first gain, and of the latest."""
         self.detail = ""
         self.stage = Stage(activity, share, "", 0.0, ended=False)
 
@@ -84,9 +104,22 @@ class Progress:
         return time.monotonic() - self._started
 
     def update(self, share: float, detail: str) -> None:
-        self.detail, gained = detail, share - self._first_share
-        left = self.seconds * max(0.0, 1 - share) / gained if gained > 0 else None
+        self.detail, now = detail, self.seconds
+        if share < self.stage.share:
+            # The job went back to a checkpoint.
+            self._gains = []
+        elif share > self.stage.share:
+            self._gains[1:] = [(now, share)]
+        left = self._seconds_left(now)
         self._report(share, "" if left is None else f"{duration_text(left)} left", ended=False)
+
+    def _seconds_left(self, now: float) -> float | None:
+        """Go by the pace since the first gain, because what comes before that is not repeated."""
+        if len(self._gains) < 2:
+            return None
+        (began, first), (last, share) = self._gains
+        left = (1 - share) * (last - began) / (share - first) - (now - last)
+        return left if left > 0 else None
 
     def end(self) -> None:
         self._report(1.0, duration_text(self.seconds), ended=True)
@@ -218,8 +251,9 @@ def show_on_console(supervised: bool) -> logging.Handler:
         _formatted(handler, "%(message).0s").addFilter(_Thinned())
     log.handlers = [other for other in log.handlers if other.name != "console"]
     handler.name = "console"
+    handler.setLevel(logging.DEBUG if supervised else logging.INFO)
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)
     return handler
 
 

@@ -65,7 +65,7 @@ def run_job(runner: "Runner") -> RunResult:
         graphs = stack.enter_context(runner.load())
 
         trained = stack.enter_context(runner.train(graphs))
-        log.info("Reading checkpoint %s", trained.checkpoint.folder)
+        log.debug("Reading checkpoint %s", trained.checkpoint.folder)
 
         pool, draft = (
             stack.enter_context(Pool(config.thread_count)),
@@ -87,7 +87,7 @@ def run_job(runner: "Runner") -> RunResult:
         manifest = judge.add_scores(draft, manifest)
         result = _result(runner, trained.checkpoint, manifest, judge.scores)
         page = Report(config, trained.checkpoint.manifest, manifest, result, judge.scores, sampler)
-        page.write(draft, exporter.notes, reasons, runner.publish_anyway)
+        page.write(draft, output.record(), exporter.notes, reasons, runner.publish_anyway)
         _publish(runner, trained, draft, manifest, reasons)
         runner.finish(graphs)
     if judge.failure:
@@ -221,11 +221,8 @@ def launched(config: Config, run: Callable[[], RunResult], is_alone: bool = Fals
         # A cluster's job needs the feature tables only after training, which is late to refuse one.
         Catalogues.read(config)
     result = run()
-    note_toy_data(config)
     result.seconds = time.monotonic() - started
-    log.info(
-        "Done in %s. The embeddings are in %s", duration_text(result.seconds), result.embeddings
-    )
+    log.info("Done in %s", duration_text(result.seconds))
     return result
 
 
@@ -276,7 +273,7 @@ def _publish(
         )
         raise GateFailed("gate", "; ".join(reasons), remedy)
     for text, counts in (
-        (f"Wrote to {output.folder} the vectors of", manifest.nodes),
+        (f"Wrote to {output.folder} job {manifest.job_id}'s vectors of", manifest.nodes),
         ("Inferred and not trained, as the .inferred files list:", manifest.inferred),
         ("Left out, because no walk or edge reached them:", manifest.left_out),
     ):

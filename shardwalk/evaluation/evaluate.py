@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
@@ -45,7 +46,7 @@ def evaluate(
         labels = score_labels(config, stored) if config.eval.labels else None
         if not config.eval.has_edges:
             return Scores(labels=labels)
-        log.info(
+        log.debug(
             "Scoring on %s", config.eval.test or f"the {config.eval.hold_out:.0%} of edges held out"
         )
         with open_graph() as graph:
@@ -56,8 +57,7 @@ def evaluate(
                     "so they may have seen the answers"
                 )
                 raise UserError(folder, cause, "Run `shardwalk run` with this config.")
-            edges, recalls = _score_edges(config, stored, graph, pool, other_ks)
-    return Scores(edges, labels, recalls)
+            return replace(_score_edges(config, stored, graph, pool, other_ks), labels=labels)
 
 
 def _score_edges(
@@ -66,7 +66,7 @@ def _score_edges(
     graph: GraphClient,
     pool: Pool,
     other_ks: Collection[int],
-) -> tuple[EdgeScores, dict[int, float]]:
+) -> Scores:
     """Ranks every destination for each held-out source. A node with no vector is a miss."""
     assert config.eval is not None
     relation, k = scored_relation(config), config.eval.k
@@ -106,7 +106,7 @@ def _score_edges(
     theirs = {name: _recalls(asked, ranked, answers) for name, (asked, ranked) in lists.items()}
     known = np.flatnonzero(found)
     figures: dict[str, Any] = ranking(everyone, best)
-    return EdgeScores(
+    edges = EdgeScores(
         **figures,
         queries=len(best),
         etype=str(relation),
@@ -120,7 +120,15 @@ def _score_edges(
         baselines=baselines,
         by_degree=_by_degree(queries.degrees, ours, theirs),
         by_item_degree=_by_item_degree(degrees, best, answers),
-    ), recalls
+    )
+    curves = {
+        name: (hits_in(ranked, answers.take(asked)) / answers.sizes[asked, None])
+        .mean(axis=0)
+        .cumsum()
+        .tolist()
+        for name, (asked, ranked) in ({"vectors": (everyone, best)} | lists).items()
+    }
+    return Scores(edges, recalls=recalls, curves=curves)
 
 
 def _recalls(asked: NDArray[np.intp], ranked: RowArray, answers: Csr) -> NDArray[np.float64]:

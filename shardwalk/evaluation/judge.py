@@ -72,7 +72,8 @@ class Judge:
                     return
         if not self._is_refresh:
             self.scores = scores
-            log.info("%s", scores)
+            log.info("%s", scores.summary)
+            log.debug("%s", scores)
             figures = {name.replace("@", "_at_"): one for name, one in scores.headline.items()}
             measure(self._job.pairs, **figures)
 

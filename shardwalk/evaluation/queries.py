@@ -14,7 +14,7 @@ from shardwalk.csr import Csr
 from shardwalk.data.sources import Inputs, held_out_source
 from shardwalk.errors import UserError
 from shardwalk.evaluation.labels import read_labels
-from shardwalk.events import log
+from shardwalk.events import in_log_files_only, log
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import IdIndex, Ids
@@ -39,7 +39,8 @@ def load_held_out(config: Config) -> GraphClient:
     # A node that is rare in this file may well have a vector.
     one_way = msgspec.structs.replace(config, min_count=1, symmetry=False)
     relation = scored_relation(config)
-    return open_local_graph(one_way, Inputs({relation: held_out_source(config, relation)}))
+    with in_log_files_only():
+        return open_local_graph(one_way, Inputs({relation: held_out_source(config, relation)}))
 
 
 @dataclass(frozen=True)

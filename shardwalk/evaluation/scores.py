@@ -64,12 +64,23 @@ class EdgeScores(Ranking, frozen=True, kw_only=True):
     by_degree: list[DegreeGroup]
     by_item_degree: list[ItemGroup]
 
-    def __str__(self) -> str:
-        lines = [
+    @property
+    def _headline(self) -> str:
+        return (
             f"Recall@{self.k} {self.recall:.4f}, NDCG@{self.k} {self.ndcg:.4f}, "
-            f"hit rate@{self.k} {self.hit_rate:.4f}, on {self.etype} for {self.queries:,} nodes",
-            f"{'':16}  recall    NDCG  hit rate  coverage",
-        ]
+            f"hit rate@{self.k} {self.hit_rate:.4f}, on {self.etype} for {self.queries:,} nodes"
+        )
+
+    @property
+    def summary(self) -> str:
+        baselines = (
+            f"{BASELINES[name]} {one.recall:.4f}" + " on a sample" * (one.queries < self.queries)
+            for name, one in self.baselines.items()
+        )
+        return f"{self._headline}. Recall with no training: {', '.join(baselines)}"
+
+    def __str__(self) -> str:
+        lines = [self._headline, f"{'':16}  recall    NDCG  hit rate  coverage"]
         rows = {"vectors": self} | {BASELINES[name]: one for name, one in self.baselines.items()}
         for name, one in rows.items():
             figures = f"{one.recall:8.4f}{one.ndcg:8.4f}{one.hit_rate:10.4f}{one.coverage:10.1%}"
@@ -125,6 +136,8 @@ class Scores(msgspec.Struct, frozen=True):
     labels: LabelScores | None = None
     recalls: dict[int, float] = {}
     """The recall at other lengths of list, for comparing with a run that had another `eval.k`."""
+    curves: dict[str, list[float]] = {}
+    """The recall at each length of list up to `eval.k`, for the vectors and each baseline."""
 
     def as_json(self) -> dict[str, object]:
         """The scores on edges stand at the top."""
@@ -151,6 +164,11 @@ class Scores(msgspec.Struct, frozen=True):
             recalls = self.recalls | {edges.k: edges.recall}
             found |= {f"recall@{k}": (recall, edges.queries) for k, recall in recalls.items()}
         return found
+
+    @property
+    def summary(self) -> str:
+        parts = (self.edges and self.edges.summary, self.labels)
+        return "\n".join(str(part) for part in parts if part)
 
     def __str__(self) -> str:
         return "\n".join(str(part) for part in (self.edges, self.labels) if part)

@@ -103,7 +103,7 @@ class ShardLoader:
             store = self._build(inputs, self._guard(mapped=False))
             return self._with_features(store, inputs.features)
         for name, path in (options.etype2files | options.ntype2files).items():
-            log.info("Reading %s from %s", name, path)
+            log.debug("Reading %s from %s", name, path)
         listing = self._list_files()
         self._version = _version_of(listing)
         contents = {path: content_digest(listing[path]) for path in {*options.etype2files.values()}}

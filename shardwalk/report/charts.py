@@ -1,6 +1,6 @@
 """Works out the geometry of the report's charts, which the template draws."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,22 +15,26 @@ _MAX_MAPPED_COLUMNS = 256
 
 
 @dataclass(frozen=True)
-class Curve:
-    """The points of a line chart, with the values for its labels."""
+class LineChart:
+    """Lines over the positions 1, 2, 3 and so on, with a vertical axis from 0 to `highest`."""
 
-    points: str
-    lowest: float
+    points: dict[str, str]
     highest: float
-    last_x: float
-    last_y: float
+    length: int
 
 
-def curve(points: Sequence[tuple[float, float]]) -> Curve | None:
-    if len(points) < 2:
+def line_chart(series: Mapping[str, Sequence[float]]) -> LineChart | None:
+    if (length := max(map(len, series.values()), default=0)) < 2:
         return None
-    xs, ys = np.array(points, float).T
-    drawn = zip(WIDTH * _within_unit(xs), HEIGHT * (1 - _within_unit(ys)), strict=True)
-    return Curve(" ".join(f"{x:.1f},{y:.1f}" for x, y in drawn), ys.min(), ys.max(), xs[-1], ys[-1])
+    highest = max(max(values) for values in series.values()) or 1
+    points = {
+        name: " ".join(
+            f"{WIDTH * at / (length - 1):.1f},{HEIGHT * (1 - value / highest):.1f}"
+            for at, value in enumerate(values)
+        )
+        for name, values in series.items()
+    }
+    return LineChart(points, highest, length)
 
 
 def map_places(samples: Sequence[Vectors]) -> list[NDArray[np.float64]]:

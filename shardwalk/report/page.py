@@ -15,6 +15,7 @@ from shardwalk.estimate.calculator import footprint_of
 from shardwalk.evaluation.scores import BASELINES, Scores
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.manifest import REPORT, EmbeddingsManifest
+from shardwalk.formats.run_record import Run, RunRecord
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.models.registry import history_of
 from shardwalk.redaction import without_secrets
@@ -27,6 +28,7 @@ from shardwalk.sizing.job_footprint import Deployment
 from shardwalk.training.stats import advice
 
 _HELD_BACK = "Held back by the gate"
+_EARLIER_RUNS = 9
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Report:
     scores: Scores
     sampler: Sampler
 
-    def write(self, draft: Path, notes: list[str], reasons: list[str], command: str) -> None:
+    def write(
+        self, draft: Path, record: RunRecord, notes: list[str], reasons: list[str], command: str
+    ) -> None:
         """`reasons` are the gate's for holding the result back, and `command` overrules them."""
         config, job, written = self.config, self.job, self.written
         result, scores, sampler = self.result, self.scores, self.sampler
@@ -51,14 +55,16 @@ class Report:
         template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
         samples = list(sampler.mapped.values())
         history = history_of(trained_with(config, job.job.settings), job)
+        earlier = [run for run in record.runs if run.job_id != written.job_id]
         text = template.render(
             task=config.task_name,
             written=written,
             result=result,
             scores=scores,
             baseline_names=BASELINES,
-            loss=charts.curve(job.position.losses),
-            validation=charts.curve(list(enumerate(history.validation, 1))),
+            recalls=charts.line_chart(scores.curves),
+            validation=charts.line_chart({"vectors": history.validation}),
+            runs=[*earlier[-_EARLIER_RUNS:], Run.of(written)],
             notes=[*history.notes, *notes],
             held_back=_HELD_BACK,
             reasons=[without_secrets(reason) for reason in reasons],

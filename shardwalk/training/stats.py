@@ -1,5 +1,7 @@
 """Tells the user who joined a job, and where its time went."""
 
+import logging
+
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.graph.client import GraphClient
@@ -32,7 +34,8 @@ def log_time_spent(manifest: Manifest, is_local: bool) -> None:
     """Log what each worker did, and on a cluster what would make the job faster."""
     for record in sorted(manifest.workers.values(), key=lambda record: record.worker_id):
         stats = record.tally
-        log.info(
+        log.log(
+            logging.DEBUG if is_local else logging.INFO,
             "Worker %d on %s trained %s pairs: arithmetic %s, sampling %s, "
             "waiting for rows %s, waiting for others %s",
             record.worker_id,

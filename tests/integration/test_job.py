@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from harness import (
     write_edges,
 )
 
+from shardwalk.events import Progress
 from shardwalk.models.registry import MODELS
 
 
@@ -47,7 +49,7 @@ def test_every_model_finds_the_planted_communities(model, cluster):
     assert result["eval"]["recall"] > 0.25
     assert (result["wire_bytes"] > 0) == bool(cluster)
     assert len([w for w in result["workers"] if w["tally"]["pairs"]]) == (2 if cluster else 1)
-    assert done.stderr.count("toy data") == 2
+    assert done.stderr.count("toy data") == 1
     logs = "".join(path.read_text() for path in Path("logs", model).iterdir())
     assert "error" not in logs
     assert "warning" not in logs
@@ -153,18 +155,39 @@ def test_no_child_outlives_a_run(how, processes):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log():
-    words = ["run", "--conf", write_config(epochs=8, threads=1)]
+    words = ["run", "--conf", write_config(threads=1)]
     plain = shardwalk(*words).stderr
     assert "\r" not in plain
     assert "pairs/s" in plain
     ours, theirs = pty.openpty()
-    with subprocess.Popen([sys.executable, "-m", "shardwalk", *words], stderr=theirs):
+    endless = [sys.executable, "-m", "shardwalk", *words, "--set", "epochs=100000"]
+    with subprocess.Popen(endless, stderr=theirs) as run:
         os.close(theirs)
         shown = b""
-        with pytest.raises(OSError, match="Input/output"):
-            while True:
+        try:
+            while not re.search(rb"\r[^\r]*%\|[^\r]*loss[^\r]*left", shown):
                 shown += os.read(ours, 4096)
-    assert any(b"%|" in line and b"loss" in line and b"left" in line for line in shown.split(b"\r"))
+        finally:
+            run.kill()
+
+
+def test_the_time_left_goes_by_the_pace_of_the_steps_and_not_by_the_set_up(monkeypatch):
+    now = 0
+    monkeypatch.setattr(Progress, "seconds", property(lambda _: now))
+    progress, shown = Progress("Training"), []
+    # The set-up takes 100 s, and then each tenth takes 4 s, until the job goes back.
+    for now, share in [(50, 0), (104, 0.1), (108, 0.2), (110, 0.2), (112, 0.3), (113, 0.1)]:  # noqa: B007
+        progress.update(share, "")
+        shown.append(progress.stage.figures)
+    assert shown == ["", "", "32.0 s left", "30.0 s left", "28.0 s left", ""]
+
+
+def test_a_run_says_a_dozen_lines_and_keeps_the_details_in_its_log_file():
+    said = shardwalk("run", "--conf", "auto.yaml").stderr
+    lines = [line for line in said.splitlines() if not re.match(r"\w+: \d?\d%", line)]
+    assert len(set(lines)) == len(lines) <= 12, said
+    assert re.search("Recall@20 0.4.* most popular 0.07", said)
+    assert "Recall by degree" in Path("logs/auto/run.log").read_text()
 
 
 def test_help_servers_and_walk_models_stay_light():

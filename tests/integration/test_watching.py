@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from harness import TOY, missing, shardwalk, wait_until, write_config, write_edges
+from harness import TOY, shardwalk, wait_until, write_config, write_edges
 
 from shardwalk.launch.local import free_ports
 
@@ -33,12 +33,13 @@ def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
         },
         eval={"hold_out": 0.1, "etype": "user2item"},
     )
-    shardwalk("run", "--conf", conf)
+    for _ in range(2):
+        shardwalk("run", "--conf", conf)
     report = Path("embeddings/<u>shop/report.html").absolute()
     page = report.read_text()
     assert not re.search(r"<(script|img|link|u|i)\b|https?:|url\(", page)
     if not (browser := shutil.which("chromium")):
-        missing("the rest needs a browser: apt-get install chromium")
+        pytest.skip("the rest needs a browser: apt-get install chromium")
     # No name resolves, so the browser's own services reach nothing.
     options = [
         "--headless",
@@ -52,8 +53,9 @@ def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
     ).stdout
     assert re.findall("<h2>(\\w+)", shown) == [
         "Scores",
-        "Loss",
+        "Share",
         "Validation",
+        "Recent",
         "Where",
         "Peak",
         "Map",
