@@ -1,12 +1,9 @@
-// Assertions that no build turns off, and a fuzzer's bytes as arguments.
+// Assertions that no build turns off.
 #pragma once
-
-#include <fuzzer/FuzzedDataProvider.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
-#include <vector>
 
 #define CHECK(condition)                                                   \
   do {                                                                     \
@@ -27,28 +24,5 @@ bool is_accepted(auto work) {
     return false;
   }
 }
-
-class Input : public FuzzedDataProvider {
- public:
-  using FuzzedDataProvider::FuzzedDataProvider;
-
-  template <typename T>
-  T up_to(T most) {
-    return ConsumeIntegralInRange<T>(0, most);
-  }
-
-  // Mostly small enough to pass a check, and now and then anything.
-  template <typename T>
-  T mostly_up_to(T most) {
-    return ConsumeIntegral<uint8_t>() == 255 ? ConsumeIntegral<T>() : up_to(most);
-  }
-
-  template <typename T>
-  std::vector<T> list(size_t size, T most) {
-    std::vector<T> values(size);
-    for (T& value : values) value = mostly_up_to(most);
-    return values;
-  }
-};
 
 }  // namespace shardwalk::tests

@@ -1,6 +1,6 @@
 // A shard's arrays as a damaged cache may hold them.
 #include "../sparse.h"
-#include "checks.h"
+#include "fuzz_input.h"
 
 using namespace shardwalk;
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "../codecs.h"
-#include "checks.h"
+#include "fuzz_input.h"
 
 using namespace shardwalk;
 

@@ -5,7 +5,7 @@
 #include "../float_ids.h"
 #include "../node_features.h"
 #include "../parse.h"
-#include "checks.h"
+#include "fuzz_input.h"
 
 using namespace shardwalk;
 

@@ -1,6 +1,6 @@
 // What a peer may ask of a shard: draws, edges and lists.
 #include "../sparse.h"
-#include "checks.h"
+#include "fuzz_input.h"
 #include "small_graph.h"
 
 using namespace shardwalk;

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "../rows.h"
-#include "checks.h"
+#include "fuzz_input.h"
 
 using namespace shardwalk;
 

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "../walk.h"
-#include "checks.h"
+#include "fuzz_input.h"
 #include "small_graph.h"
 
 using namespace shardwalk;

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "../pairs.h"
-#include "checks.h"
+#include "fuzz_input.h"
 
 using namespace shardwalk;
 
