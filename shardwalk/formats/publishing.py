@@ -1,7 +1,8 @@
 """Publishes, holds back and rolls back an output folder, on a disk or in an object store.
 
 Beside the folder `job` are the record of its runs, `.job.runs.json`, its earlier outputs in
-`.job.earlier/<number>/`, and the last rejected one in `.job.held-back/`.
+`.job.earlier/<number>/`, the last rejected one in `.job.held-back/`, and on a disk `.job.reserve`,
+which holds the space that a rollback needs.
 
 A change is first written to the record as a `Switch`. It has happened once the folder holds the new
 manifest, so whoever reads the record after a crash can tell. `_settle` then completes the change or
@@ -37,6 +38,7 @@ from shardwalk.paths import reaching
 _UPLOAD_MARK = ".uploading"
 # Where the file system has no locks, a draft this old was left by a process that was killed.
 _ABANDONED_SECONDS = 2 * 24 * 3600
+_RESERVE_BYTES = 1 << 20
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -47,6 +49,7 @@ class Output:
         self.folder = folder if is_remote(folder) else folder.resolve()
         self._record_path = beside(folder, "runs.json")
         self._history = beside(folder, "earlier")
+        self._reserve = beside(folder, "reserve")
 
     def slot(self, name: str) -> Path:
         return beside(self.folder, HELD_BACK) if name == HELD_BACK else self._history / name
@@ -133,6 +136,9 @@ class Output:
                 cause = "another command published or rolled back while this one ran"
                 raise JobError(self.folder, cause, "Nothing was changed. Run this one again.")
             self._publish(record, draft, keep)
+        if not is_remote(self.folder) and self._history.exists():
+            with contextlib.suppress(OSError), self._reserve.open("ab") as file:
+                os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
     def save(self, draft: Path) -> None:
         """Publishes as `Embeddings.save` does: it adds no earlier output, and starts no record."""
@@ -156,12 +162,19 @@ class Output:
 
     def roll_back(self) -> Run:
         """Brings back the newest earlier output, and returns its run."""
+        remedy = "keep_outputs says how many to keep."
+        none_kept = UserError(self.folder, "no earlier output is kept", remedy)
+        if not names_in(self._history):
+            raise none_kept
+        # The disk may be full. Only the record has to be written, and this makes room for it.
+        if not is_remote(self.folder):
+            with contextlib.suppress(OSError):
+                self._reserve.unlink()
         with self._changing() as record:
             target = record.rollback_target
             manifest = target and manifest_in(self.slot(target.slot))
             if not (target and manifest):
-                remedy = "keep_outputs says how many to keep."
-                raise UserError(self.folder, "no earlier output is kept", remedy)
+                raise none_kept
             for name in manifest.file_names:
                 path = self.slot(target.slot) / name
                 if name != REPORT and not _is_intact(path, manifest):
@@ -206,7 +219,7 @@ class Output:
         new, old = self.slot(source), self.slot(backup)
         names = _files_of(new)
         if manifest_in(self.folder):
-            for name in set(names) & names_in(self.folder) - set(_files_of(self.folder)):
+            for name in _users_files(self.folder).intersection(names):
                 cause = "we did not write this file, and the new output has one of that name"
                 raise UserError(self.folder / name, cause, "Move it away, and run this again.")
         digest = checksum(folders.read_file(new / MANIFEST) or b"")
@@ -215,8 +228,11 @@ class Output:
             self._switch_by_copying(new, old)
             return
         self._copy_permissions(new)
+        self._link_users_files(new, aside=new)
         if not (self.folder.exists() and _exchange(new, self.folder)):
             if self.folder.exists():
+                self._return_users_files(new, old)
+                self._link_users_files(new, aside=old)
                 self.folder.rename(old)
             new.rename(self.folder)
         sync_file(self.folder.parent)
@@ -240,11 +256,9 @@ class Output:
             if not self._has_happened(switch):
                 self._undo(new, old)
             elif not is_remote(self.folder):
+                self._return_users_files(new, old)
                 if new.exists():
                     new.rename(old)
-                # The user's own files stay in the output folder.
-                for name in names_in(old) - set(_files_of(old)) - names_in(self.folder):
-                    (old / name).rename(self.folder / name)
         record, slots = self.record(), names_in(self._history)
         runs = [
             replace(run, slot="") if run.slot.isdecimal() and run.slot not in slots else run
@@ -265,6 +279,7 @@ class Output:
         if not is_remote(self.folder):
             if backup.exists() and not self.folder.exists():
                 backup.rename(self.folder)
+            self._return_users_files(new, backup)
         elif manifest_in(self.folder) is None:
             for name in set(_files_of(new)) - set(_files_of(backup)):
                 remove_file(self.folder / name)
@@ -272,6 +287,36 @@ class Output:
                 # The store may be refusing to write the very file that has not changed.
                 if old and not _is_intact(self.folder / name, old):
                     copy_file(backup / name, self.folder / name)
+
+    def _link_users_files(self, new: Path, aside: Path) -> None:
+        """Shows the user's own files in the new output too, so that no crash can hide them.
+
+        A folder cannot have a hard link. A symbolic one stands in, and leads to where the swap will
+        have put it `aside`.
+        """
+        for name in _users_files(self.folder) - names_in(new):
+            try:
+                os.link(self.folder / name, new / name, follow_symlinks=False)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    (new / name).symlink_to(aside / name)
+
+    def _return_users_files(self, *slots: Path) -> None:
+        """Leaves the user's files in the output folder, and no link to them in a switch's slots."""
+
+        def is_stand_in(path: Path) -> bool:
+            return path.is_symlink() and path.readlink() in [slot / path.name for slot in slots]
+
+        for aside in (slot / name for slot in slots for name in _users_files(slot)):
+            own = self.folder / aside.name
+            if is_stand_in(own) and not _exchange(aside, own):
+                own.unlink()
+            if is_stand_in(aside):
+                aside.unlink()
+            elif not os.path.lexists(own):
+                aside.rename(own)
+            elif os.path.samestat(aside.lstat(), own.lstat()):
+                aside.unlink()
 
     def _has_happened(self, switch: Switch) -> bool:
         return checksum(folders.read_file(self.folder / MANIFEST) or b"") == switch.digest
@@ -355,6 +400,10 @@ def _files_of(folder: Path) -> list[str]:
     """The files that we wrote in an output folder, with the manifest first."""
     manifest = manifest_in(folder)
     return [MANIFEST, *manifest.file_names] if manifest else []
+
+
+def _users_files(folder: Path) -> set[str]:
+    return names_in(folder) - set(_files_of(folder))
 
 
 def _is_intact(path: Path, manifest: EmbeddingsManifest) -> bool:

@@ -1,6 +1,8 @@
 """Publishing keeps what is the user's, and a failing store loses nothing."""
 
+import contextlib
 import errno
+import itertools
 import logging
 import os
 import shutil
@@ -17,6 +19,7 @@ from jobs import store
 from shardwalk import load, paths
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
+from shardwalk.formats import publishing
 from shardwalk.formats.embeddings import EmbeddingsReader, Vectors, read_manifest, read_vectors
 from shardwalk.formats.folders import folder_at, make_folder, names_in
 from shardwalk.formats.manifest import manifest_in
@@ -60,6 +63,70 @@ def test_the_users_files_stay_in_the_folder(folder):
     with pytest.raises(UserError, match="we did not write this file"):
         publish(folder, 4, "npy")
     assert (value_in(folder), (folder / "item.npy").read_text()) == (2, "mine too")
+
+
+class Killed(BaseException):
+    """Stands for SIGKILL: publishing has no handler for it, so nothing is cleaned up."""
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+@pytest.mark.parametrize("rolls_back", [True, False])
+def test_the_users_files_are_in_the_folder_after_a_kill_at_any_step(
+    rolls_back, can_swap, monkeypatch
+):
+    def fatal(call):
+        def counted(*paths):
+            result = call(*paths)
+            if next(steps) == 0:
+                raise Killed
+            return result
+
+        return counted
+
+    swap = publishing._exchange if can_swap else lambda *_: False
+    monkeypatch.setattr(publishing, "_exchange", fatal(swap))
+    monkeypatch.setattr(Path, "rename", fatal(Path.rename))
+    published = set()
+    for step in range(8):
+        folder, steps = Path(f"job{step}"), itertools.repeat(1)
+        for value in (1, 2):
+            publish(folder, value)
+        (folder / "index").mkdir()
+        mine = [folder / "notes.txt", folder / "index/part"]
+        for path in mine:
+            path.write_text("old")
+        steps = itertools.count(-step)
+        with contextlib.suppress(Killed):
+            Output(folder).roll_back() if rolls_back else publish(folder, 3)
+        steps, text = itertools.repeat(1), "old"
+        # Without a swap, there is a moment when the whole folder is missing.
+        if can_swap or folder.exists():
+            published.add(value_in(folder))
+            for path in mine:
+                assert path.read_text() == "old"
+                path.write_text(text := "new")
+        publish(folder, 4)
+        assert [path.read_text() for path in mine] == [text, text]
+        assert not (folder / "index").is_symlink()
+        assert not [*Path().glob(".*/**/notes.txt"), *Path().glob(".*/**/index")]
+    assert next(iter(published - {2})) == (1 if rolls_back else 3)
+
+
+@pytest.mark.skipif(os.geteuid() or not shutil.which("unshare"), reason="needs root to mount")
+def test_rollback_works_on_a_full_disk():
+    Path("made").mkdir()
+    for value in (1, 2, 3):
+        publish(Path("made/job"), value, keep=2)
+    Path("embeddings").mkdir()
+    roll_back = '"$0" -m shardwalk rollback --conf deepwalk.yaml --set task_name=job'
+    script = f"""
+        mount -t tmpfs -o size=2m none embeddings && cp -a --sparse=never made/. embeddings &&
+        ! cat /dev/zero > embeddings/logs && {roll_back} && {roll_back} && cp -r embeddings/job back
+    """
+    argv = ["unshare", "--mount", "sh", "-c", script, sys.executable]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (0, True), done.stderr
+    assert value_in(Path("back")) == 1
 
 
 def test_a_folder_of_other_files_is_refused(folder):
