@@ -6,8 +6,8 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -165,14 +165,15 @@ def _ends_share_ids(config: Config) -> bool:
     return False
 
 
+@dataclass(frozen=True)
 class _FitRunner(Runner):
     """Runs the job in this process, and gives its advice in terms of `fit`."""
 
-    histories: Mapping[str, EdgeLists] = MappingProxyType({})
+    histories: dict[str, EdgeLists] = field(default_factory=dict)
 
     def finish(self, graphs: Graphs) -> None:
         with graphs.whole() as graph:
-            self.histories = histories_in(graph)
+            self.histories.update(histories_in(graph))
 
     @property
     def publish_anyway(self) -> str:

@@ -1,19 +1,15 @@
-"""A whole job: load, train, export, evaluate and publish. `run_job` shows it from end to end.
-
-A `Runner` says where the first two steps happen: in this process, on a cluster, or earlier.
-"""
+"""A whole job: load, train, export, evaluate and publish. `run_job` shows it from end to end."""
 
 import contextlib
-import functools
 import secrets
 import shlex
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import note_toy_data, start_log
@@ -26,8 +22,6 @@ from shardwalk.evaluation.scores import Scores
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.formats.embeddings import read_manifest, seal
-from shardwalk.formats.folders import read_file
-from shardwalk.formats.histories import POPULAR
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.formats.publishing import Output
 from shardwalk.formats.run_record import HELD_BACK, Run, remembered
@@ -59,40 +53,108 @@ if TYPE_CHECKING:
 Usages = dict[Role, list[Usage]]
 
 
-def run_job(runner: "Runner") -> RunResult:
+@dataclass(frozen=True)
+class Runner:
+    """A job's config, and what the command that runs it has set up."""
+
+    config: Config
+    command: str = "shardwalk infer"
+    """The infer command for this job, as the user would type it."""
+    network: "ClusterConnector | None" = None
+    folder: Path | None = None
+    """By default, the config's output folder."""
+    catalogues: Catalogues | None = None
+    """The feature tables, if they have been read already."""
+
+    @property
+    def output(self) -> Output:
+        return Output(self.folder or output_folder(self.config))
+
+    @property
+    def publish_anyway(self) -> str:
+        return f"{self.command} --set gate=null"
+
+    def finish(self, graphs: Graphs) -> None:
+        """Runs once the result is published, while the graph is still open."""
+
+    def after_change(self) -> None:
+        """Tells the keepers of the checkpoints what is published now, and drops unused new data."""
+        config, output = self.config, self.output
+        try:
+            # The change has happened, so a server that has gone must not hold the command up.
+            share_record_with(config, self.network and self.network.retrying_for(0), output)
+            records = [output.record(), *remembered(task_folder(config))]
+            prune_new_data(config, {run.new_data for one in records for run in one.runs_in_use})
+        except (ShardwalkError, OSError) as error:
+            log.info("The next job will update the record beside the checkpoints. %s", error)
+
+
+def run_job(
+    runner: Runner, trained: Trained | None = None, usages: Callable[[], Usages] = dict
+) -> RunResult:
+    """Runs a job in this process, or the rest of one that has been `trained` already.
+
+    `usages` asks a cluster's servers what they have used.
+    """
     config, output = runner.config, runner.output
-    with contextlib.ExitStack() as stack:
-        graphs = stack.enter_context(runner.load())
+    catalogues = runner.catalogues or Catalogues.read(config)
+    with Graphs(config, runner.network) as graphs, Pool(config.thread_count) as pool:
+        if trained is None:
+            graphs.keep_training(graph := load_for_training(config))
+            catalogues.check(graph)
+            trained = Trained(train_with_own_rows(config, graph, run=secrets.token_hex(8)))
+            # The graph may have to make room for another.
+            del graph
+        checkpoint = trained.checkpoint
+        log.debug("Reading checkpoint %s", checkpoint.folder)
 
-        trained = stack.enter_context(runner.train(graphs))
-        log.debug("Reading checkpoint %s", trained.checkpoint.folder)
+        with output.drafting() as draft:
+            exporter, sampler = Exporter(config, trained, graphs, catalogues, pool), Sampler()
+            judge = Judge(config, output, trained, exporter.depends_on_edges)
+            with _holding_back_on_failure(runner, exporter):
+                if config.holds_out and judge.needs_scores:
+                    # The scores must come from vectors that have not seen the held-out edges.
+                    with _exported_for_scoring(exporter, draft) as unseen:
+                        judge.score(unseen, graphs.training, pool)
+                manifest = exporter.for_publishing(draft, sampler.watch)
 
-        pool, draft = (
-            stack.enter_context(Pool(config.thread_count)),
-            stack.enter_context(output.drafting()),
-        )
-        exporter, sampler = Exporter(config, trained, graphs, runner.catalogues, pool), Sampler()
-        judge = Judge(config, output, trained, exporter.depends_on_edges)
-        with _holding_back_on_failure(runner, exporter):
-            if config.holds_out and judge.needs_scores:
-                # The scores must come from vectors that have not seen the held-out edges.
-                with _exported_for_scoring(exporter, draft) as unseen:
-                    judge.score(unseen, graphs.training, pool)
-            manifest = exporter.for_publishing(draft, sampler.watch)
+            if not config.holds_out and judge.needs_scores:
+                judge.score(draft, graphs.training, pool)
+            reasons = judge.reasons_against(manifest)
 
-        if not config.holds_out and judge.needs_scores:
-            judge.score(draft, graphs.training, pool)
-        reasons = judge.reasons_against(manifest)
-
-        manifest = judge.add_scores(draft, manifest)
-        result = _result(runner, trained.checkpoint, manifest, judge.scores)
-        page = Report(config, trained.checkpoint.manifest, manifest, result, judge.scores, sampler)
-        page.write(draft, output.record(), exporter.notes, reasons, runner.publish_anyway)
-        _publish(runner, trained, draft, manifest, reasons)
+            manifest = judge.complete(draft, manifest)
+            result = _result(runner, checkpoint, manifest, judge.scores, usages())
+            page = Report(config, checkpoint.manifest, manifest, result, judge.scores, sampler)
+            page.write(draft, output.record(), exporter.notes, reasons, runner.publish_anyway)
+            seal(draft, manifest)
+            if reasons:
+                _hold_back(runner, checkpoint, draft, manifest, reasons, judge.is_refresh)
+            output.publish(draft, config.keep_outputs, trained.replaces)
+        runner.after_change()
+        _log_counts(output, manifest)
         runner.finish(graphs)
     if judge.failure:
         raise judge.failure
     return result
+
+
+def finish_on_cluster(
+    runner: Runner, network: "ClusterConnector | None", before: Usages | None = None
+) -> RunResult:
+    """Exports, evaluates and publishes the job that a launcher's workers have just finished.
+
+    `before` is what standing servers had used when the job began.
+    """
+    from shardwalk.control import usages
+
+    def used() -> Usages:
+        now = usages(network) if network else {}
+        if before is None:
+            return now
+        return {role: list(map(Usage.since, now[role], before[role])) for role in now}
+
+    with find_checkpoints(runner.config, network, runner.output) as checkpoints:
+        return run_job(replace(runner, network=network), Trained(checkpoints.newest()), used)
 
 
 def score_output(config: Config, network: "ClusterConnector | None") -> Scores:
@@ -112,91 +174,11 @@ def score_output(config: Config, network: "ClusterConnector | None") -> Scores:
                     for one in checkpoints.found:
                         is_ours = one.manifest.name == manifest.checkpoint
                         if is_ours and one.manifest.job.graph.fingerprint == fingerprint:
-                            exporter = Exporter(
-                                config, Trained(one), graphs, Catalogues.read(config), pool
-                            )
+                            catalogues = Catalogues.read(config)
+                            exporter = Exporter(config, Trained(one), graphs, catalogues, pool)
                             with _exported_for_scoring(exporter, Path(scratch)) as unseen:
                                 return evaluate(config, unseen, graphs.training, pool)
         return evaluate(config, output.folder, graphs.training, pool)
-
-
-@dataclass
-class Runner:
-    """Runs a job in this process."""
-
-    config: Config
-    command: str = "shardwalk infer"
-    """The infer command for this job, as the user would type it."""
-    network: "ClusterConnector | None" = None
-    folder: Path | None = None
-    """By default, the config's output folder."""
-
-    @property
-    def output(self) -> Output:
-        return Output(self.folder or output_folder(self.config))
-
-    @functools.cached_property
-    def catalogues(self) -> Catalogues:
-        return Catalogues.read(self.config)
-
-    @property
-    def publish_anyway(self) -> str:
-        return f"{self.command} --set gate=null"
-
-    def load(self) -> Graphs:
-        graphs, catalogues = Graphs(self.config), self.catalogues
-        graphs.keep_training(graph := load_for_training(self.config))
-        catalogues.check(graph)
-        return graphs
-
-    @contextlib.contextmanager
-    def train(self, graphs: Graphs) -> Iterator[Trained]:
-        with graphs.training() as graph:
-            checkpoint = train_with_own_rows(self.config, graph, run=secrets.token_hex(8))
-        # The graph may have to make room for another.
-        del graph
-        yield Trained(checkpoint)
-
-    def finish(self, graphs: Graphs) -> None:
-        """Runs once the result is published, while the graph is still open."""
-
-    def usages(self) -> Usages:
-        """What the servers have used."""
-        return {}
-
-
-@dataclass
-class ClusterRunner(Runner):
-    """Takes over a job that other processes have loaded and trained."""
-
-    used_before: Usages | None = None
-    """What standing servers had used when the job began."""
-
-    def load(self) -> Graphs:
-        return Graphs(self.config, self.network)
-
-    @contextlib.contextmanager
-    def train(self, graphs: Graphs) -> Iterator[Trained]:
-        with find_checkpoints(self.config, self.network, self.output) as checkpoints:
-            yield Trained(checkpoints.newest())
-
-    def usages(self) -> Usages:
-        from shardwalk.control import usages
-
-        now, before = usages(self.network) if self.network else {}, self.used_before
-        if before is None:
-            return now
-        return {role: list(map(Usage.since, now[role], before[role])) for role in now}
-
-
-def finish_on_cluster(
-    config: Config,
-    network: "ClusterConnector | None",
-    before: Usages | None = None,
-    command: str = Runner.command,
-) -> RunResult:
-    """Exports, evaluates and publishes the job that a launcher's workers have just finished."""
-    return run_job(ClusterRunner(config, command, network, used_before=before))
 
 
 def check_job(config: Config) -> None:
@@ -211,16 +193,14 @@ def check_job(config: Config) -> None:
         read_names(path, config.encoding, node_type)
 
 
-def launched(config: Config, run: Callable[[], RunResult], is_alone: bool = False) -> RunResult:
+def launched(config: Config, command: str, run: Callable[[Runner], RunResult]) -> RunResult:
     """Wraps any way of starting a job in its log file, its checks and its last line."""
     started = time.monotonic()
     start_log(config, "run")
     note_toy_data(config)
     check_job(config)
-    if not is_alone:
-        # A cluster's job needs the feature tables only after training, which is late to refuse one.
-        Catalogues.read(config)
-    result = run()
+    # Export needs the feature tables only after training, which is late to refuse one.
+    result = run(Runner(config, command, catalogues=Catalogues.read(config)))
     result.seconds = time.monotonic() - started
     log.info("Done in %s", duration_text(result.seconds))
     return result
@@ -240,38 +220,34 @@ def _holding_back_on_failure(runner: Runner, exporter: Exporter) -> Iterator[Non
         yield
     except GateFailed as error:
         runner.output.hold_back(Run.of(exporter.describe()), [error.cause], None)
-        after_change(runner.config, runner.network, runner.output)
+        runner.after_change()
         raise
 
 
-def _publish(
-    runner: Runner, trained: Trained, draft: Path, manifest: EmbeddingsManifest, reasons: list[str]
-) -> None:
-    config, output = runner.config, runner.output
-    is_refresh = trained.replaces and trained.replaces.job_id == manifest.job_id
-    # An export that needed no graph has the same popular items as the job's last one.
-    needs_popular = is_refresh and not (draft / POPULAR).exists()
-    if needs_popular and (popular := read_file(output.readable() / POPULAR)):
-        (draft / POPULAR).write_bytes(popular)
-    seal(draft, manifest)
-    if reasons and is_refresh:
+def _hold_back(
+    runner: Runner,
+    checkpoint: Checkpoint,
+    draft: Path,
+    manifest: EmbeddingsManifest,
+    reasons: list[str],
+    is_refresh: bool,
+) -> NoReturn:
+    output = runner.output
+    if is_refresh:
         # The job itself is good, and the held-back folder may hold last night's result.
-        remedy = f"{output.folder} is unchanged. To publish this all the same, run: "
-        source = shlex.quote(str(trained.checkpoint.folder))
-        raise GateFailed(
-            "gate", "; ".join(reasons), f"{remedy}{runner.publish_anyway} --infer_from {source}"
-        )
-    if reasons:
-        output.hold_back(Run.of(manifest), reasons, draft)
+        command = f"{runner.publish_anyway} --infer_from {shlex.quote(str(checkpoint.folder))}"
+        remedy = f"{output.folder} is unchanged. To publish this all the same, run: {command}"
     else:
-        output.publish(draft, config.keep_outputs, trained.replaces)
-    after_change(config, runner.network, output)
-    if reasons:
+        output.hold_back(Run.of(manifest), reasons, draft)
+        runner.after_change()
         remedy = (
             f"{output.folder} is unchanged, and this result is in {output.slot(HELD_BACK)}. "
             f"To publish it all the same, run: {runner.publish_anyway}"
         )
-        raise GateFailed("gate", "; ".join(reasons), remedy)
+    raise GateFailed("gate", "; ".join(reasons), remedy)
+
+
+def _log_counts(output: Output, manifest: EmbeddingsManifest) -> None:
     for text, counts in (
         (f"Wrote to {output.folder} job {manifest.job_id}'s vectors of", manifest.nodes),
         ("Inferred and not trained, as the .inferred files list:", manifest.inferred),
@@ -281,22 +257,13 @@ def _publish(
             log.info("%s %s", text, shown)
 
 
-def after_change(config: Config, network: "ClusterConnector | None", output: Output) -> None:
-    """Tells the keepers of the checkpoints what is published now, and drops unused new data."""
-    try:
-        # The change has happened, so a server that has gone must not hold the command up.
-        once = network and network.retrying_for(0)
-        share_record_with(config, once, output)
-        records = [output.record(), *remembered(task_folder(config))]
-        prune_new_data(config, {run.new_data for one in records for run in one.runs_in_use})
-    except (ShardwalkError, OSError) as error:
-        log.info("The next job will update the record beside the checkpoints. %s", error)
-
-
 def _result(
-    runner: Runner, checkpoint: Checkpoint, manifest: EmbeddingsManifest, scores: Scores
+    runner: Runner,
+    checkpoint: Checkpoint,
+    manifest: EmbeddingsManifest,
+    scores: Scores,
+    used: Usages,
 ) -> RunResult:
-    used = runner.usages()
     servers = [one for of_role in used.values() for one in of_role]
     return RunResult(
         job_id=checkpoint.manifest.job_id,

@@ -1,10 +1,9 @@
 """`shardwalk infer` and `shardwalk rollback`, which change the output without training."""
 
-import contextlib
 import dataclasses
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,26 +13,27 @@ from shardwalk.command import Flags, note_toy_data
 from shardwalk.config.settings import Config, trained_with
 from shardwalk.errors import UserError
 from shardwalk.events import log
-from shardwalk.formats.checkpoint import list_checkpoints
 from shardwalk.formats.embeddings import EmbeddingsReader, seal
-from shardwalk.formats.manifest import REPORT, manifest_in
-from shardwalk.formats.publishing import Output
+from shardwalk.formats.manifest import REPORT, EmbeddingsManifest, manifest_in
 from shardwalk.formats.run_record import HELD_BACK
 from shardwalk.graph.loader import visible_inputs
-from shardwalk.pipeline import Runner, after_change, run_job
+from shardwalk.pipeline import Runner, run_job
 from shardwalk.report.page import as_published
 from shardwalk.serving.new_rows import edge_lists, with_features
 from shardwalk.serving.run import LoadedRun
 from shardwalk.serving.saving import write_run
 from shardwalk.training.export import Trained
-from shardwalk.training.graphs import Graphs
-from shardwalk.training.locate import find_checkpoints, output_folder, share_record, task_folder
+from shardwalk.training.locate import (
+    Checkpoints,
+    find_checkpoints,
+    share_record,
+)
 from shardwalk.training.new_data import NewData
 
 
-@dataclass
+@dataclass(frozen=True)
 class InferRunner(Runner):
-    """Takes a job that has been trained already."""
+    """The flags of `infer`."""
 
     source: Path | None = None
     new_edges: Sequence[str] = ()
@@ -57,108 +57,90 @@ class InferRunner(Runner):
         ]
         return f"{super().publish_anyway} {shlex.join(words)}".rstrip()
 
-    def load(self) -> Graphs:
-        return Graphs(self.config, self.network)
-
-    @contextlib.contextmanager
-    def train(self, graphs: Graphs) -> Iterator[Trained]:
-        config, published = self.config, manifest_in(self.output.readable())
-        with find_checkpoints(config, self.network, self.output, self.source) as checkpoints:
-            checkpoint = checkpoints.for_infer(config.gate is None, self.adds_data)
-            job, new_data = checkpoint.manifest.job, NewData()
-            if published and published.job_id == checkpoint.manifest.job_id and not self.drops_new:
-                new_data = NewData.open(config, published.new_data)
-            trained = trained_with(config, job.settings)
-            inputs = visible_inputs(config).items()
-            yield Trained(
-                checkpoint,
-                new_data.with_files(trained, self.new_edges, self.new_nodes),
-                files_changed=any(job.inputs.get(name, ours) != ours for name, ours in inputs),
-                replaces=published,
-            )
-
 
 def infer(runner: InferRunner) -> None:
-    runner.output.check_writable()
+    config, output = runner.config, runner.output
+    output.check_writable()
     # An export to another folder must know what the task's own output has rejected.
-    share_record(runner.task or runner.config, None)
-    if not (_publish_held_back(runner) or _go_on_without_files(runner)):
-        run_job(runner)
-    note_toy_data(runner.config)
+    share_record(runner.task or config, None)
+    published = manifest_in(output.readable())
+    with find_checkpoints(config, runner.network, output, runner.source) as checkpoints:
+        if _wants_held_back_files(runner, checkpoints):
+            _publish_held_back(runner)
+        else:
+            _export(runner, checkpoints, published)
+    note_toy_data(config)
 
 
 def roll_back(flags: Flags, config: Config) -> None:
-    output = Output(output_folder(config))
-    output.check_writable()
+    runner = Runner(config, network=flags.resolve_cluster(config))
+    output = runner.output
     run = output.roll_back()
-    after_change(config, flags.resolve_cluster(config), output)
+    runner.after_change()
     aside = output.slot(HELD_BACK)
     log.info("%s holds job %s again. What it held is in %s", output.folder, run.job_id, aside)
 
 
-def _go_on_without_files(runner: InferRunner) -> bool:
-    """While the edge files are still a rejected job's, works from the published vectors alone."""
-    config, output = runner.config, runner.output
-    published = manifest_in(output.folder)
-    if not published or runner.source or runner.drops_new:
-        return False
-    with find_checkpoints(config, runner.network, output) as checkpoints:
-        chosen, newest = (
-            checkpoints.for_infer(config.gate is None, runner.adds_data),
-            checkpoints.found[0],
-        )
-    is_rejected = any(run.job_id == newest.manifest.job_id for run in checkpoints.records[0].runs)
-    has_its_files = (
-        chosen.manifest.job.inputs != visible_inputs(config) == newest.manifest.job.inputs
+def _export(
+    runner: InferRunner, checkpoints: Checkpoints, published: EmbeddingsManifest | None
+) -> None:
+    config = runner.config
+    checkpoint = checkpoints.for_infer(config.gate is None, runner.adds_data)
+    job, newest, inputs = checkpoint.manifest.job, checkpoints.found[0], visible_inputs(config)
+    given = new_data = NewData.read(
+        trained_with(config, job.settings), runner.new_edges, runner.new_nodes
     )
-    if not (is_rejected and has_its_files and chosen.manifest.job_id == published.job_id):
-        return False
+    if published and published.job_id == checkpoint.manifest.job_id and not runner.drops_new:
+        new_data = NewData.open(config, published.new_data).updated(given)
+        # A later job has reached the gate, and is not the published one, so it was rejected.
+        are_rejected = job.inputs != inputs == newest.manifest.job.inputs
+        if are_rejected and checkpoints.has_reached_gate(newest) and not runner.source:
+            _add_to_published(runner, published, given, new_data)
+            return
+    files_changed = any(job.inputs.get(name, ours) != ours for name, ours in inputs.items())
+    run_job(runner, Trained(checkpoint, new_data, files_changed, replaces=published))
+
+
+def _add_to_published(
+    runner: InferRunner, published: EmbeddingsManifest, given: NewData, all_new: NewData
+) -> None:
+    """Folds the given rows into the published vectors, as serving does, and reads no edge file."""
+    config, output = runner.config, runner.output
     log.info("The edge files are still the rejected job's, so they are not read.")
-    trained = trained_with(config, chosen.manifest.job.settings)
-    given = NewData().with_files(trained, runner.new_edges, runner.new_nodes)
     if given.nodes:
         cause = "new nodes need the trained edges, and the edge files are a rejected job's"
         raise UserError("--new_nodes", cause, "Restore the edge files, or wait for a good run.")
     run = LoadedRun.read(output.folder)
     for node_type, path in given.table_paths():
         run = with_features(run, node_type, path)
-    run = run.with_edges({name: edge_lists(rows) for name, rows in given.edges.items()})
-    kept = NewData.open(config, published.new_data)
-    name = kept.with_files(trained, runner.new_edges, runner.new_nodes).store(config)
-    run = dataclasses.replace(run, manifest=replace(run.manifest, new_data=name))
+    edges = {name: edge_lists(rows) for name, rows in given.edges.items()}
+    run = run.with_destinations(edges).with_edges(edges)
+    run = dataclasses.replace(run, manifest=replace(run.manifest, new_data=all_new.store(config)))
     with output.drafting() as draft:
         write_run(run, draft, config.output_format)
         output.publish(draft, config.keep_outputs, replaces=published)
-    after_change(config, runner.network, output)
+    runner.after_change()
     log.info("Wrote job %s to %s", published.job_id, output.folder)
-    return True
 
 
-def _publish_held_back(runner: InferRunner) -> bool:
-    """With no gate, publishes the held-back files as they are, which needs no server or graph."""
-    config, output = runner.config, runner.output
-    run = output.record().held_back
+def _wants_held_back_files(runner: InferRunner, checkpoints: Checkpoints) -> bool:
+    config, run = runner.config, checkpoints.held_back
     # Servers may hold a newer job, and the other flags ask for other vectors.
     if config.gate or runner.network or runner.source or runner.adds_data or runner.drops_new:
         return False
-    if not (run and run.slot):
-        return False
-    finished = [
-        one.manifest for one in list_checkpoints(task_folder(config)) if one.manifest.finished
-    ]
-    known = {one.job_id for one in output.record().runs}
-    if finished and finished[0].job_id not in known:
-        return False
-    manifest = manifest_in(output.slot(HELD_BACK))
-    if manifest is None or manifest.format != config.output_format:
-        return False
+    manifest = manifest_in(runner.output.slot(HELD_BACK)) if run and run.slot else None
+    return manifest is not None and manifest.format == config.output_format
+
+
+def _publish_held_back(runner: InferRunner) -> None:
+    """Publishes the held-back files as they are, which needs no checkpoint, server or graph."""
+    output = runner.output
     with EmbeddingsReader(output.slot(HELD_BACK)) as held, output.drafting() as draft:
         for name in held.manifest.file_names:
             shutil.copyfile(held.path(name), draft / name)
         as_published(draft / REPORT)
         files = {name: digest for name, digest in held.manifest.files.items() if name != REPORT}
-        seal(draft, replace(held.manifest, files=files))
-        output.publish(draft, config.keep_outputs)
-    after_change(config, runner.network, output)
-    log.info("Published job %s, which the gate had held back, to %s", run.job_id, output.folder)
-    return True
+        job_id = seal(draft, replace(held.manifest, files=files)).job_id
+        output.publish(draft, runner.config.keep_outputs)
+    runner.after_change()
+    log.info("Published job %s, which the gate had held back, to %s", job_id, output.folder)

@@ -99,11 +99,8 @@ def ssh(
     if dry_run:
         click.echo(planned)
     else:
-        print_result(
-            launched(planned.job.config, partial(planned.run, _infer_command(flags))),
-            as_json,
-            quiet=True,
-        )
+        result = launched(planned.job.config, _infer_command(flags), planned.run)
+        print_result(result, as_json, quiet=True)
 
 
 @launch.command()
@@ -119,7 +116,7 @@ def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None
     if dry_run:
         click.echo(on_ray.describe(job, counts))
     else:
-        result = launched(job.config, lambda: on_ray.run(job, counts, address))
+        result = launched(job.config, job.command, partial(on_ray.run, job, counts, address))
         print_result(result, as_json, quiet=True)
 
 
@@ -207,7 +204,7 @@ def srun(
 
     flags = Flags(conf, overrides, ip_config)
     planned = plan_in_allocation(flags, _config(flags), workers, memory)
-    launched(planned.job.config, partial(planned.run, command))
+    launched(planned.job.config, command, planned.run)
 
 
 @launch.command(hidden=True)
@@ -222,4 +219,4 @@ def finish(run_id: str, command: str, **shared: Any) -> None:
 
     flags = Flags(**shared)
     config = _config(flags)
-    launched(config, lambda: finish_after(run_id, config, flags.network(config), command))
+    launched(config, command, partial(finish_after, run_id, flags.network(config)))

@@ -40,9 +40,9 @@ def run_job(
     By default this is one process. With counts of roles it starts that cluster on this machine.
     With --ip_config it uses servers that are running already.
     """
-    from shardwalk.cli.run import RoleCounts, run
+    from shardwalk.cli.run import run
 
-    result = run(Flags(**shared), RoleCounts(graph_servers, param_servers, workers))
+    result = run(Flags(**shared), graph_servers, param_servers, workers)
     print_result(result, as_json, quiet=True)
 
 
@@ -90,19 +90,18 @@ def infer(
     )
     flags = Flags(**shared)
     config = _config(flags)
-    infer(
-        InferRunner(
-            config,
-            flags.command_line("shardwalk infer"),
-            flags.resolve_cluster(config),
-            named_folder(folder) if folder else None,
-            infer_from,
-            new_edges,
-            new_nodes,
-            drop_new,
-            task,
-        )
+    runner = InferRunner(
+        config,
+        flags.command_line("shardwalk infer"),
+        flags.resolve_cluster(config),
+        named_folder(folder) if folder else None,
+        source=infer_from,
+        new_edges=new_edges,
+        new_nodes=new_nodes,
+        drops_new=drop_new,
+        task=task,
     )
+    infer(runner)
 
 
 @shardwalk.command("eval")

@@ -11,7 +11,8 @@ from shardwalk.evaluation.evaluate import evaluate
 from shardwalk.evaluation.gate import count_shortfalls, score_shortfalls
 from shardwalk.evaluation.scores import Scores
 from shardwalk.events import log, measure
-from shardwalk.formats.folders import read_file
+from shardwalk.formats.folders import names_in, read_file
+from shardwalk.formats.histories import POPULAR
 from shardwalk.formats.manifest import EmbeddingsManifest, manifest_in
 from shardwalk.formats.publishing import Output
 from shardwalk.formats.run_record import Run
@@ -44,10 +45,11 @@ class Judge:
         exists = manifest_in(output.readable()) or record.rollback_target
         self._last = record.current if exists else None
         self._before = record.last_scores if self._last else None
-        self._is_refresh = self._last is not None and self._last.job_id == self._job.job_id
+        self.is_refresh = self._last is not None and self._last.job_id == self._job.job_id
+        """Whether this is a further export of the job that is published."""
         # The published job has passed already. Only edges that have changed can spoil it.
         may_be_spoilt = bool(config.gate) and trained.files_changed and depends_on_edges
-        self.needs_scores = bool(config.eval) and (may_be_spoilt or not self._is_refresh)
+        self.needs_scores = bool(config.eval) and (may_be_spoilt or not self.is_refresh)
         self.scores = Scores()
         """The scores to publish. It is empty if they may be too high, or are published already."""
         self.failure: UserError | None = None
@@ -60,7 +62,7 @@ class Judge:
         try:
             scores = evaluate(config, folder, open_graph, pool, ks, allow_leak=True)
         except UserError as error:
-            self.failure = None if self._is_refresh else error
+            self.failure = None if self.is_refresh else error
             if gate and (gate.needs_score or (before and gate.min_recall_ratio != 0)):
                 self._reasons.append(f"it could not be scored: {error.place}: {error.cause}")
             return
@@ -70,7 +72,7 @@ class Judge:
                 # Training may have seen edges that are held out of files that have changed since.
                 if graph.fingerprint != self._job.job.graph.fingerprint:
                     return
-        if not self._is_refresh:
+        if not self.is_refresh:
             self.scores = scores
             log.info("%s", scores.summary)
             log.debug("%s", scores)
@@ -85,17 +87,19 @@ class Judge:
             *(count_shortfalls(gate, Run.of(manifest), last) if gate and last else ()),
         ]
 
-    def add_scores(self, draft: Path, manifest: EmbeddingsManifest) -> EmbeddingsManifest:
-        """Puts the scores in the draft. A refresh of the published job keeps that job's."""
-        job, settings = self._job, digest(self._config.eval)
-        stored = _StoredScores(job.job.graph.fingerprint, settings, self.scores)
-        data = msgspec.json.encode(stored) if self.scores.headline else None
-        if self._is_refresh and self._last:
-            data = read_file(self._output.readable() / SCORES)
-        if data:
-            (draft / SCORES).write_bytes(data)
-        headline = self._last.scores if self._is_refresh and self._last else self.scores.headline
-        return replace(manifest, scores=headline)
+    def complete(self, draft: Path, manifest: EmbeddingsManifest) -> EmbeddingsManifest:
+        """Puts the scores in the draft. A refresh keeps those of the published job."""
+        if self.is_refresh and self._last:
+            # An export that needed no graph also lacks the popular items, which are unchanged.
+            for name in {SCORES, POPULAR} - names_in(draft):
+                if data := read_file(self._output.readable() / name):
+                    (draft / name).write_bytes(data)
+            return replace(manifest, scores=self._last.scores)
+        if self.scores.headline:
+            graph, settings = self._job.job.graph.fingerprint, digest(self._config.eval)
+            stored = _StoredScores(graph, settings, self.scores)
+            (draft / SCORES).write_bytes(msgspec.json.encode(stored))
+        return replace(manifest, scores=self.scores.headline)
 
 
 def stored_scores(config: Config, folder: Path, graph: str) -> Scores | None:

@@ -22,6 +22,7 @@ from shardwalk.launch.spec import LaunchSpec, Task
 from shardwalk.launch.supervised import run_supervised
 from shardwalk.launch.supervisor import CONNECTION_FAILED
 from shardwalk.launch.task import TaskSpec
+from shardwalk.pipeline import Runner
 from shardwalk.result import RunResult
 from shardwalk.rpc.security import TOKEN_VARIABLE
 from shardwalk.small_files import read_typed_file
@@ -79,13 +80,11 @@ class OnHosts:
             [*lines, "", "# The config that each is sent", self._shared.config.strip()]
         )
 
-    def run(self, command: str) -> RunResult:
-        """Run the job. `command` is as in LaunchSpec."""
+    def run(self, runner: Runner) -> RunResult:
         log.info("%s", self._ports_to_open())
         with ThreadPoolExecutor(32) as calls:
             list(calls.map(self._check_with_retries, dict.fromkeys(self._hosts.values())))
-        job = dataclasses.replace(self.job, command=command)
-        return run_supervised(job, self._network, self._start, self._hosts)
+        return run_supervised(self.job, runner, self._network, self._start, self._hosts)
 
     def _ports_to_open(self) -> str:
         addresses = ", ".join(str(member.address) for member in self._network.cluster.servers)

@@ -13,7 +13,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from shardwalk.command import OVERRIDES_VARIABLE
-from shardwalk.config.settings import Config
 from shardwalk.errors import GateFailed, JobError, ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.graph.connect import connect_graph
@@ -23,7 +22,7 @@ from shardwalk.launch.spec import LaunchSpec
 from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
-from shardwalk.pipeline import finish_on_cluster
+from shardwalk.pipeline import Runner, finish_on_cluster
 from shardwalk.result import RunResult
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.client import ClusterConnector
@@ -187,8 +186,9 @@ def _pending(items: list[Object]) -> Iterator[ShardwalkError]:
         )
 
 
-def finish_after(run_id: str, config: Config, network: ClusterConnector, command: str) -> RunResult:
+def finish_after(run_id: str, network: ClusterConnector, runner: Runner) -> RunResult:
     """Wait for the workers' result, and publish it. The infer pod runs this."""
+    config = runner.config
     with ParameterClient.connect(network) as parameters, network.coordinator() as coordinator:
         files, last_busy = CheckpointClient(parameters.servers), time.monotonic()
         while True:
@@ -199,13 +199,10 @@ def finish_after(run_id: str, config: Config, network: ClusterConnector, command
                 for found in files.checkpoints(config.task_name)[:1]:
                     # The same manifests may have been applied before, to other edges.
                     newest = found.manifest
-                    is_ours = (newest.run, newest.job.graph.fingerprint) == (
-                        run_id,
-                        graph.fingerprint,
-                    )
-                    is_done |= is_ours and newest.finished
+                    has_our_edges = newest.job.graph.fingerprint == graph.fingerprint
+                    is_done |= newest.run == run_id and has_our_edges and newest.finished
             if is_done:
-                return finish_on_cluster(config, network, command=command)
+                return finish_on_cluster(runner, network)
             if network.is_in_use():
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > config.wait_seconds:

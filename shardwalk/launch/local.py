@@ -16,13 +16,12 @@ from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.cluster.ranks import MEETING_VARIABLE
 from shardwalk.command import OVERRIDES_VARIABLE, Flags, log_path, overrides_from_environment
 from shardwalk.config.loading import find_config
-from shardwalk.config.settings import Config
 from shardwalk.launch.resources import require_room_here
 from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised, start_tasks
 from shardwalk.launch.supervisor import MAX_RESTARTS, LocalProcess, Process, Supervisor
 from shardwalk.machine import allowed_cores
-from shardwalk.pipeline import finish_on_cluster
+from shardwalk.pipeline import Runner, finish_on_cluster
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
@@ -34,9 +33,8 @@ def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
         return [one.getsockname()[1] for one in sockets]
 
 
-def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
+def run_here(flags: Flags, job: LaunchSpec, runner: Runner) -> RunResult:
     require_room_here(job)
-    job = dataclasses.replace(job, command=flags.command_line("shardwalk infer"))
     servers = [task for task in job.tasks if task.role is not Role.WORKER]
     addresses = (f"127.0.0.1:{port}" for port in free_ports(len(servers)))
     # A token is needed even here, because this machine's other users can reach loopback.
@@ -50,12 +48,13 @@ def run_here(flags: Flags, job: LaunchSpec) -> RunResult:
         if threads := job.config.threads:
             # Once the workers have ended, infer can have all their threads.
             threads = min(threads * job.counts[Role.WORKER], allowed_cores())
-        whole = dataclasses.replace(job, config=replace(job.config, threads=threads))
-        return run_supervised(whole, network, start)
+        runner = dataclasses.replace(runner, config=replace(job.config, threads=threads))
+        return run_supervised(job, runner, network, start)
 
 
-def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
+def run_team_here(flags: Flags, runner: Runner, workers: int) -> RunResult:
     """Run workers that split the columns. Each needs all the others, so all restart together."""
+    config = runner.config
     job = LaunchSpec(config, {Role.WORKER: workers}, splits_columns=True)
     for restarts in range(MAX_RESTARTS + 1):
         with (
@@ -82,7 +81,7 @@ def run_team_here(flags: Flags, config: Config, workers: int) -> RunResult:
                 )
             if supervisor.wait_for_team(may_restart=restarts < MAX_RESTARTS):
                 break
-    return finish_on_cluster(config, None, command=flags.command_line("shardwalk infer"))
+    return finish_on_cluster(runner, None)
 
 
 def run_workers_here(flags: Flags, job: LaunchSpec, network: ClusterConnector) -> None:

@@ -21,6 +21,7 @@ from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.launch.task import TaskSpec, release, require_same_release
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.paths import missing_extra
+from shardwalk.pipeline import Runner
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
@@ -42,7 +43,7 @@ def describe(job: LaunchSpec, counts: GraphCounts) -> str:
     return "\n".join([*lines, "", "# The config that each is sent", job.remote_config()[0].strip()])
 
 
-def run(job: LaunchSpec, counts: GraphCounts, address: str | None) -> RunResult:
+def run(job: LaunchSpec, counts: GraphCounts, address: str | None, runner: Runner) -> RunResult:
     with _connected(address) as ray:
         from shardwalk.launch.ray_actor import ServerMoved, TaskActor
 
@@ -76,7 +77,7 @@ def run(job: LaunchSpec, counts: GraphCounts, address: str | None) -> RunResult:
         try:
             for _ in range(MAX_RESTARTS + 1):
                 with contextlib.suppress(ServerMoved):
-                    return _run_in(ray, actors, job, bundles)
+                    return _run_in(ray, actors, job, bundles, runner)
                 log.warning("a server has moved to another node. Starting every role again.")
         except ray.exceptions.RayError as error:
             raise JobError("Ray", str(error).strip().rstrip("."), "See Ray's logs.") from None
@@ -103,7 +104,9 @@ def _connected(address: str | None) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _run_in(ray: Any, actors: dict[Task, Any], job: LaunchSpec, bundles: Bundles) -> RunResult:
+def _run_in(
+    ray: Any, actors: dict[Task, Any], job: LaunchSpec, bundles: Bundles, runner: Runner
+) -> RunResult:
     from shardwalk.launch.ray_actor import RayProcess
 
     places = {task: ray.get(actor.address.remote()) for task, actor in actors.items()}
@@ -132,7 +135,8 @@ def _run_in(ray: Any, actors: dict[Task, Any], job: LaunchSpec, bundles: Bundles
             places[task][0] if task in servers else None,
         )
 
-    return run_supervised(job, network, start, {task: host for task, (host, _) in places.items()})
+    hosts = {task: host for task, (host, _) in places.items()}
+    return run_supervised(job, runner, network, start, hosts)
 
 
 def _bundles(job: LaunchSpec, counts: GraphCounts, nodes: list[dict[str, float]]) -> Bundles:

@@ -8,7 +8,7 @@ from shardwalk.command import log_path
 from shardwalk.events import log
 from shardwalk.launch.spec import LaunchSpec, Task
 from shardwalk.launch.supervisor import Process, Running, Supervisor
-from shardwalk.pipeline import finish_on_cluster
+from shardwalk.pipeline import Runner, finish_on_cluster
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.locate import share_record_with
@@ -17,7 +17,11 @@ Starter = Callable[[Task], Running]
 
 
 def run_supervised(
-    job: LaunchSpec, network: ClusterConnector, start: Starter, hosts: dict[Task, str] | None = None
+    job: LaunchSpec,
+    runner: Runner,
+    network: ClusterConnector,
+    start: Starter,
+    hosts: dict[Task, str] | None = None,
 ) -> RunResult:
     """`hosts` is for tasks that run on other machines. Infer runs in this process."""
     log.info("Each process keeps a log in %s", log_path(job.config, "run").parent)
@@ -29,9 +33,7 @@ def run_supervised(
         supervisor.keeping_servers_up(partial(share_record_with, job.config, network))
         start_tasks(supervisor, job, workers, network, start, hosts)
         supervisor.wait_for_workers()
-        return supervisor.keeping_servers_up(
-            partial(finish_on_cluster, job.config, network, command=job.command)
-        )
+        return supervisor.keeping_servers_up(partial(finish_on_cluster, runner, network))
 
 
 def start_tasks(

@@ -38,6 +38,10 @@ class Histories:
         sizes[has_list] = found.sizes
         return Csr.of_sizes(sizes, found.indices, found.weights)
 
+    def followed_by(self, later: "Histories") -> "Histories":
+        rows = np.union1d(self.sources, later.sources)
+        return Histories(rows, concatenated([self.take(rows), later.take(rows)], len(rows)))
+
     @cached_property
     def reversed(self) -> "Histories":
         return _grouped(self.lists.indices, self.sources[self.lists.rows], self.lists.weights)
@@ -55,11 +59,6 @@ def concatenated(parts: list[Csr], count: int) -> Csr:
         each = [np.ones(len(p.indices)) if p.weights is None else p.weights for p in parts]
         weights = np.concatenate(each, dtype=np.float32)[order]
     return Csr.of_sizes(np.bincount(rows, minlength=count), indices[order], weights)
-
-
-def merged(earlier: Histories, later: Histories) -> Histories:
-    rows = np.union1d(earlier.sources, later.sources)
-    return Histories(rows, concatenated([earlier.take(rows), later.take(rows)], len(rows)))
 
 
 def _grouped(rows: RowArray, indices: RowArray, weights: Floats | None) -> Histories:

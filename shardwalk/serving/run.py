@@ -19,10 +19,12 @@ from shardwalk.formats.histories import HISTORIES, POPULAR, EdgeLists, Popular, 
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.ids import Ids
 from shardwalk.serving.fold_in import FoldIn, FoldInSolver
-from shardwalk.serving.histories import Histories, concatenated, merged
+from shardwalk.serving.histories import Histories, concatenated
 from shardwalk.serving.nodes import IdList, Nodes
 
 Value = TypeVar("Value")
+# Rows are in hash order, so the first ones are a random sample.
+_SAMPLE = 10_000
 
 
 @dataclass(frozen=True)
@@ -145,18 +147,12 @@ class LoadedRun:
         sources = {relation: Ids.join(ids).distinct()[0] for relation, ids in touched.items()}
         for relation, ids in sources.items():
             new = ids.take(np.flatnonzero(run.nodes[relation.source].rows_of(ids) == NO_ROW))
-            run = run.with_vectors(
-                relation.source, new, np.zeros((len(new), self.manifest.dim), "f4")
-            )
-        later = run.aligned(edges)
-        run = replace(
-            run,
-            recent=self.recent
-            | {
-                n: merged(self.recent[n], one) if n in self.recent else one
-                for n, one in later.items()
-            },
-        )
+            zeros = np.zeros((len(new), self.manifest.dim), np.float32)
+            run = run.with_vectors(relation.source, new, zeros)
+        recent = dict(self.recent)
+        for name, later in run.aligned(edges).items():
+            recent[name] = recent[name].followed_by(later) if name in recent else later
+        run = replace(run, recent=recent)
         # Where a source has edges to several types, the first declared relation has the last word.
         for relation in (one for one in reversed(self._declared) if one in sources):
             nodes, ids = run.nodes[relation.source], sources[relation]
@@ -166,6 +162,25 @@ class LoadedRun:
             prior = nodes.published_values[np.where(is_old, rows, 0)] * is_old[:, None]
             values = run.solver(relation).vectors(run.history(relation, rows), prior)
             run = run.with_vectors(relation.source, ids, values)
+        return run
+
+    def with_destinations(self, edges: Mapping[str, EdgeLists]) -> "LoadedRun":
+        """Gives each new destination of these edges a vector that is fitted to its sources'."""
+        run = self
+        for name, given in edges.items():
+            relation = Relation.parse(name)
+            items = run.of(relation.destination)
+            if not len(new := np.flatnonzero(items.rows_of(given.destinations) == NO_ROW)):
+                continue
+            sources = run.with_edges(edges).of(relation.source)
+            lists = given.reversed().lists.take(new).renumbered(sources.rows_of(given.sources))
+            reached = np.flatnonzero(lists.sizes)
+            rule = FoldIn(mean_degree=max(1, self.manifest.edges.get(name, 0) / len(items)))
+            units = FoldInSolver(rule, sources.values).vectors_of_pairs(lists.take(reached))
+            # A vector's length stands for popularity, and a new node has little.
+            length = np.quantile(np.linalg.norm(items.published_values[:_SAMPLE], axis=1), 0.25)
+            ids = given.destinations.take(new[reached])
+            run = run.with_vectors(relation.destination, ids, units * np.float32(length))
         return run
 
     @property

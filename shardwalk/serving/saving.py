@@ -13,7 +13,6 @@ from shardwalk.formats.histories import HISTORIES, EdgeLists, encode_histories
 from shardwalk.formats.publishing import Output
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
-from shardwalk.serving.histories import merged
 from shardwalk.serving.run import LoadedRun
 
 
@@ -57,7 +56,7 @@ def _all_edges(run: LoadedRun) -> dict[str, EdgeLists]:
     found = {}
     for name, histories in run.aligned(run.edges or {}).items():
         relation = Relation.parse(name)
-        whole = merged(histories, run.recent[name]) if name in run.recent else histories
+        whole = histories.followed_by(run.recent[name]) if name in run.recent else histories
         sources = run.nodes[relation.source].ids.take(whole.sources)
         found[name] = EdgeLists(sources, run.nodes[relation.destination].ids, whole.lists)
     return found

@@ -19,7 +19,7 @@ from shardwalk.events import log
 from shardwalk.formats.checkpoint import MANIFEST, Checkpoint, list_checkpoints, open_checkpoint
 from shardwalk.formats.folders import folder_at
 from shardwalk.formats.publishing import Output
-from shardwalk.formats.run_record import RunRecord, accepted_job, remember, remembered
+from shardwalk.formats.run_record import Run, RunRecord, accepted_job, remember, remembered
 from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
 from shardwalk.rpc.calls import Unreachable
@@ -107,19 +107,24 @@ class Checkpoints:
             raise UserError(self.folder, "the newest job is unfinished", remedy)
         return newest
 
+    def has_reached_gate(self, checkpoint: Checkpoint) -> bool:
+        return any(run.job_id == checkpoint.manifest.job_id for run in self.records[0].runs)
+
+    @property
+    def held_back(self) -> Run | None:
+        """The run that the gate held back, unless a newer job has yet to reach the gate."""
+        accepted = accepted_checkpoint(self.found, self.records)
+        is_waiting = accepted and not self.has_reached_gate(accepted)
+        return None if is_waiting else self.records[0].held_back
+
     def for_infer(self, takes_held_back: bool, adds_data: bool) -> Checkpoint:
-        """New data is added to the published job even while tonight's job is unfinished."""
-        if self.is_named or not (adds_data and self.found):
-            newest = self.newest()
-            if self.is_named:
-                return newest
-        chosen, held_back = accepted_checkpoint(self.found, self.records), self.records[0].held_back
-        is_judged = not chosen or any(
-            run.job_id == chosen.manifest.job_id for run in self.records[0].runs
-        )
-        if takes_held_back and held_back and is_judged:
-            chosen = next((c for c in self.found if c.manifest.job_id == held_back.job_id), chosen)
-        newest = self.found[0]
+        """Chooses the job to export. New data can be added while tonight's job is unfinished."""
+        newest = self.found[0] if adds_data and self.found else self.newest()
+        if self.is_named:
+            return newest
+        chosen = accepted_checkpoint(self.found, self.records)
+        if takes_held_back and (run := self.held_back):
+            chosen = next((one for one in self.found if one.manifest.job_id == run.job_id), chosen)
         if chosen is None:
             cause = "no finished job here is published, or has yet to reach the gate"
             remedy = f"Train again, or take the newest with --infer_from {newest.folder}"

@@ -162,29 +162,30 @@ class NewData:
             sync_file(path.parent)
         return name
 
-    def with_files(self, config: Config, edges: Sequence[str], nodes: Sequence[str]) -> "NewData":
+    @staticmethod
+    def read(config: Config, edges: Sequence[str], nodes: Sequence[str]) -> "NewData":
         """Each file is NAME=PATH, or just a path if there is only one name that it could have."""
-        types = (
-            config.features
-            if config.features and not config.has_features
-            else Schema.of(config).types
-        )
+        only_tables = config.features and not config.has_features
+        types = config.features if only_tables else Schema.of(config).types
         edge_files = [_named(one, config.etype2files, "--new_edges") for one in edges]
-        node_files, tables = [], list(self.tables)
+        node_sources, tables = [], list[tuple[str, str, bytes]]()
         for name, path in (_named(one, types, "--new_nodes") for one in nodes):
             if name in config.features:
-                added = list(_table_files(name, path))
-                tables = [*(one for one in tables if one not in added), *added]
+                tables += _table_files(name, path)
             elif config.has_features:
-                node_files.append((name, feature_source(path, name, config)))
+                node_sources.append((name, feature_source(path, name, config)))
             else:
                 cause = "the model was trained with no features"
                 raise UserError("--new_nodes", cause, "Pass only --new_edges.")
         edge_sources = [(name, later_source(path, config, name)) for name, path in edge_files]
+        return NewData(_read_each(edge_sources), _read_each(node_sources), tables)
+
+    def updated(self, newer: "NewData") -> "NewData":
+        """Adds newer rows. Whatever is given again replaces its earlier copy."""
         return NewData(
-            _updated(self.edges, edge_sources, True),
-            _updated(self.nodes, node_files, False),
-            tables,
+            _updated(self.edges, newer.edges, by_pair=True),
+            _updated(self.nodes, newer.nodes, by_pair=False),
+            [*(one for one in self.tables if one not in newer.tables), *newer.tables],
         )
 
     def table_paths(self) -> Iterator[tuple[str, str]]:
@@ -227,26 +228,27 @@ def prune_new_data(config: Config, keep: Collection[str]) -> None:
 
 def _table_files(node_type: str, path: str) -> Iterator[tuple[str, str, bytes]]:
     for file in list_files(path):
+        name = (file.member or file.key).partition("?")[0].rpartition("/")[2]
         with file.reading(), file.open() as stored:
-            yield (
-                node_type,
-                (file.member or file.key).partition("?")[0].rpartition("/")[2],
-                stored.read(),
-            )
+            yield node_type, name, stored.read()
 
 
 def _path(config: Config, name: str) -> Path:
     return Path(config.save_dir, config.task_name, f"new-data-{name}.safetensors")
 
 
+def _read_each(sources: list[tuple[str, EdgeSource]]) -> dict[str, StoredRows]:
+    return {
+        name: StoredRows.read(Chained([source for owner, source in sources if owner == name]))
+        for name in dict(sources)
+    }
+
+
 def _updated(
-    stored: dict[str, StoredRows], sources: list[tuple[str, EdgeSource]], by_pair: bool
+    stored: dict[str, StoredRows], newer: dict[str, StoredRows], by_pair: bool
 ) -> dict[str, StoredRows]:
-    result = dict(stored)
-    for name in dict(sources):
-        rows = StoredRows.read(Chained([source for owner, source in sources if owner == name]))
-        result[name] = stored[name].updated(rows, by_pair) if name in stored else rows
-    return result
+    both = stored.keys() & newer.keys()
+    return stored | newer | {name: stored[name].updated(newer[name], by_pair) for name in both}
 
 
 def _named(text: str, names: Collection[str], flag: str) -> tuple[str, str]:

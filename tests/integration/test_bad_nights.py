@@ -142,6 +142,21 @@ def test_after_a_bad_night_new_users_are_added_without_its_edges(is_truncated):
     assert read_manifest(Path("embeddings/.job.held-back")).job_id == rejected
 
 
+@pytest.mark.parametrize("model", ["als", "metapath2vec"])
+def test_after_a_rollback_new_items_get_vectors_without_the_rejected_edges(model):
+    night(model=model)
+    night(shuffled(), model=model, gate=None)
+    roll_back(Flags(), config(model=model))
+    fans = [f"u{number}" for number in range(3, 80, 8)]
+    edges = [*((user, "hit") for user in fans), ("new", 1005), ("new", 1013), ("new", "niche")]
+    infer_here(config(model=model), new_edges=[write_edges("today.tsv", [*edges, ("x", "y")])])
+    users, items = read_tsv("user"), read_tsv("item")
+    assert sorted((FOLDER / "item.inferred").read_text().split()) == ["hit", "niche"]
+    for item, community in (("hit", 3), ("niche", 5)):
+        others = sorted(users.keys() - {*fans, "new"}, key=lambda user: -users[user] @ items[item])
+        assert {int(user[1:]) % 8 for user in others[:10]} == {community}
+
+
 def test_a_floor_with_nothing_to_compare_with_does_not_pass():
     night()
     with pytest.raises(GateFailed, match="no published run has a recall"):
