@@ -30,8 +30,6 @@ Decorator = Callable[[Function], Function]
 # A supervisor sets this for its children, and holds their standard input open.
 LIFELINE_VARIABLE = "SHARDWALK_LIFELINE"
 _SUPERVISED = bool(os.environ.pop(LIFELINE_VARIABLE, None))
-# A supervised child exits with this code, in place of 1, when it has only lost a peer.
-PEER_LOST = 75
 # This variable holds --set values, quoted as for a shell. It keeps secrets out of files and argv.
 OVERRIDES_VARIABLE = "SHARDWALK_SET"
 CONTEXT = {
@@ -244,7 +242,6 @@ def run_command(command: click.Command, name: str) -> NoReturn:
 
 def _exit_code(command: click.Command, name: str) -> int:
     from shardwalk import events
-    from shardwalk.cluster.ranks import PeerLost
     from shardwalk.errors import ShardwalkError, StaleError
 
     events.show_on_console(_SUPERVISED)
@@ -258,7 +255,7 @@ def _exit_code(command: click.Command, name: str) -> int:
         return error.exit_code
     except ShardwalkError as error:
         events.log.error("%s", error)
-        return PEER_LOST if _SUPERVISED and isinstance(error, PeerLost) else error.exit_code
+        return error.exit_code
     except StaleError as error:
         events.log.error("%s. Run the command again.", error)
         return 1

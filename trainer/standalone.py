@@ -14,7 +14,7 @@ from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.formats.checkpoint import Checkpoint
 from shardwalk.graph.connect import connect_graph
-from shardwalk.models.registry import require_trainable, splits_columns, validate
+from shardwalk.models.registry import validate
 from shardwalk.rpc.calls import Unreachable
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.training.session import WorkerOptions
@@ -28,11 +28,10 @@ def train(flags: Flags, options: WorkerOptions) -> None:
         f"{socket.gethostname()}-{os.getpid()}" if options.worker_id is None else options.worker_id
     )
     start_log(config, f"worker-{name}")
-    if splits_columns(config) and not flags.resolve_cluster(config) and (rank := team_rank()):
-        require_trainable(config, is_split=True)
-        from shardwalk.training.column_parallel import train_in_team
+    if config.propagation == "full" and not flags.resolve_cluster(config) and (rank := team_rank()):
+        from .team import train_in_team
 
-        result = train_in_team(config, rank)
+        result = train_in_team(flags, config, rank)
         if rank.number:
             return
     else:

@@ -10,7 +10,7 @@ from shardwalk.command import Flags
 from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph.admission import second_worker
-from shardwalk.models.registry import splits_columns, validate
+from shardwalk.models.registry import validate
 from shardwalk.pipeline import Runner, finish_on_cluster, launched, run_job
 from shardwalk.result import RunResult
 from shardwalk.training.locate import share_record_with
@@ -42,11 +42,9 @@ def run(
 def _run_on_new_cluster(
     flags: Flags, graph_servers: int | None, param_servers: int | None, workers: int, runner: Runner
 ) -> RunResult:
-    from shardwalk.launch.local import run_here, run_team_here
+    from shardwalk.launch.local import run_here
     from shardwalk.launch.spec import LaunchSpec
 
-    if splits_columns(runner.config) and graph_servers is None and param_servers is None:
-        return run_job(runner) if workers == 1 else run_team_here(flags, runner, workers)
     param_servers = 1 if param_servers is None else param_servers
     if workers > 1 and not param_servers:
         raise second_worker("--param_servers 0", f"--workers is {workers}")

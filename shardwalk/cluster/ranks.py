@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from shardwalk.cluster.ip_list import Role
 from shardwalk.environment import whole_number
-from shardwalk.errors import JobError, UserError
+from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph4rec import paddle
 from shardwalk.machine import allowed_cores
 
-# This variable names the rendezvous file through which one machine's workers find each other.
-MEETING_VARIABLE = "SHARDWALK_MEETING_FILE"
 _MPI = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
 # The innermost launcher comes first, since torchrun and mpirun are often started by srun.
 _RANKS = [
@@ -20,10 +18,6 @@ _RANKS = [
     # A batch script has SLURM_PROCID too, but only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ]
-
-
-class PeerLost(JobError):
-    """A worker cannot go on because another has ended. The other's error is the one to show."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +44,7 @@ def find_rank(role: Role, needs_mpi: bool = False) -> Rank | None:
 
 def team_rank() -> Rank | None:
     """Return this worker's rank, if it is one of several that were given a rendezvous."""
-    can_meet = MEETING_VARIABLE in os.environ or "MASTER_ADDR" in os.environ
-    rank = find_rank(Role.WORKER) if can_meet else None
+    rank = find_rank(Role.WORKER) if "MASTER_ADDR" in os.environ else None
     return rank if rank and rank.of > 1 else None
 
 

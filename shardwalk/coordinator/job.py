@@ -13,7 +13,7 @@ import time
 import msgspec
 
 from shardwalk.coordinator.checkpoints import CheckpointManager
-from shardwalk.coordinator.leases import ActiveLease, LeaseScheduler, units_for
+from shardwalk.coordinator.leases import ActiveLease, GroupScheduler, LeaseScheduler, units_for
 from shardwalk.coordinator.stats import stats_from, stats_message
 from shardwalk.coordinator.workers import WorkerRegistry
 from shardwalk.errors import JobError, ShardwalkError, StaleError, UserError
@@ -250,7 +250,9 @@ class Job:
 
     def _units(self) -> int:
         gathering = time.monotonic() - self._opened < _GATHER_SECONDS
-        if gathering and len(self._workers.records) < self._expected_workers:
+        # A resumed job has the records of earlier workers too.
+        came = self._workers.last_heard if self._spec.plan.grouped else self._workers.records
+        if gathering and len(came) < self._expected_workers:
             return 0
         return units_for(self._spec.plan, len(self._workers.last_heard), self._workers.speeds)
 
@@ -269,6 +271,8 @@ class Job:
             output_shift=scheduler.plan.output_shift if at.units > 1 else 0,
             unit=held.unit,
             units=at.units,
+            members=held.members,
+            last_group=scheduler.last_group,
             next_count=scheduler.episode_size(at.first + at.count),
             workers=len(self._workers.last_heard),
             notes=at.notes,
@@ -296,6 +300,13 @@ class Job:
         self._workers.last_heard.pop(worker, None)
         if self._scheduler:
             self._scheduler.release(worker)
+        least = self._spec.plan.least_units
+        if (
+            self._spec.plan.grouped
+            and self.is_running
+            and 0 < len(self._workers.last_heard) < least
+        ):
+            self._announce(f"Waiting for a worker, because the tables need the memory of {least}.")
         self._changed.notify_all()
 
     def _enforce_time_limit(self, scheduler: LeaseScheduler) -> None:
@@ -352,7 +363,12 @@ class Job:
                 self._job_id = manifest.job_id
                 self._workers.records = copy.deepcopy(manifest.workers) | self._workers.records
             self._generation, self._restore_from = generation, manifest
-            self._scheduler = LeaseScheduler(spec.plan, position, spec.max_seconds is not None)
+            is_timed = spec.max_seconds is not None
+            self._scheduler = (
+                GroupScheduler(spec.plan, position, is_timed, self._workers.names_alive)
+                if spec.plan.grouped
+                else LeaseScheduler(spec.plan, position, is_timed)
+            )
             self._last_boundary = None
             self._changed.notify_all()
             return self._scheduler
@@ -373,7 +389,10 @@ class Job:
         while True:
             with self._changed:
                 pause = 0 if stopping else min(_WATCH_SECONDS, self._spec.save_seconds)
-                self._changed.wait_for(lambda: scheduler.finished or self._ending, pause)
+                self._changed.wait_for(
+                    lambda: scheduler.finished or scheduler.must_commit or self._ending, pause
+                )
+                must_commit = scheduler.must_commit
                 # A job that has no live worker is saved and stopped. It resumes if one comes back.
                 silent = self._workers.silent(time.monotonic())
                 if not self._ending and len(silent) == len(self._workers.last_heard):
@@ -383,6 +402,12 @@ class Job:
                 record = copy.deepcopy(
                     (self._job_id, self._run, scheduler.position, self._workers.records)
                 )
+            if must_commit:
+                # This thread also saves, so no checkpoint has a part of a group's rows.
+                self._servers.commit(self._generation, scheduler.last_group)
+                with self._changed:
+                    scheduler.must_commit = False
+                    self._changed.notify_all()
             if finished:
                 return self._checkpoints.commit(self._generation, *record, finished=True)
             due = stopping or self._is_due(time.monotonic() - saved_at, share - saved_share)

@@ -2,10 +2,12 @@
 
 A job is a series of episodes, and each episode is cut into units. A worker leases one unit at a
 time. Every lease and every claim on a partition gets a rising number, which is its fencing token.
+
+Some models cannot cut their work into units that stand alone. All workers then do it as a group.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from shardwalk.errors import StaleError
 from shardwalk.formats.job import MAX_UNITS, Plan, Position
@@ -14,6 +16,8 @@ from shardwalk.rpc import params_pb2 as pb
 # Past this ratio of speeds, units are cut finer so that fast workers can take more of them.
 _UNEVEN = 1.6
 _EPISODES_IN_A_LIMIT = 10
+# The request of a member that has yet to come for its lease.
+_NOT_ASKED = -1
 
 
 @dataclass
@@ -24,6 +28,8 @@ class ActiveLease:
     number: int
     request: int
     unit: int = 0
+    members: int = 0
+    """The size of its group, if it has one."""
     share_done: float = 0.0
     claims: dict[int, int] = field(default_factory=dict)
     """The fencing token of each output partition that the worker has claimed."""
@@ -46,6 +52,9 @@ class LeaseScheduler:
         self.is_set_up = False
         self.held: dict[str, ActiveLease] = {}
         self.min_valid_token = 0
+        self.last_group = 0
+        self.must_commit = False
+        """Whether the rows of `last_group` are still staged. No lease is granted meanwhile."""
         self._last_number = 0
 
     @property
@@ -75,7 +84,9 @@ class LeaseScheduler:
     def share_done(self) -> float:
         at = self.position
         under_way = sum(
-            held.share_done for held in self.held.values() if held.kind == pb.Lease.TRAIN
+            held.share_done / max(1, held.members)
+            for held in self.held.values()
+            if held.kind == pb.Lease.TRAIN
         )
         return self.share_kept + at.count * under_way / max(1, at.units) / self.total
 
@@ -122,8 +133,12 @@ class LeaseScheduler:
         return free, held.claims[free]
 
     def complete(self, worker: str, lease: int, total: int = 0, notes: str = "") -> None:
-        held, at = self.holding(worker, lease), self.position
+        held = self.holding(worker, lease)
         self.release(worker)
+        self._record(held, total, notes)
+
+    def _record(self, held: ActiveLease, total: int, notes: str) -> None:
+        at = self.position
         if held.kind == pb.Lease.SET_UP:
             self.is_set_up, at.total, at.notes = True, total or at.total, at.notes or notes
         elif held.kind == pb.Lease.VALIDATE:
@@ -155,3 +170,55 @@ class LeaseScheduler:
     def _next_number(self) -> int:
         self._last_number += 1
         return self._last_number
+
+
+class GroupScheduler(LeaseScheduler):
+    """Gives each piece of work to all live workers together. Member 0 speaks for the group.
+
+    The work counts once every member has completed it. If one is lost before, the others' leases
+    end too, and a new group starts that work again.
+    """
+
+    def __init__(
+        self, plan: Plan, position: Position, is_timed: bool, alive: Callable[[], Sequence[str]]
+    ) -> None:
+        super().__init__(plan, position, is_timed)
+        self._alive = alive
+        self._outcome = (0, "")
+
+    def lease(self, worker: str, request: int, units: int) -> ActiveLease | None:
+        if (held := self.held.get(worker)) and held.request not in (request, _NOT_ASKED):
+            self.release(worker)
+        if units and not (self.held or self.must_commit or self.finished):
+            self._form_group(self._alive())
+        if held := self.held.get(worker):
+            held.request = request
+        return held
+
+    def complete(self, worker: str, lease: int, total: int = 0, notes: str = "") -> None:
+        held, at = self.holding(worker, lease), self.position
+        del self.held[worker]
+        if held.unit == 0:
+            self._outcome = total, notes
+        if self.held:
+            return
+        self.last_group, self.must_commit = self.min_valid_token, True
+        if held.kind == pb.Lease.TRAIN:
+            at.units, at.units_done = 1, set()
+        self._record(replace(held, unit=0), *self._outcome)
+
+    def release(self, worker: str) -> None:
+        if worker in self.held:
+            self.held.clear()
+
+    def _form_group(self, workers: Sequence[str]) -> None:
+        if len(workers) < self.plan.least_units:
+            return
+        at, kind = self.position, pb.Lease.SET_UP
+        if self.is_set_up:
+            if not at.count:
+                at.count, at.units, at.units_done = self.episode_size(at.first), 1, set()
+            kind = pb.Lease.VALIDATE if len(at.units_done) == at.units else pb.Lease.TRAIN
+        self.min_valid_token = self._last_number + 1
+        for rank, worker in enumerate(workers):
+            self._grant(worker, kind, _NOT_ASKED, rank).members = len(workers)

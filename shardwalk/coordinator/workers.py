@@ -25,9 +25,10 @@ class WorkerRegistry:
 
     @property
     def alive(self) -> list[WorkerRecord]:
-        return sorted(
-            (self.records[worker] for worker in self.last_heard), key=lambda r: r.worker_id
-        )
+        return [self.records[worker] for worker in self.names_alive()]
+
+    def names_alive(self) -> list[str]:
+        return sorted(self.last_heard, key=lambda worker: self.records[worker].worker_id)
 
     @property
     def pairs(self) -> int:

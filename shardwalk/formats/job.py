@@ -53,6 +53,8 @@ class Plan(msgspec.Struct, frozen=True):
     """Under a time limit, the size of a first episode that measures the speed."""
     reviewed: bool = False
     """Whether one worker validates the model after each episode, and may change the total."""
+    grouped: bool = False
+    """Whether all workers, and at least `least_units`, do each piece of work together."""
 
 
 class JobSpec(msgspec.Struct, frozen=True):

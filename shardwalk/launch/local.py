@@ -13,15 +13,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Cluster, Role
-from shardwalk.cluster.ranks import MEETING_VARIABLE
-from shardwalk.command import OVERRIDES_VARIABLE, Flags, log_path, overrides_from_environment
+from shardwalk.command import OVERRIDES_VARIABLE, Flags, overrides_from_environment
 from shardwalk.config.loading import find_config
 from shardwalk.launch.resources import require_room_here
 from shardwalk.launch.spec import LaunchSpec, Task, list_text
 from shardwalk.launch.supervised import run_supervised, start_tasks
-from shardwalk.launch.supervisor import MAX_RESTARTS, LocalProcess, Process, Supervisor
+from shardwalk.launch.supervisor import LocalProcess, Supervisor
 from shardwalk.machine import allowed_cores
-from shardwalk.pipeline import Runner, finish_on_cluster
+from shardwalk.pipeline import Runner
 from shardwalk.result import RunResult
 from shardwalk.rpc.client import ClusterConnector
 from shardwalk.rpc.security import TOKEN_VARIABLE, Security
@@ -50,38 +49,6 @@ def run_here(flags: Flags, job: LaunchSpec, runner: Runner) -> RunResult:
             threads = min(threads * job.counts[Role.WORKER], allowed_cores())
         runner = dataclasses.replace(runner, config=replace(job.config, threads=threads))
         return run_supervised(job, runner, network, start)
-
-
-def run_team_here(flags: Flags, runner: Runner, workers: int) -> RunResult:
-    """Run workers that split the columns. Each needs all the others, so all restart together."""
-    config = runner.config
-    job = LaunchSpec(config, {Role.WORKER: workers}, splits_columns=True)
-    for restarts in range(MAX_RESTARTS + 1):
-        with (
-            tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
-            Supervisor() as supervisor,
-        ):
-            shared = {
-                MEETING_VARIABLE: f"{scratch}/meeting",
-                "WORLD_SIZE": str(workers),
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-            for task in job.tasks:
-                start = partial(start_here, flags, job, shared | {"RANK": str(task.number)}, task)
-                leads = task.number == 0
-                supervisor.start(
-                    Process(
-                        str(task),
-                        start,
-                        log_path(config, task.log_name),
-                        is_worker=True,
-                        is_shown=leads,
-                        stops_first=leads,
-                    )
-                )
-            if supervisor.wait_for_team(may_restart=restarts < MAX_RESTARTS):
-                break
-    return finish_on_cluster(runner, None)
 
 
 def run_workers_here(flags: Flags, job: LaunchSpec, network: ClusterConnector) -> None:

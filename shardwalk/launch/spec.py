@@ -42,14 +42,11 @@ class LaunchSpec:
     config: Config
     counts: dict[Role, int]
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
-    splits_columns: bool = False
     command: str = "shardwalk infer"
     """The command that publishes this job's result, which the gate's message names."""
 
     def __post_init__(self) -> None:
-        if (workers := self.counts[Role.WORKER]) > 1 and not (
-            self.splits_columns or self.counts[Role.PARAMETERS]
-        ):
+        if (workers := self.counts[Role.WORKER]) > 1 and not self.counts[Role.PARAMETERS]:
             raise second_worker("the cluster", f"{workers} are asked for")
 
     @staticmethod

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shardwalk.command import LIFELINE_VARIABLE, PEER_LOST
+from shardwalk.command import LIFELINE_VARIABLE
 from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.events import Event, keep_in_file, log
 from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
@@ -172,29 +172,6 @@ class Supervisor:
         for child in self._children:
             if child.running.poll() == 0:
                 child.drain()
-
-    def wait_for_team(self, may_restart: bool) -> bool:
-        """Wait for children that need each other. Return False if all must be restarted."""
-        while True:
-            codes = [child.running.poll() for child in self._children]
-            if any(codes) or None not in codes:
-                break
-            time.sleep(_POLL_SECONDS)
-        for child in self._children:
-            if child.running.poll() is not None:
-                child.drain()
-        # The others only report that they have lost the one that ended first.
-        failed = [child for child in self._children if child.running.poll()]
-        first = min(
-            failed,
-            key=lambda child: (bool(child.errors), child.running.poll() == PEER_LOST),
-            default=None,
-        )
-        if first and (first.errors or not may_restart):
-            raise first.failure()
-        if first:
-            log.warning("%s: %s. Restarting them all.", first.process.name, first.death)
-        return first is None
 
     def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
         """Run `work` on a thread, and restart any server that dies meanwhile."""

@@ -58,7 +58,10 @@ class Trainer(ABC):
         return PhaseResult()
 
     def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
-        """Finish what `initialise` began, once any warm start has filled the tables."""
+        """Finish what `initialise` began, once any warm start has filled the tables.
+
+        In a group, every member does this. Only member 0 has the state, and gives the result.
+        """
         return PhaseResult(work.state)
 
     @abstractmethod

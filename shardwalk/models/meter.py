@@ -17,6 +17,8 @@ class Meter:
         self.stats = WorkerStats()
         self.share_done = 0.0
         """How much of the current piece of work is done, from 0 to 1."""
+        self._activity: Activity | None = None
+        self._since = 0.0
 
     def count(self, pairs: int, loss_sum: float, loss_count: int) -> None:
         """Record that `pairs` were trained, and that `loss_count` losses add up to `loss_sum`."""
@@ -26,9 +28,16 @@ class Meter:
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
-        """Add the time that the worker's main thread spends in the block to `activity`."""
-        started, field = time.monotonic(), f"{activity}_seconds"
+        """Add the main thread's time in the block to `activity`, but for that in inner blocks."""
+        outer = self._activity
+        self._switch(activity)
         try:
             yield
         finally:
-            setattr(self.stats, field, getattr(self.stats, field) + time.monotonic() - started)
+            self._switch(outer)
+
+    def _switch(self, activity: Activity | None) -> None:
+        now, field = time.monotonic(), f"{self._activity}_seconds"
+        if self._activity:
+            setattr(self.stats, field, getattr(self.stats, field) + now - self._since)
+        self._activity, self._since = activity, now

@@ -51,13 +51,10 @@ def model_named(name: str, place: str = "model") -> ModelSpec:
 
 def model_of(config: Config, place_of: PlaceOf = str) -> ModelSpec:
     """Return the spec that serves a config: the model that it names, or a variant of that."""
-    return _resolved(model_named(config.model, place_of("model")), config)
-
-
-def column_model_of(config: Config) -> ModelSpec:
-    """Return the spec that serves a config when workers split the columns."""
-    spec = model_of(config)
-    return _resolved(spec.column_variant or spec, config)
+    spec = model_named(config.model, place_of("model"))
+    while variant := spec.variant(config):
+        spec = variant
+    return spec
 
 
 def validate(config: Config, place_of: PlaceOf = str, given: Collection[str] = ()) -> list[str]:
@@ -74,18 +71,10 @@ def validate(config: Config, place_of: PlaceOf = str, given: Collection[str] = (
     return [f"{config.model} ignores these keys with this config: {', '.join(sorted(ignored))}."]
 
 
-def require_trainable(config: Config, is_split: bool = False) -> None:
-    """Check that this installation can train the config's model, before any edge is read.
-
-    `is_split` says that several workers are to split the columns.
-    """
+def require_trainable(config: Config) -> None:
+    """Check that this installation can train the config's model, before any edge is read."""
     validate(config)
-    (column_model_of if is_split else model_of)(config).require_installed(config)
-
-
-def splits_columns(config: Config) -> bool:
-    """Tell whether several workers with no servers would each take some of the columns."""
-    return config.propagation == "full" and column_model_of(config).column_trainer is not None
+    model_of(config).require_installed(config)
 
 
 def footprint_of(config: Config) -> Callable[[GraphSize, Deployment, bool], JobFootprint]:
@@ -97,12 +86,6 @@ def footprint_of(config: Config) -> Callable[[GraphSize, Deployment, bool], JobF
 def history_of(config: Config, manifest: Manifest) -> History:
     """Return a job's validation curve and notes. `config` has the settings that trained it."""
     return model_of(config).history(manifest.position)
-
-
-def _resolved(spec: ModelSpec, config: Config) -> ModelSpec:
-    while variant := spec.variant(config):
-        spec = variant
-    return spec
 
 
 def _models_with(key: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from shardwalk.config.settings import Config
 from shardwalk.formats.embeddings import Vectors
@@ -14,9 +14,6 @@ from shardwalk.models.warm_start import warm_tables
 from shardwalk.serving.fold_in import FoldIn
 from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.job_footprint import Deployment, JobFootprint
-
-if TYPE_CHECKING:
-    from shardwalk.models.column_group import ColumnGroup
 
 PlaceOf = Callable[[str], str]
 """Says where a config key was set, such as "job.yaml, line 7"."""
@@ -68,10 +65,6 @@ class ModelSpec:
     """Whether it trains through `Tables.pull` and `push`, which an aggregator can serve."""
     export_needs_graph: bool = True
     """Whether the trained nodes' vectors depend on the edges as well as on the tables."""
-    column_trainer: Callable[[WorkerContext, "ColumnGroup"], Trainer] | None = None
-    """The trainer for workers that split the columns, if the model supports that."""
-    column_variant: "ModelSpec | None" = None
-    """Another spec, with a `column_trainer`, that serves when workers split the columns."""
     chooses_model: bool = False
     """Whether it picks one of the other models. A warm start then keeps its source's model."""
 

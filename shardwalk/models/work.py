@@ -4,12 +4,13 @@ A job is a number of items, such as walks or steps, that are trained in episodes
 cut into one part for each worker. Checkpoints, validation and the time limit act between parts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from shardwalk.arrays import Floats, RowArray
+from shardwalk.params.group import Group
 from shardwalk.params.tables import AdamStep
 
 Rows = RowArray | range
@@ -81,14 +82,22 @@ class DenseRows:
 class Tables(Protocol):
     """The job's tables, in this process or on servers. It is valid for one piece of work."""
 
+    group: Group
+    """The workers that do this work together. It is this one alone, unless `Plan.grouped`."""
+
     def read(self, table: str, rows: Rows) -> Floats:
         """Return an exact copy of the rows."""
 
     def write(self, table: str, rows: Rows, values: Floats) -> None:
         """Replace the rows. Several workers may write different rows at the same time."""
 
-    def edit(self, table: str) -> AbstractContextManager[Floats]:
-        """Lend the whole table, with any padding. Changes are in it once the block has ended."""
+    def edit(
+        self, table: str, rows: Sequence[range] | None = None
+    ) -> AbstractContextManager[Floats]:
+        """Lend some ranges of rows end to end, or all, with any padding, to be changed in place.
+
+        A group's changes reach the table together, once all its members have finished.
+        """
 
     def copy(self, source: str, target: str) -> None:
         """Overwrite one table with another of the same width. Not for use in `train`."""

@@ -134,11 +134,13 @@ class ParameterClient:
 
         self._calls.each(pull_slice, self._slices(partition, nodes, into))
 
-    def overwrite(self, partition: Partition, nodes: int, values: Floats) -> None:
+    def overwrite(
+        self, partition: Partition, nodes: int, values: Floats, is_staged: bool = False
+    ) -> None:
         def write_slice(piece: tuple[ParametersApi, pb.Slice, Floats]) -> None:
             server, wanted, rows = piece
             packed = encode_rows(rows, wanted.encoding)
-            server.overwrite(pb.OverwriteRequest(slice=wanted, values=packed))
+            server.overwrite(pb.OverwriteRequest(slice=wanted, values=packed, is_staged=is_staged))
 
         self._calls.each(write_slice, self._slices(partition, nodes, values))
 
@@ -225,6 +227,10 @@ class ParameterClient:
             generation=lease.generation, source=source, target=target, fencing_token=lease.number
         )
         self._on_all(lambda server: server.copy(request))
+
+    def commit(self, generation: str, group: int) -> None:
+        request = pb.CommitRequest(generation=generation, group=group)
+        self._on_all(lambda server: server.commit(request))
 
     def _on_all(self, call: Callable[[ParametersApi], Reply]) -> list[Reply]:
         with ThreadPoolExecutor(len(self.servers)) as calls:

@@ -109,7 +109,8 @@ class ParameterService(ParametersApi):
         return pb.Rows(values=self.tables(request.generation).pull(request))
 
     def overwrite(self, request: pb.OverwriteRequest) -> Empty:
-        self.tables(request.slice.generation).overwrite(request.slice, request.values)
+        tables = self.tables(request.slice.generation)
+        (tables.stage if request.is_staged else tables.overwrite)(request.slice, request.values)
         return Empty()
 
     def gather(self, request: pb.GatherRequest) -> pb.Rows:
@@ -124,6 +125,13 @@ class ParameterService(ParametersApi):
 
     def copy(self, request: pb.CopyRequest) -> Empty:
         self.tables(request.generation).copy(request)
+        return Empty()
+
+    def exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
+        return pb.ExchangeReply(pieces=self.tables(request.generation).relay.exchange(request))
+
+    def commit(self, request: pb.CommitRequest) -> Empty:
+        self.tables(request.generation).relay.commit(request.group)
         return Empty()
 
     def save(self, request: pb.SaveRequest) -> pb.PartList:

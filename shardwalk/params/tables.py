@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from shardwalk.formats import checkpoint
 from shardwalk.formats.job import TableLayout, moments_of
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool, chunks, even_split
+from shardwalk.params.relay import Relay
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
 from shardwalk.rpc.codecs import decode_numbers, decode_rows, encode_rows, row_bytes
@@ -51,6 +53,7 @@ class Tables:
             if spec.init_scale:
                 key = xxhash.xxh3_64_intdigest(spec.name.encode(), seed=layout.seed)
                 self._randomise(self.values[spec.name], key, spec.init_scale, pool)
+        self.relay = Relay()
         self._id_pieces: dict[int, Ids] = {}
         self._ids: Ids | None = None
         self._partition_tokens: dict[tuple[str, int, int], int] = {}
@@ -79,14 +82,14 @@ class Tables:
             return encode_rows(rows, wanted.encoding)
 
     def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
-        rows = self._rows(wanted)
-        require(
-            len(values) == row_bytes(len(rows), rows.shape[1], wanted.encoding),
-            "the values do not fit",
-        )
+        rows = self._rows(wanted, values)
         with self._lock_of(wanted):
             self._fence(wanted)
             decode_rows(values, wanted.encoding, rows)
+
+    def stage(self, wanted: pb.Slice, values: bytes) -> None:
+        write = partial(decode_rows, values, wanted.encoding, self._rows(wanted, values))
+        self.relay.stage(wanted.min_valid_token, (wanted.table, wanted.first_row), write)
 
     def gather(self, wanted: pb.GatherRequest) -> pb.Rows:
         version, values = self._version, self._table(wanted.table)
@@ -193,12 +196,14 @@ class Tables:
         require(name in self.values, "no such table")
         return self.values[name]
 
-    def _rows(self, wanted: pb.Slice) -> Floats:
+    def _rows(self, wanted: pb.Slice, values: bytes | None = None) -> Floats:
         require(wanted.partitions > 0 and wanted.first_row in self.rows, "not this server's rows")
         first = wanted.first_row - self.rows.start
         rows = self._table(wanted.table)[first :: wanted.partitions][: wanted.count]
         require(len(rows) == wanted.count, "not this server's rows")
         require(rows.nbytes < MAX_MESSAGE_BYTES, "too many rows for one call")
+        size = row_bytes(len(rows), rows.shape[1], wanted.encoding)
+        require(values is None or len(values) == size, "the values do not fit")
         return rows
 
     def _lock_of(self, wanted: pb.Slice) -> threading.Lock:

@@ -19,7 +19,7 @@ from shardwalk.machine import Usage
 from shardwalk.rpc import common_pb2 as pb
 
 # This is raised whenever a change to proto/ would make two releases misread each other.
-PROTOCOL_VERSION = "3"
+PROTOCOL_VERSION = "4"
 PROTOCOL_KEY = "shardwalk-protocol"
 TOKEN_KEY = "shardwalk-token-bin"
 FAILURE_KEY = "shardwalk-failure-bin"

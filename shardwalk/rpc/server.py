@@ -136,12 +136,16 @@ class Server(Host, grpc.GenericRpcHandler):
         try:
             if security.tls_dir:
                 pair = (security.tls_file("key.pem"), security.tls_file("cert.pem"))
-                self._server.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
+                port = self._server.add_secure_port(
+                    str(address), grpc.ssl_server_credentials([pair])
+                )
             else:
-                self._server.add_insecure_port(str(address))
+                port = self._server.add_insecure_port(str(address))
         except RuntimeError:
             remedy = "Check that the port is free, and that any TLS key fits its certificate."
             raise UserError(place, f"cannot listen on {address}", remedy) from None
+        # With port 0, the system has chosen one.
+        self.address = Address(address.host, port)
 
 
 def _abort_with(context: grpc.ServicerContext, error: ShardwalkError) -> None:

@@ -40,7 +40,10 @@ def choose_compression(
     config: Config, graph: GraphClient, parameters: ParameterClient
 ) -> CompressionOptions:
     to_rows = to_graph = 0.0
-    if config.compression != "auto":
+    if config.propagation == "full" and "propagation" in model_of(config).keys:
+        # Feature split gives one process's result, unless it is asked to round.
+        options = _FIXED["none" if config.compression in ("auto", "none") else "bf16"]
+    elif config.compression != "auto":
         options = _FIXED[config.compression]
     else:
         padding = bytes(_PROBE_BYTES)
@@ -60,10 +63,11 @@ def choose_compression(
     if parameters.local:
         return CompressionOptions(packs_nodes=options.packs_nodes and not graph.is_local)
     if to_rows:
+        is_skip_gram = model_of(config).family == "walk" and not model_of(config).pushes_gradients
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
             8e-6 * _PROBE_BYTES / to_rows,
-            _BITS[options.rows if model_of(config).pushes_gradients else options.write_backs],
+            _BITS[options.write_backs if is_skip_gram else options.rows],
         )
     return options
 

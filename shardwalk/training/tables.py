@@ -4,7 +4,7 @@ Every call carries the lease, so that the servers can refuse a worker that has l
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.formats.job import TableLayout
 from shardwalk.models.work import DenseRows, Rows, TablePartition, Tables, Versions
 from shardwalk.parallel import Pool
-from shardwalk.params.client import ParameterClient, Route
+from shardwalk.params.client import ParameterClient, Partition, Route
+from shardwalk.params.group import Group, cut
 from shardwalk.params.service import ParameterService
 from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
@@ -37,15 +38,19 @@ class TableAccess:
         self.parameters, self.own, self.pool, self.buffer = parameters, own, pool, buffer
         self.rows, self.specs = layout.nodes, {spec.name: spec for spec in layout.tables}
         self.dense: dict[DenseRows, DenseGradients] = {}
+        self.edited: dict[str, tuple[object, Floats]] = {}
+        """The rows that this worker staged last, and what says whether they are still current."""
 
-    def under(self, lease: pb.Lease) -> Tables:
-        return _LocalTables(self, lease, self.own) if self.own else _RemoteTables(self, lease)
+    def under(self, lease: pb.Lease, group: Group) -> Tables:
+        kind = _LocalTables if self.own else _RemoteTables
+        return kind(self, lease, group)
 
 
 class _RemoteTables:
     """Makes every operation a call to the parameter service."""
 
-    def __init__(self, access: TableAccess, lease: pb.Lease) -> None:
+    def __init__(self, access: TableAccess, lease: pb.Lease, group: Group) -> None:
+        self.group = group
         self._access, self._parameters, self._lease = access, access.parameters, lease
         self._gradient_route = Route(access.parameters.compression.rows, via_aggregator=True)
 
@@ -60,13 +65,30 @@ class _RemoteTables:
         self._parameters.assign(table, lease, self._access.rows, _as_array(rows), values)
 
     @contextlib.contextmanager
-    def edit(self, table: str) -> Iterator[Floats]:
-        count, spec = self._access.rows, self._access.specs[table]
-        whole = aligned_zeros(count, padded_width(spec.columns) if spec.padded else spec.columns)
-        every_row, values = _as_array(range(count)), whole[:, : spec.columns]
-        self._parameters.gather(table, self._lease, count, every_row, values)
-        yield whole
-        self.write(table, every_row, values)
+    def edit(self, table: str, rows: Sequence[range] | None = None) -> Iterator[Floats]:
+        access, lease, spec = self._access, self._lease, self._access.specs[table]
+        ranges = [range(access.rows)] if rows is None else list(rows)
+        version, own = access.edited.pop(table, (None, None))
+        is_current = version == (lease.generation, lease.last_group, ranges)
+        if own is None or not is_current:
+            del own
+            width = padded_width(spec.columns) if spec.padded else spec.columns
+            own = aligned_zeros(sum(map(len, ranges)), width)
+        # An episode's workers share one fencing token, because none shuts the others out.
+        token = (
+            lease.min_valid_token if lease.kind == lease.TRAIN or lease.members else lease.number
+        )
+        pieces = [
+            (Partition(table, lease, token, run.start), values)
+            for run, values in zip(ranges, cut(own[:, : spec.columns], ranges), strict=True)
+        ]
+        for partition, values in () if is_current else pieces:
+            self._parameters.pull(partition, access.rows, values)
+        yield own
+        for partition, values in pieces:
+            self._parameters.overwrite(partition, access.rows, values, bool(lease.members))
+        if lease.members:
+            access.edited[table] = (lease.generation, lease.min_valid_token, ranges), own
 
     def copy(self, source: str, target: str) -> None:
         self._parameters.copy(self._lease, source, target)
@@ -105,24 +127,24 @@ class _RemoteTables:
 class _LocalTables(_RemoteTables):
     """Does the frequent operations in place, on the rows that this process holds."""
 
-    def __init__(self, access: TableAccess, lease: pb.Lease, service: ParameterService) -> None:
-        super().__init__(access, lease)
-        self._held = service.tables(lease.generation)
+    def __init__(self, access: TableAccess, lease: pb.Lease, group: Group) -> None:
+        super().__init__(access, lease, group)
+        assert access.own is not None
+        self._held = access.own.tables(lease.generation)
 
     @contextlib.contextmanager
-    def edit(self, table: str) -> Iterator[Floats]:
-        assert len(self._held.rows) == self._access.rows, "the table is split among workers"
+    def edit(self, table: str, rows: Sequence[range] | None = None) -> Iterator[Floats]:
+        assert rows is None or sum(map(len, rows)) == self._access.rows, "it is lent only whole"
         yield self._held.padded[table]
 
     def pull(self, table: str, rows: Rows) -> Floats:
-        values, first = self._held.values[table], self._held.rows.start
+        values = self._held.values[table]
         if isinstance(rows, range):
-            return values[rows.start - first : rows.stop - first]
-        return np.take(values, rows - np.uint32(first), axis=0)
+            return values[rows.start : rows.stop]
+        return np.take(values, rows, axis=0)
 
     def push(self, table: str, rows: Rows, gradients: Floats, step: AdamStep) -> None:
-        places = _as_array(rows) - np.uint32(self._held.rows.start)
-        self._held.apply_gradients(table, places, gradients, step, self._access.pool)
+        self._held.apply_gradients(table, _as_array(rows), gradients, step, self._access.pool)
 
     def pull_dense(self, table: str, dense: DenseRows) -> tuple[Floats, Versions]:
         return self.pull(table, dense.rows), {}

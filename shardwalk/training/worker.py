@@ -1,8 +1,6 @@
 """Sets a worker up, in one process or on a cluster, and sees it through a job."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwalk.cluster.ip_list import Role
@@ -14,17 +12,15 @@ from shardwalk.formats.job import JobSpec, TableLayout
 from shardwalk.graph.admission import only_worker, second_worker
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import connect_graph, open_local_graph
-from shardwalk.models.base import Trainer, WorkerContext
+from shardwalk.models.base import WorkerContext
 from shardwalk.models.registry import footprint_of, model_of, require_trainable
-from shardwalk.models.spec import ModelSpec
 from shardwalk.models.warm_start import warm_tables
 from shardwalk.monitoring import serving_metrics
 from shardwalk.parallel import Pool
 from shardwalk.params.checkpoint_client import CheckpointClient
 from shardwalk.params.client import ParameterClient
 from shardwalk.params.service import ParameterService
-from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.services import CoordinatorApi, ParametersApi
+from shardwalk.rpc.services import CoordinatorApi
 from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
 from shardwalk.training import stats
 from shardwalk.training.compression import choose_compression
@@ -43,19 +39,6 @@ if TYPE_CHECKING:
     from shardwalk.rpc.client import ClusterConnector
 
 
-@dataclass(frozen=True)
-class ColumnLeader:
-    """What the first of several workers that split the columns adds to an ordinary worker."""
-
-    model: ModelSpec
-    """Its trainer is one member of the group."""
-    own: ParameterService
-    """It holds this worker's range of the rows."""
-    others: Sequence[ParametersApi]
-    announce: Callable[[pb.Lease], None]
-    """Has the other workers carry out a lease too."""
-
-
 def train_alone(config: Config) -> tuple[Checkpoint, GraphClient]:
     """Check, load and train in this process. The graph is returned so that export can reuse it."""
     require_trainable(config)
@@ -71,17 +54,13 @@ def load_for_training(config: Config) -> GraphClient:
     return graph
 
 
-def train_with_own_rows(
-    config: Config, graph: GraphClient, run: str = "", leader: ColumnLeader | None = None
-) -> Checkpoint:
+def train_with_own_rows(config: Config, graph: GraphClient, run: str = "") -> Checkpoint:
     """Train with the tables and the coordinator in this process."""
-    servers = [leader.own, *leader.others] if leader else [ParameterService(config)]
-    with ParameterClient(servers) as parameters:
-        if leader is None:
-            config = with_model_of_source(config, CheckpointClient(parameters.servers))
+    with ParameterClient([ParameterService(config)]) as parameters:
+        config = with_model_of_source(config, CheckpointClient(parameters.servers))
         coordinator = CoordinatorService(config.save_dir, parameters)
         try:
-            result = _train(config, graph, parameters, coordinator, WorkerOptions(run=run), leader)
+            result = work_on_job(config, graph, parameters, coordinator, WorkerOptions(run=run))
         except Terminated:
             coordinator.shut_down(save=True, seconds=LAST_SAVE_SECONDS)
             raise
@@ -109,15 +88,9 @@ def train_on_cluster(
     ):
         log.info("Graph: %s", graph.summary)
         config = with_model_of_source(config, CheckpointClient(parameters.servers))
-        if model_of(config).pushes_gradients:
+        if model_of(config).pushes_gradients and config.propagation != "full":
             parameters.use_aggregator(network)
-        return _train(config, graph, parameters, coordinator, options)
-
-
-def layout_of(trainer: Trainer) -> TableLayout:
-    """Describe a trainer's tables to the parameter service."""
-    config, tables = trainer.context.config, trainer.context.table_specs
-    return TableLayout(trainer.numbering.types, tables + warm_tables(config), config.seed)
+        return work_on_job(config, graph, parameters, coordinator, options)
 
 
 def _train_on_graph_servers(
@@ -135,28 +108,26 @@ def _train_on_graph_servers(
         return train_with_own_rows(config, graph)
 
 
-def _train(
+def work_on_job(
     config: Config,
     graph: GraphClient,
     parameters: ParameterClient,
     coordinator: CoordinatorApi,
     options: WorkerOptions,
-    leader: ColumnLeader | None = None,
 ) -> Checkpoint | None:
+    """Build the model's trainer, and run it until the coordinator's job ends."""
     check_output(config, graph)
     share_record(config, CheckpointClient(parameters.servers))
     for rows in graph.summary.types:
         if rows.without_edges:
             log.info("Leaving out %s with no edge", plural(rows.without_edges, f"{rows.name} node"))
-    if leader is None:
-        parameters.compression = choose_compression(config, graph, parameters)
-        graph.packs_nodes = parameters.compression.packs_nodes
-    model, own = (leader.model, leader.own) if leader else (model_of(config), parameters.local)
+    parameters.compression = choose_compression(config, graph, parameters)
+    graph.packs_nodes = parameters.compression.packs_nodes
+    model, own = model_of(config), parameters.local
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(Pool(config.thread_count))
-        context = WorkerContext(
-            config, graph, pool, model.tables(config), options.expected_workers, own is None
-        )
+        tables = model.tables(config)
+        context = WorkerContext(config, graph, pool, tables, options.expected_workers, own is None)
         trainer = model.trainer(context)
         stack.callback(trainer.close)
         job = JobSpec(
@@ -164,7 +135,7 @@ def _train(
             settings=training_settings(config) | trainer.facts,
             inputs=graph.inputs,
             graph=graph.summary,
-            layout=layout_of(trainer),
+            layout=TableLayout(trainer.numbering.types, tables + warm_tables(config), config.seed),
             plan=trainer.plan(),
             save_seconds=config.save_seconds,
             max_seconds=config.max_time,
@@ -174,7 +145,7 @@ def _train(
         stack.callback(buffer.close)
         access = TableAccess(parameters, own, job.layout, pool, buffer)
         with serving_metrics(config, "worker", options.worker_id or 0, session.metrics):
-            result = run_leases(trainer, access, session, leader.announce if leader else None)
+            result = run_leases(trainer, access, session)
     if result:
         served = CheckpointClient(parameters.servers).checkpoint(config.save_dir, result.manifest)
         if report := warm_report(served):

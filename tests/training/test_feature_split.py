@@ -1,6 +1,8 @@
 """Workers that split the columns, against one process."""
 
+import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -37,33 +39,38 @@ def assert_same_as_one_process(**settings):
         np.testing.assert_allclose(list(ours.values()), list(alone.values()), atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("model", "workers", "loss"),
-    [("lightgcn", 2, "bpr"), ("lightgcn", 4, "softmax"), ("decoupled_gat", 3, "softmax")],
-)
 @pytest.mark.slow
-def test_a_team_equals_one_process_though_the_columns_do_not_divide(model, workers, loss):
-    settings = SPLIT | {"model": model, "loss": loss} | (featured() if model != "lightgcn" else {})
-    said = shardwalk("run", "--conf", write_config(**settings), "--workers", workers).stderr
-    assert f"{workers} workers split the 11 columns" in said
-    rows = [
-        sum(part.rows for part in manifests()[0].parts if part.file.startswith(f"part-{rank:05}"))
-        for rank in range(workers)
-    ]
-    assert max(rows) - min(rows) <= 1
+def test_a_team_equals_one_process_though_the_columns_do_not_divide():
+    settings = SPLIT | {"model": "decoupled_gat"} | featured()
+    said = shardwalk("run", "--conf", write_config(**settings), "--workers", 3).stderr
+    assert "3 workers split the 11 columns" in said
     assert_same_as_one_process(**settings)
 
 
 @pytest.mark.slow
-def test_under_torchrun_with_labels_and_a_disk_for_each_worker(monkeypatch):
+def test_a_team_keeps_frozen_vectors_as_one_process_does():
+    settings = SPLIT | {"model": "lightgcn", "loss": "bpr"}
+    run_alone(config_of(**settings, task_name="first"))
+    settings |= {"warm_start_from": "embeddings/first", "freeze": ["item"]}
+    said = shardwalk("run", "--conf", write_config(**settings), "--workers", 2).stderr
+    assert "2 workers split the 11 columns" in said
+    np.testing.assert_array_equal(*(list(read_tsv("item", t).values()) for t in ("job", "first")))
+    assert_same_as_one_process(**settings)
+
+
+@pytest.mark.slow
+def test_under_torchrun_with_tls_labels_and_a_disk_for_each_worker():
     labels = write_edges("labels.tsv", [(n, n % 8) for n in range(1000, 1080)])
     settings = (
         SPLIT
         | featured("dense")
         | {"model": "decoupled_gcn", "labels": labels, "label_type": "item"}
     )
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    own_disk = f'exec "$0" -m trainer --conf {write_config(**settings)} --set save_dir=disk$RANK'
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
+    subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    shutil.copy("cert.pem", "ca.pem")
+    flags = f"--conf {write_config(**settings)} --tls_dir . --set save_dir=disk$RANK"
+    own_disk = f'exec "$0" -m trainer {flags}'
     meeting = [
         "--rdzv-backend=c10d",
         f"--rdzv-endpoint=127.0.0.1:{free_ports(1)[0]}",
@@ -85,10 +92,9 @@ def test_under_torchrun_with_labels_and_a_disk_for_each_worker(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_team_that_loses_a_member_resumes_in_half_precision(processes):
-    conf = write_config(
-        model="lightgcn", propagation="full", epochs=30, save_seconds=0.05, compression="bf16"
-    )
+def test_a_team_that_loses_a_member_goes_on_in_half_precision(processes):
+    settings = {"epochs": 12, "save_seconds": 0.05, "compression": "bf16", "embed_size": 32}
+    conf = write_config(**SPLIT | settings, model="lightgcn")
     run = processes.start("shardwalk", "run", "--conf", conf, "--workers", 2)
     job_id = wait_until(manifests, "a checkpoint")[0].job_id
     child(run, "trainer", 1).send_signal(signal.SIGKILL)

@@ -65,7 +65,7 @@ class EmbeddingModel(nn.Module):
         x = self.inputs(rows, slot_rows, sample.features, dropout)
         vectors, x = self.encoder.encode(x, sample, dropout, self.group)
         if sample.frozen is not None:
-            own = rows[: len(vectors)]
+            own = self.group.to_columns(rows, sample.row_counts)[: len(vectors)]
             frozen = torch.from_numpy(sample.frozen[: len(vectors), None])
             if vectors.dim() == 3:
                 own, frozen = own[:, None], frozen[:, None]

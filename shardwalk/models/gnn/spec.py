@@ -4,7 +4,6 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
@@ -19,9 +18,6 @@ from shardwalk.models.gnn.schedule import TrainState
 from shardwalk.models.gnn.tables import table_specs
 from shardwalk.models.spec import History, ModelSpec, PlaceOf
 from shardwalk.models.walks import WalkStyle
-
-if TYPE_CHECKING:
-    from shardwalk.models.column_group import ColumnGroup
 
 _STEP_KEYS = frozenset({"loss", "temperature", "batch_size", "neg_num", "lr", "weighting"})
 _LAYER_KEYS = _STEP_KEYS | {"positives", "num_layers", "sample_num_list", "propagation"}
@@ -41,7 +37,6 @@ def _spec(name: str, architecture: Architecture, keys: frozenset[str]) -> ModelS
         walks=architecture.walks,
         learns_features=architecture.takes_features,
         pushes_gradients=True,
-        column_trainer=partial(_trainer, architecture) if architecture.is_decoupled else None,
     )
 
     def without_idle_keys(config: Config) -> ModelSpec:
@@ -90,12 +85,10 @@ def _require_torch(config: Config) -> None:
         users_class(config)
 
 
-def _trainer(
-    architecture: Architecture, context: WorkerContext, group: "ColumnGroup | None" = None
-) -> Trainer:
+def _trainer(architecture: Architecture, context: WorkerContext) -> Trainer:
     from shardwalk.models.gnn.trainer import GradientTrainer
 
-    return GradientTrainer(context, architecture, group)
+    return GradientTrainer(context, architecture)
 
 
 def _export(architecture: Architecture, export: Export) -> Iterator[Vectors]:

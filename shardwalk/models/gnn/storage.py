@@ -77,13 +77,13 @@ class FullStorage:
         own = tables.pull(EMBEDDING, self._own)
         others = np.zeros((self._others, own.shape[1]), np.float32)
         others[self._own_others] = own[self._own_nodes :]
-        self._group.all_reduce(others)
+        self._group.members.sum(others)
         return StepRows(own[: self._own_nodes], others[: self._slots], others[self._slots :])
 
     def apply_gradients(
         self, tables: Tables, sample: Sample, gradients: StepRows, step: AdamStep
     ) -> None:
         others = np.concatenate([gradients.slots, gradients.weights])
-        self._group.all_reduce(others)
+        self._group.members.sum(others)
         tables.push(EMBEDDING, self._own[: self._own_nodes], gradients.nodes, step)
         tables.push(EMBEDDING, self._own[self._own_nodes :], others[self._own_others], step)

@@ -55,12 +55,10 @@ _VALIDATION_BATCH = 1 << 16
 class GradientTrainer(Trainer):
     """Trains with autograd and Adam. The job's items are groups of `GROUP_PAIRS` pairs.
 
-    Where a `group` of workers splits the columns, all of them are given the same work.
+    With full propagation on a cluster, the workers split the columns, and make each step together.
     """
 
-    def __init__(
-        self, context: WorkerContext, architecture: Architecture, group: ColumnGroup | None = None
-    ) -> None:
+    def __init__(self, context: WorkerContext, architecture: Architecture) -> None:
         super().__init__(context)
         config, graph = context.config, context.graph
         takes_catalogues = architecture.takes_catalogues(config)
@@ -68,12 +66,15 @@ class GradientTrainer(Trainer):
         if takes_catalogues and features:
             self.facts[CATALOGUES_FACT] = f'"{features.digest}"'
         self._summary = summary = replace(graph.summary, features=features)
-        self._config, self._group = config, group or ColumnGroup()
+        self._config, self._group = config, ColumnGroup()
+        members = context.expected_workers if context.is_shared else 1
         self._propagation = choose_propagation(
-            config, architecture, summary, context.is_shared, allowed_memory(), self._group.size
+            config, architecture, summary, context.is_shared, allowed_memory(), members
         )
-        self._announce_propagation()
         is_full = self._propagation.is_full
+        if reason := self._propagation.reason:
+            log.info("Propagation is %s, because %s.", "full" if is_full else "sampled", reason)
+        self._is_asynchronous = context.is_shared and not is_full
         self._sizes = sizes = Hyperparams.of(config, architecture, summary, is_full)
         labelled = LabelledNodes(config, graph, is_full) if config.labels else None
         self._first_state = state = TrainState.first(config, summary, sizes.layers, sizes.keeps_own)
@@ -84,7 +85,9 @@ class GradientTrainer(Trainer):
         self._split = ValidationSplit(summary, config.seed, holds_out=not labelled)
 
         shape = (sizes.layers, context.pool, sizes.keeps_own, len(state.classes))
-        self._model = EmbeddingModel(architecture, EncoderSpec(config, summary, *shape), group)
+        self._model = EmbeddingModel(
+            architecture, EncoderSpec(config, summary, *shape), self._group
+        )
         self._weights = Weights(self._model)
         self.numbering = Numbering(
             graph, {SLOTS: self._features.slot_values(), WEIGHTS: self._weights.ids}
@@ -95,34 +98,32 @@ class GradientTrainer(Trainer):
             self.facts[ENCODER_FACT] = encoder_version(config)
 
         normalisation, walks = Normalisation.of(graph), architecture.training_walks(config)
-        source = labelled or Positives(config, graph, normalisation, sizes.negatives, walks)
-        sampler, self._validation_sampler = self._samplers(normalisation)
-        self._storage = self._choose_storage()
-        first_row = self._held_nodes()[self._group.rank].start
-        self._loader = BatchLoader(
-            source, sampler, self._storage, config.seed, first_row, reads_ahead=context.is_shared
-        )
+        self._source = labelled or Positives(config, graph, normalisation, sizes.negatives, walks)
+        self._normalisation = normalisation
+        self._loader: BatchLoader | None = None
         self._pushing = ThreadPoolExecutor(1)
         self._frozen: NDArray[np.bool_] | None = None
 
     def plan(self) -> Plan:
         epoch, epochs = self._sizes.epoch_groups, self._config.epochs or schedule.FIRST_GUESS_EPOCHS
         probe_size = max(1, 2 * self._sizes.batch_pairs // GROUP_PAIRS)
-        return Plan(epoch * epochs, epoch, probe_size=probe_size, reviewed=True)
+        grouped = self.context.is_shared and self._propagation.is_full
+        return Plan(epoch * epochs, epoch, probe_size=probe_size, reviewed=True, grouped=grouped)
 
     def initialise(self, work: Work, tables: Tables) -> PhaseResult:
         tables.write(EMBEDDING, self.numbering.rows_of(WEIGHTS), self._weights.to_rows())
         return PhaseResult(self._first_state.encode())
 
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
-        state, is_shared = TrainState.decode(work.state), self.context.is_shared
+        state, is_shared = TrainState.decode(work.state), self._is_asynchronous
         pairs = self._sizes.step_pairs(work.workers, is_shared)
         rate = self._config.lr or (LABEL_RATE if state.classes else RATE)
         rate *= math.sqrt(pairs / self._sizes.batch_pairs)
         is_last = work.first + work.count >= work.total
         uses_all_edges = state.decaying or is_last or schedule.decays_at(work.first, work.total)
         split = None if uses_all_edges else self._split
-        steps = self._loader.steps(work, tables, meter, pairs, split, self._frozen_nodes(tables))
+        loader, group = self._join(tables), self._group
+        steps = loader.steps(work, tables, meter, pairs, split, self._frozen_nodes(tables))
         pushed: Future[None] | None = None
         with using_torch(self.context.pool.threads):
             for step, rows in steps:
@@ -138,26 +139,46 @@ class GradientTrainer(Trainer):
                     pushed = self._pushing.submit(self._storage.apply_gradients, *update)
                     if not is_shared:
                         pushed.result()
-                meter.count(step.batch.pairs, loss * step.batch.pairs, step.batch.pairs)
+                own = len(even_split(step.batch.pairs, group.rank, group.size))
+                meter.count(own, loss * own, own)
                 meter.share_done = (step.item - work.first) / work.count
         if pushed:
             with meter.timing("transfer"):
                 pushed.result()
-        # The rows may be saved or copied next, so every member of the group must have finished.
-        self._group.barrier()
 
     def validate(self, work: Work, tables: Tables, meter: Meter) -> PhaseResult:
         if TrainState.decode(work.state).decaying or not self._stopping.is_due(work):
             return PhaseResult(work.state)
         with meter.timing("arithmetic"), using_torch(self.context.pool.threads):
+            self._join(tables)
             vectors = self._validation_vectors(tables)
             if self._group.rank:
                 return PhaseResult(work.state)
             return self._stopping.after_epoch(work, tables, vectors)
 
     def close(self) -> None:
-        self._loader.close()
+        if self._loader:
+            self._loader.close()
         self._pushing.shutdown(wait=False, cancel_futures=True)
+
+    def _join(self, tables: Tables) -> BatchLoader:
+        """Take this worker's place in the group, and make anew whatever depends on that."""
+        group = self._group
+        before, group.members = (group.rank, group.size), tables.group
+        if self._loader and before == (group.rank, group.size):
+            return self._loader
+        if self._loader:
+            self._loader.close()
+        self._loader = None
+        if group.size > 1:
+            log.info("%d workers split the %d columns.", group.size, self._config.embed_size)
+        sampler, self._validation_sampler = self._samplers()
+        self._storage = self._choose_storage()
+        seed, first_row = self._config.seed, self._held_nodes()[group.rank].start
+        self._loader = BatchLoader(
+            self._source, sampler, self._storage, seed, first_row, self._is_asynchronous
+        )
+        return self._loader
 
     @torch.enable_grad()
     def _gradients(self, step: Step, rows: StepRows, temperature: float) -> tuple[float, StepRows]:
@@ -175,12 +196,13 @@ class GradientTrainer(Trainer):
         found = tuple(one.detach() for one in found)
         # Zero times a sum is NaN if any gradient is not finite, so one check covers them all.
         total = np.array([loss.item() + 0 * sum(float(one.sum()) for one in found)], np.float32)
-        self._group.all_reduce(total)
+        self._group.members.sum(total)
         if not np.isfinite(total[0]):
             raise Diverged
         nodes, slots = (one.contiguous().numpy() for one in found[:2])
         if step.sample.frozen is not None:
-            nodes[step.sample.frozen] = 0
+            first = sum(step.sample.row_counts[: self._group.rank])
+            nodes[step.sample.frozen[first : first + len(nodes)]] = 0
         if self._config.labels:
             nodes += _LABEL_DECAY * rows.nodes
             slots += _LABEL_DECAY / self._group.size * rows.slots
@@ -217,9 +239,9 @@ class GradientTrainer(Trainer):
         shares = (even_split(self.numbering.count, rank, size) for rank in range(size))
         return [nodes[share.start : share.stop] for share in shares]
 
-    def _samplers(self, normalisation: Normalisation) -> tuple[Sampler, Sampler]:
+    def _samplers(self) -> tuple[Sampler, Sampler]:
         """Make the samplers for training and for validation."""
-        graph, layers = self.context.graph, self._sizes.layers
+        graph, layers, normalisation = self.context.graph, self._sizes.layers, self._normalisation
         reader = None
         if features := self._summary.features:
             reader = FeatureReader(self._features, self._summary, normalisation, features)
@@ -236,17 +258,7 @@ class GradientTrainer(Trainer):
         return sampled(evaluating=False), sampled(evaluating=True)
 
     def _choose_storage(self) -> EmbeddingStorage:
-        if self._propagation.is_full and not self.context.is_shared:
+        if self._propagation.is_full:
             return FullStorage(self.numbering, self._group)
         dense = self._weights.placed_at(self.numbering.rows_of(WEIGHTS))
         return SampledStorage(self.numbering, dense)
-
-    def _announce_propagation(self) -> None:
-        is_full, reason = self._propagation.is_full, self._propagation.reason
-        if reason:
-            log.info("Propagation is %s, because %s.", "full" if is_full else "sampled", reason)
-        if is_full and self.context.is_shared:
-            log.warning(
-                "every step will move every row. `shardwalk run --workers N`, with no "
-                "servers, is faster."
-            )

@@ -33,7 +33,7 @@ def needs_autograd(config: Config) -> bool:
 
 
 def _trained_by(position: Position) -> ModelSpec:
-    """Workers that split the columns train with torch, and so did every job of version 0.1."""
+    """Every job of version 0.1 trained with torch, whatever its config."""
     return _NATIVE if RankingState.decode(position.notes).model else gnn.LIGHTGCN
 
 
@@ -50,5 +50,4 @@ LIGHTGCN = replace(
     variant=lambda config: gnn.LIGHTGCN if needs_autograd(config) else None,
     exporter=_export,
     history=_history,
-    column_variant=gnn.LIGHTGCN,
 )
