@@ -23,6 +23,7 @@ from shardwalk.units import parse_count
 Numbers = NDArray[np.uint64]
 
 BATCH_EDGES = 1 << 15
+FIRST_SHORT_ID = 10_000_000
 # Any odd multiplier permutes the 64-bit integers, so an id can be turned back into its number.
 _SCATTER = 0x9E3779B97F4A7C15
 _GATHER = pow(_SCATTER, -1, 1 << 64)
@@ -64,14 +65,21 @@ class Shop:
         return chunks(0, self.edges, BATCH_EDGES)
 
     def draw(self, span: range) -> tuple[Numbers, Numbers, NDArray[np.float32]]:
-        """One of spans() as user ids, item ids and weights. It depends on no other span."""
+        """One of chunks() as user ids, item ids and weights. It depends on no other span."""
+        users, items, weights = self.numbers(span)
+        return id_of(users.astype(np.uint64)), id_of(items.astype(np.uint64)), weights
+
+    def numbers(
+        self, span: range
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
+        """The same edges, with the nodes' numbers in place of their ids."""
         rng = np.random.Generator(np.random.SFC64([self.seed, span.start]))
         user, item, stay = rng.random((3, len(span)), np.float32)
         # float32 has 24 bits, so the place in a community and the community are drawn apart.
         home, away = rng.integers(0, self.communities, (2, len(span)), np.uint16)
         away = np.where(stay < self.loyalty, home, away)
-        users = self._ids(user, self.user_skew, self.users, home)
-        items = self._ids(item, self.item_skew, self.items, away)
+        users = self._nodes(user, self.user_skew, self.users, home)
+        items = self._nodes(item, self.item_skew, self.items, away)
         return users, items, rng.integers(1, 6, len(span) * self.weighted).astype(np.float32)
 
     def community(self, ids: Numbers) -> NDArray[np.int64]:
@@ -82,12 +90,12 @@ class Shop:
             file.writelines(pool.stream(self._lines, self.chunks()))
         return path
 
-    def _ids(
+    def _nodes(
         self, uniform: NDArray[np.float32], skew: float, nodes: int, community: NDArray[np.uint16]
-    ) -> Numbers:
+    ) -> NDArray[np.int32]:
         places = nodes // self.communities
         place = np.minimum((uniform**skew * places).astype(np.int32), places - 1)
-        return id_of((place * self.communities + community).astype(np.uint64))
+        return place * self.communities + community
 
     def batch(self, span: range) -> EdgeBatch:
         batch = EdgeBatch()
@@ -109,6 +117,17 @@ def id_of(numbers: Numbers) -> Numbers:
 
 def number_of(ids: Numbers) -> Numbers:
     return ids * np.uint64(_GATHER) - np.uint64(1)
+
+
+def short_lines(users: NDArray[np.int32], items: NDArray[np.int32]) -> bytes:
+    """Lines of 18 bytes, in which a node's id is its number plus FIRST_SHORT_ID."""
+    lines = np.empty(len(users), "u4,u4,S1,u4,u4,S1")
+    for numbers, fields in ((users, ("f0", "f1")), (items, ("f3", "f4"))):
+        high = numbers // 10_000
+        lines[fields[0]] = _QUADS.take(high + FIRST_SHORT_ID // 10_000)
+        lines[fields[1]] = _QUADS.take(numbers - high * 10_000)
+    lines["f2"], lines["f5"] = b"\t", b"\n"
+    return lines.tobytes()
 
 
 def _digits(numbers: Numbers) -> NDArray[np.uint8]:

@@ -84,12 +84,13 @@ class EliasFano {
 
   uint32_t at(const uint8_t* list, uint32_t i) const { return read(list, i, seek(list, i)); }
 
-  bool contains(const uint8_t* list, uint32_t value) const {
-    if (count_ == 0) return false;
-    // Find the last mark whose high part is below the value's, then scan on from it.
-    const uint32_t high = value >> low_bits_;
+  // Calls visit(index, value) on each value that is at least `least`, until that returns false.
+  void scan(const uint8_t* list, uint32_t least, auto visit) const {
+    if (count_ == 0) return;
+    // Find the last mark whose high part is below that of `least`, then scan on from it.
+    const uint32_t high = least >> low_bits_;
     uint32_t i = 0;
-    for (uint32_t end = (count_ - 1) / kMarkEvery * kMarkEvery; i < end;) {
+    for (uint32_t end = high == 0 ? 0 : (count_ - 1) / kMarkEvery * kMarkEvery; i < end;) {
       const uint32_t middle = i + ((end - i) / kMarkEvery + 1) / 2 * kMarkEvery;
       if (static_cast<uint32_t>(load_word(list + mark_offset(middle))) < high) {
         i = middle;
@@ -108,10 +109,18 @@ class EliasFano {
       for (; word != 0 && i < count_; word &= word - 1, ++i) {
         const uint64_t one = position + static_cast<unsigned>(std::countr_zero(word));
         if (one - highs_ - i < high) continue;
-        if (const uint32_t found = join(list, i, one); found >= value) return found == value;
+        if (const uint32_t found = join(list, i, one); found >= least && !visit(i, found)) return;
       }
     }
-    return false;
+  }
+
+  bool contains(const uint8_t* list, uint32_t value) const {
+    bool is_found = false;
+    scan(list, value, [&](uint32_t, uint32_t next) {
+      is_found = next == value;
+      return false;
+    });
+    return is_found;
   }
 
   void decode(const uint8_t* list, uint32_t* values) const {

@@ -9,11 +9,11 @@
 namespace shardwalk {
 namespace {
 
-// The kernels take rows that lie end to end, and are padded to whole vectors.
+// The kernels take rows that lie end to end. But for the sparse products, they must be padded too.
 template <typename T>
-void require_rows(Matrix<T> matrix, size_t rows, size_t width) {
-  require(matrix.rows == rows && matrix.columns == width && matrix.stride == width && width > 0 &&
-              width % kRowAlignment == 0,
+void require_rows(Matrix<T> matrix, size_t rows, size_t width, size_t multiple = kRowAlignment) {
+  require(matrix.rows == rows && matrix.columns == width && (matrix.stride == width || rows == 0) &&
+              width > 0 && width % multiple == 0,
           "the rows do not fit, or are not padded");
 }
 
@@ -45,18 +45,37 @@ SparseRows Entries::checked(size_t row_count, size_t column_count) const {
 void propagate(std::span<const Term> terms, Matrix<const float> base, Matrix<float> result,
                const Kernels& kernels) {
   const size_t rows = result.rows, width = result.columns;
-  require_rows(result, rows, width);
-  if (base.rows > 0) require_rows(base, rows, width);
+  require_rows(result, rows, width, 1);
+  if (base.rows > 0) require_rows(base, rows, width, 1);
   const FlushDenormals flush_denormals;
   for (size_t row = 0; terms.empty() && row < rows; ++row) {
     for (size_t c = 0; c < width; ++c) result[row][c] = base.rows > 0 ? base[row][c] : 0;
   }
   for (const auto& [entries, vectors] : terms) {
-    require_rows(vectors, vectors.rows, width);
+    require_rows(vectors, vectors.rows, width, 1);
     kernels.multiply_sparse({entries.checked(rows, vectors.rows), vectors.data, base.data,
                              base.rows, result.data, width});
     base = {result.data, rows, width, width};
   }
+}
+
+void halve(Matrix<const float> vectors, std::span<const float> factors, Matrix<uint32_t> halves,
+           const Kernels& kernels) {
+  require_rows(halves, factors.size(), halves.columns, 1);
+  require_rows(vectors, factors.size(), 2 * halves.columns, 1);
+  const FlushDenormals flush_denormals;
+  kernels.halve({vectors.data, factors.data(), halves.data, vectors.rows, vectors.columns});
+}
+
+void propagate_halves(const Entries& entries, Matrix<const uint32_t> halves,
+                      Matrix<const float> base, Matrix<float> result, const Kernels& kernels) {
+  const size_t rows = result.rows, width = 2 * halves.columns;
+  require_rows(halves, halves.rows, halves.columns, 1);
+  require_rows(result, rows, width, 1);
+  if (base.rows > 0) require_rows(base, rows, width, 1);
+  const FlushDenormals flush_denormals;
+  kernels.multiply_sparse({entries.checked(rows, halves.rows), nullptr, base.data, base.rows,
+                           result.data, width, nullptr, halves.data});
 }
 
 double solve_least_squares(std::span<const Term> terms, std::span<const float> gram,

@@ -27,8 +27,17 @@ struct Term {
 };
 
 // result = base + the sum of each term's entries times its vectors. `base` may have no rows.
+// Rows may have any width.
 void propagate(std::span<const Term> terms, Matrix<const float> base, Matrix<float> result,
                const Kernels& kernels);
+
+// Runs kernels.h's Halving.
+void halve(Matrix<const float> vectors, std::span<const float> factors, Matrix<uint32_t> halves,
+           const Kernels& kernels);
+
+// result = base + the entries times the vectors that were halved. `base` may have no rows.
+void propagate_halves(const Entries& entries, Matrix<const uint32_t> halves,
+                      Matrix<const float> base, Matrix<float> result, const Kernels& kernels);
 
 // Runs kernels.h's LeastSquares, and returns the objective before the move.
 double solve_least_squares(std::span<const Term> terms, std::span<const float> gram,

@@ -3,6 +3,8 @@
 
 #include "../dense.h"
 #include "../dispatch.h"
+#include "../merged_lists.h"
+#include "../shard.h"
 #include "../softmax.h"
 #include "arrays.h"
 
@@ -15,8 +17,9 @@ using EntryArrays = std::tuple<Vector<const int64_t>, Vector<const uint32_t>, st
                                std::optional<Values>, std::optional<Values>>;
 using TermArrays = std::vector<std::pair<EntryArrays, Rows<const float>>>;
 
-std::span<const float> span_or_empty(const std::optional<Values>& values) {
-  return values ? span_of(*values) : std::span<const float>();
+template <typename T>
+std::span<T> span_or_empty(const std::optional<Vector<T>>& values) {
+  return values ? span_of(*values) : std::span<T>();
 }
 
 Entries entries_of(const EntryArrays& arrays) {
@@ -31,6 +34,42 @@ std::vector<Term> terms_of(const TermArrays& arrays) {
     terms.push_back({entries_of(entries), matrix_of(vectors)});
   }
   return terms;
+}
+
+using Times = std::optional<Vector<const Recency>>;
+// Each row's start and width.
+using Windows = std::optional<std::pair<Vector<const uint32_t>, Vector<const uint32_t>>>;
+
+// Returns offsets, columns, weights and times.
+auto merged(bool with_weights, const Times& times, const Windows& windows, const auto&... source) {
+  MergeOptions options{with_weights, span_or_empty(times), {}, {}};
+  if (windows) options.starts = span_of(windows->first), options.widths = span_of(windows->second);
+  MergedLists lists = without_gil([&] { return merge_lists(source..., options); });
+  return std::tuple(
+      to_numpy<int64_t>(std::move(lists.offsets)), to_numpy<uint32_t>(std::move(lists.columns)),
+      to_numpy<float>(std::move(lists.weights)), to_numpy<Recency>(std::move(lists.times)));
+}
+
+void bind_lists(nb::module_& module) {
+  module.def(
+      "merge_packed_lists",
+      [](const Shard& shard, Direction direction, size_t begin, size_t end, bool with_weights,
+         const Times& times, const Windows& windows) {
+        return merged(with_weights, times, windows, shard.adjacency(direction), begin, end);
+      },
+      "shard"_a, "direction"_a, "begin"_a, "end"_a, "with_weights"_a, "times"_a.none(),
+      "windows"_a.none());
+  module.def(
+      "merge_plain_lists",
+      [](const Vector<const int64_t>& offsets, const Vector<const uint32_t>& columns,
+         const std::optional<Values>& weights, Row column_count, bool with_weights,
+         const Times& times, const Windows& windows) {
+        return merged(
+            with_weights, times, windows,
+            PlainLists{span_of(offsets), span_of(columns), span_or_empty(weights), column_count});
+      },
+      "offsets"_a, "columns"_a, "weights"_a.none(), "column_count"_a, "with_weights"_a,
+      "times"_a.none(), "windows"_a.none());
 }
 
 void bind_products(nb::module_& module) {
@@ -51,6 +90,24 @@ void bind_products(nb::module_& module) {
                   kernels_named(instruction_set));
       },
       "terms"_a, "base"_a, "result"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "halve",
+      [](const Rows<const float>& vectors, const Values& factors, const Rows<uint32_t>& halves,
+         std::string_view instruction_set) {
+        halve(matrix_of(vectors), span_of(factors), matrix_of(halves),
+              kernels_named(instruction_set));
+      },
+      "vectors"_a, "factors"_a, "halves"_a.noconvert(), "instruction_set"_a, WithoutGil());
+  module.def(
+      "propagate_halves",
+      [](const EntryArrays& entries, const Rows<const uint32_t>& halves,
+         const Rows<const float>& base, const Rows<float>& result,
+         std::string_view instruction_set) {
+        propagate_halves(entries_of(entries), matrix_of(halves), matrix_of(base), matrix_of(result),
+                         kernels_named(instruction_set));
+      },
+      "entries"_a, "halves"_a.noconvert(), "base"_a, "result"_a.noconvert(), "instruction_set"_a,
+      WithoutGil());
   module.def(
       "add_sparse_product",
       [](const EntryArrays& left, const EntryArrays& right, const Rows<float>& result) {
@@ -128,6 +185,7 @@ void bind_steps(nb::module_& module) {
 }  // namespace
 
 void bind_ranking(nb::module_& module) {
+  bind_lists(module);
   bind_products(module);
   bind_steps(module);
 }

@@ -67,7 +67,16 @@ struct SparseProduct {
   size_t base_rows;
   float* result;
   size_t width;
-  const uint32_t* order = nullptr;  // If set, the matrix's row i makes the result's row order[i].
+  const uint32_t* order = nullptr;   // If set, the matrix's row i makes the result's row order[i].
+  const uint32_t* halves = nullptr;  // If set, it stands for `dense`, as Halving writes it.
+};
+
+// Scales rows of an even width, and rounds them to bfloat16, which halves the bytes that a product
+// gathers. A row's word i has column i in its low half, and column i + width / 2 in its high half.
+struct Halving {
+  const float *vectors, *factors;
+  uint32_t* halves;
+  size_t rows, width;
 };
 
 // scores = exp(scale · scores + shift), in place, for a multiple of kProductColumns of them.
@@ -115,6 +124,7 @@ struct Kernels {
   void (*skip_gram)(const SkipGramBatches&);
   void (*multiply)(const Product&);
   void (*multiply_sparse)(const SparseProduct&);
+  void (*halve)(const Halving&);
   // result[i] = vector · rows[i], for a multiple of kProductColumns of rows of any width.
   void (*dot_rows)(const float* vector, size_t width, const float* const* rows, size_t count,
                    float* result);

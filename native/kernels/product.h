@@ -57,61 +57,107 @@ inline float entry_value(const SparseRows& matrix, int64_t edge) {
   return matrix.weights ? factor * matrix.weights[edge] : factor;
 }
 
-// Sums kVectors of a row's columns in registers, then passes on what is left of the row.
-template <size_t kVectors = 8>
-void sum_neighbours(const SparseProduct& job, size_t row, const float* base, float* result,
-                    size_t at) {
-  constexpr int64_t kAhead = 32;
+// Narrow slices of a table take vectors of fewer lanes than the instruction set's.
+template <size_t kCount>
+struct Lanes {
+  typedef float Values __attribute__((vector_size(4 * kCount), aligned(4), may_alias));
+  typedef uint32_t Words __attribute__((vector_size(4 * kCount), aligned(4), may_alias));
+};
+
+// Makes the columns that kVectors vectors of a dense row's words hold, from the word `at` on. The
+// sums stay in registers. A word holds kParts columns.
+template <size_t kParts, size_t kVectors, size_t kCount>
+void sum_neighbours(const SparseProduct& job, size_t at) {
+  using Values = typename Lanes<kCount>::Values;
+  using Words = typename Lanes<kCount>::Words;
+  constexpr int64_t kAhead = 32 * kParts;
   const SparseRows matrix = job.matrix;
-  const int64_t first = matrix.offsets[row], end = matrix.offsets[row + 1],
-                last = matrix.offsets[matrix.count] - 1;
-  const float factor = matrix.row_factors ? matrix.row_factors[row] : 1;
-  const size_t width = job.width;
-  for (; at + kVectors * kLanes <= width; at += kVectors * kLanes) {
-    Floats sums[kVectors] = {};
-    for (int64_t edge = first; edge < end; ++edge) {
-      const float* neighbour = job.dense + matrix.columns[edge] * width + at;
-      const float* coming =
-          job.dense + matrix.columns[edge + kAhead < last ? edge + kAhead : last] * width + at;
-      const Floats value = splat(entry_value(matrix, edge));
-      for (size_t v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kLineFloats == 0) __builtin_prefetch(coming + v * kLanes);
-        sums[v] += value * load(neighbour + v * kLanes);
+  const size_t width = job.width, words = width / kParts;
+  const uint32_t* const dense =
+      (kParts == 2 ? job.halves : reinterpret_cast<const uint32_t*>(job.dense)) + at;
+  const int64_t last = matrix.offsets[matrix.count] - 1;
+  for (size_t row = 0; row < matrix.count; ++row) {
+    const size_t made = job.order == nullptr ? row : job.order[row];
+    const float* const base = made < job.base_rows ? job.base + made * width + at : nullptr;
+    float* const result = job.result + made * width + at;
+    // A prefetch never faults, so it may point past the end.
+    const size_t ahead = job.order == nullptr ? 4 * width : 0;
+    for (size_t part = 0; part < kParts; ++part) {
+      for (size_t line = 0; line < kVectors * kCount; line += kLineFloats) {
+        __builtin_prefetch(result + ahead + part * words + line, 1);
+        if (base != nullptr) __builtin_prefetch(base + ahead + part * words + line);
       }
     }
+    Values sums[kParts * kVectors] = {};
+    for (int64_t edge = matrix.offsets[row], end = matrix.offsets[row + 1]; edge < end; ++edge) {
+      const uint32_t* neighbour = dense + matrix.columns[edge] * words;
+      const uint32_t* coming =
+          dense + matrix.columns[edge + kAhead < last ? edge + kAhead : last] * words;
+      const float value = entry_value(matrix, edge);
 #pragma GCC unroll 8
-    for (size_t v = 0; v < kVectors; ++v) {
-      const size_t place = at + v * kLanes;
-      store(result + place, factor * sums[v] + (base ? load(base + place) : Floats{}));
-    }
-  }
-  if constexpr (kVectors > 1) {
-    if (at < width) sum_neighbours<kVectors / 2>(job, row, base, result, at);
-  } else {
-    for (; at < width; ++at) {
-      float sum = 0;
-      for (int64_t edge = first; edge < end; ++edge) {
-        sum += entry_value(matrix, edge) * job.dense[matrix.columns[edge] * width + at];
+      for (size_t v = 0; v < kVectors; ++v) {
+        if (v * kCount % kLineFloats == 0) __builtin_prefetch(coming + v * kCount);
+        const Words bits = *reinterpret_cast<const Words*>(neighbour + v * kCount);
+        if constexpr (kParts == 2) {
+          sums[v] += value * reinterpret_cast<Values>(bits << 16);
+          sums[kVectors + v] += value * reinterpret_cast<Values>(bits & 0xffff0000);
+        } else {
+          sums[v] += value * reinterpret_cast<Values>(bits);
+        }
       }
-      result[at] = factor * sum + (base ? base[at] : 0);
+    }
+    const float factor = matrix.row_factors ? matrix.row_factors[row] : 1;
+    // Around a branch, the compiler would fuse the multiply and the add at some widths only.
+    const float* const before = base ? base : result;
+    const uint32_t mask = -uint32_t{base != nullptr};
+#pragma GCC unroll 8
+    for (size_t v = 0; v < kParts * kVectors; ++v) {
+      const size_t place = v / kVectors * words + v % kVectors * kCount;
+      const Words bits = *reinterpret_cast<const Words*>(before + place) & mask;
+      *reinterpret_cast<Values*>(result + place) =
+          factor * sums[v] + reinterpret_cast<Values>(bits);
     }
   }
 }
 
-void multiply_sparse(const SparseProduct& job) {
-  for (size_t row = 0; row < job.matrix.count; ++row) {
-    const size_t made = job.order == nullptr ? row : job.order[row];
-    const float* base = made < job.base_rows ? job.base + made * job.width : nullptr;
-    float* result = job.result + made * job.width;
-    // A prefetch never faults, so it may point past the end.
-    const size_t ahead = job.order == nullptr ? 2 * job.width : 0;
-    for (size_t at = ahead; at < ahead + job.width; at += kLineFloats) {
-      __builtin_prefetch(result + at, 1);
-      if (base != nullptr) __builtin_prefetch(base + at);
-    }
-    sum_neighbours(job, row, base, result, 0);
+// Takes as many columns at a time as it can, and passes on what is left.
+template <size_t kParts, size_t kVectors = 8 / kParts, size_t kCount = kLanes>
+void sum_columns(const SparseProduct& job, size_t at) {
+  for (; at + kVectors * kCount <= job.width / kParts; at += kVectors * kCount) {
+    sum_neighbours<kParts, kVectors, kCount>(job, at);
+  }
+  if constexpr (kVectors > 1) {
+    sum_columns<kParts, kVectors / 2, kCount>(job, at);
+  } else if constexpr (kCount > 1) {
+    sum_columns<kParts, 1, kCount / 2>(job, at);
   }
 }
+
+void multiply_sparse(const SparseProduct& job) {
+  job.halves ? sum_columns<2>(job, 0) : sum_columns<1>(job, 0);
+}
+
+template <size_t kCount>
+void halve_rows(const Halving& job) {
+  using Values = typename Lanes<kCount>::Values;
+  using Words = typename Lanes<kCount>::Words;
+  const size_t words = job.width / 2;
+  if constexpr (kCount > 1) {
+    if (words % kCount != 0) return halve_rows<kCount / 2>(job);
+  }
+  for (size_t row = 0; row < job.rows; ++row) {
+    const auto rounded = [&, factor = job.factors[row]](size_t column) {
+      const float* const values = job.vectors + row * job.width + column;
+      return reinterpret_cast<Words>(factor * *reinterpret_cast<const Values*>(values)) + 0x8000;
+    };
+    for (size_t at = 0; at < words; at += kCount) {
+      *reinterpret_cast<Words*>(job.halves + row * words + at) =
+          rounded(at) >> 16 | (rounded(words + at) & 0xffff0000);
+    }
+  }
+}
+
+void halve(const Halving& job) { halve_rows<kLanes>(job); }
 
 float exponentiate(float* scores, size_t count, float scale, float shift) {
   Floats sums = {};

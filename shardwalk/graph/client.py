@@ -23,6 +23,7 @@ from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.routing import make_router
+from shardwalk.graph.store import Store
 from shardwalk.ids import Ids
 from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc import graph_pb2 as pb
@@ -36,8 +37,15 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Graph"]
 class GraphClient:
     """Sends each question to the shards that can answer it, in pieces that fit a message."""
 
-    def __init__(self, servers: Sequence[GraphApi], descriptions: list[pb.Description]) -> None:
+    def __init__(
+        self,
+        servers: Sequence[GraphApi],
+        descriptions: list[pb.Description],
+        store: Store | None = None,
+    ) -> None:
         self.servers = servers
+        self.store = store
+        """The whole graph, if it is in this process."""
         self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
         self.fingerprint = self.summary.fingerprint
         self.ownership = Ownership(

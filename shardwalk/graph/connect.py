@@ -34,9 +34,9 @@ def open_local_graph(
     With `whole`, it includes the edges that `eval.hold_out` keeps from training.
     """
     loader = ShardLoader(config, footprint=footprint)
-    loader.load(inputs, whole)
+    store = loader.load(inputs, whole)
     service = GraphService(loader)
-    return GraphClient([service], [service.describe(pb.DescribeRequest())])
+    return GraphClient([service], [service.describe(pb.DescribeRequest())], store)
 
 
 def connect_graph(

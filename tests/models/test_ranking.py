@@ -79,9 +79,9 @@ def shop(seed=0):
 
 
 @every_model
-def test_threads_and_a_packed_graph_change_nothing(model, monkeypatch):
+def test_threads_and_blocks_change_nothing(model, monkeypatch):
+    monkeypatch.setattr(matrix, "sampled_entries", lambda nodes: 8 * nodes)
     first = table_of(train(model=model, threads=1, embed_size=20))
-    monkeypatch.setattr(matrix, "MAX_UNPACKED_ENTRIES", 0)
     monkeypatch.setattr(matrix, "_MIN_BLOCK_ENTRIES", 500)
     np.testing.assert_array_equal(table_of(train(model=model, threads=3, embed_size=20)), first)
     assert community_hit_rate() > 0.9

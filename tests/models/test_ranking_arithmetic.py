@@ -161,9 +161,8 @@ class Shop:
 
 
 @settings(max_examples=8)
-@given(seeds, st.sampled_from("uit"), st.booleans())
-def test_als_solves_the_objective_that_it_states(monkeypatch, seed, node_type, streams):
-    monkeypatch.setattr(matrix, "MAX_UNPACKED_ENTRIES", 0 if streams else 10**6)
+@given(seeds, st.sampled_from("uit"))
+def test_als_solves_the_objective_that_it_states(seed, node_type):
     shop = Shop(seed)
     discounts, shares = shop.degrees.clip(min=1) ** -0.2, shop.degrees**als.SHARE_POWER
     for name in "uit":

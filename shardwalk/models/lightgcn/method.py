@@ -1,7 +1,8 @@
-"""LightGCN (He et al., 2020), with a softmax over cosines and exact propagation.
+"""LightGCN (He et al., 2020), with a softmax over cosines.
 
 It starts from ALS's vectors, and takes a few large steps on all edges. Propagation is linear and
-symmetric, so the backward pass is the same propagation, and no autograd is needed.
+symmetric, so the backward pass is the same propagation, and no autograd is needed. On a dense
+graph each step sees a fresh sample of the edges, and only the export propagates exactly.
 """
 
 from bisect import bisect_left
@@ -19,7 +20,7 @@ from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
 from shardwalk.models.als.method import Als
 from shardwalk.models.ranking.dense import by_rows, gram, normalise, product, transform
-from shardwalk.models.ranking.matrix import Factors, GraphMatrix
+from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample
 from shardwalk.models.ranking.method import AdamMethod
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
@@ -117,7 +118,8 @@ class LightGcn(AdamMethod):
         table[is_zero, :size] = rng.normal(0, size**-0.5, (is_zero.sum(), size))
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
-        gradient, loss = self.gradient(tables[0], np.random.default_rng([self.config.seed, number]))
+        rng = np.random.default_rng([self.config.seed, number])
+        gradient, loss = self.gradient(tables[0], rng, self.graph.sample(self.config.seed, number))
         length = self.state.row_length
         # A job of very few steps has no time to settle after large ones.
         step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
@@ -126,11 +128,13 @@ class LightGcn(AdamMethod):
         self.apply(tables, gradient, rates, number, total)
         return loss
 
-    def gradient(self, table: Floats, rng: "np.random.Generator") -> tuple[Floats, float]:
+    def gradient(
+        self, table: Floats, rng: "np.random.Generator", sample: Sample | None = None
+    ) -> tuple[Floats, float]:
         """Return the gradient of the rows, which lasts until the next call, and the mean loss."""
         kernels, of_units = instruction_set(), self._buffers[2]
-        units, scales = self.unit_vectors(table)
-        loss = self._loss.gradient(units, of_units, rng)
+        units, scales = self.unit_vectors(table, sample)
+        loss = self._loss.gradient(units, of_units, rng, sample)
         if self.frozen is not None:
             scales[self.frozen] = 0
         by_rows(
@@ -138,16 +142,16 @@ class LightGcn(AdamMethod):
             units,
             lambda at: _native.normalise_backward(units[at], scales[at], of_units[at], kernels),
         )
-        return self._propagate(of_units), loss
+        return self._propagate(of_units, sample), loss
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         units, scales = self.unit_vectors(table)
         units *= _lengths(self.graph, scales, self.state)[:, None]
         return units
 
-    def unit_vectors(self, table: Floats) -> tuple[Floats, Floats]:
+    def unit_vectors(self, table: Floats, sample: Sample | None = None) -> tuple[Floats, Floats]:
         """Return the vectors at length 1, and the reciprocals of their lengths."""
-        vectors = self._propagate(table)
+        vectors = self._propagate(table, sample)
         if self.frozen is not None:
             vectors[self.frozen] = table[self.frozen]
         return vectors, normalise(self.graph.pool, vectors)
@@ -169,7 +173,7 @@ class LightGcn(AdamMethod):
             transform(graph.pool, rows, matrix, graph.of_type(out, node_type))
         return out
 
-    def _propagate(self, rows: Floats) -> Floats:
+    def _propagate(self, rows: Floats, sample: Sample | None) -> Floats:
         """Evaluate the polynomial in the normalised adjacency matrix by Horner's rule."""
         state, alpha, total = self.state, self.config.res_alpha, rows
         if not state.layers:
@@ -178,11 +182,13 @@ class LightGcn(AdamMethod):
             out = self._buffers[layer % 2]
             if alpha is not None:
                 base = np.multiply(rows, np.float32(alpha), out=out)
-                total = self.graph.multiply(self._adjacency(1 - alpha), total, out, base)
+                total = self.graph.multiply(self._adjacency(1 - alpha), total, out, base, sample)
             elif layer or state.keeps_own:
-                total = self.graph.multiply(self._adjacency(1), total, out, rows)
+                total = self.graph.multiply(self._adjacency(1), total, out, rows, sample)
             else:
-                total = self.graph.multiply(self._adjacency(1 / state.layers), total, out)
+                total = self.graph.multiply(
+                    self._adjacency(1 / state.layers), total, out, None, sample
+                )
         return self._buffers[0]
 
     def _adjacency(self, share: float) -> Factors:

@@ -7,11 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.csr import Csr
 from shardwalk.graph.client import GraphClient
+from shardwalk.graph.store import Store
 from shardwalk.serving.fold_in import Weighting, WeightingKind, merged
+
+Windows = tuple[RowArray, RowArray]
+"""For each row, the first column to keep and how many. After the last column comes the first."""
 
 _SAMPLE_ENTRIES = 1 << 16
 # No weight counts for more than a few times this quantile, so that a wild one can do no harm.
@@ -31,6 +36,8 @@ class Edges:
     declared: Collection[Relation]
     read: Callable[[Relation, range], Csr]
     """Returns some sources' lists, with their times if the direction has any."""
+    store: Store | None = None
+    """The same edges, if they are packed in this process."""
 
     @staticmethod
     def of(graph: GraphClient) -> "Edges":
@@ -42,7 +49,7 @@ class Edges:
         summary = graph.summary
         counts = {one.name: one.count for one in summary.types}
         sizes = {one.relation: one.edges for one in summary.directions if one.edges}
-        return Edges(counts, sizes, {one.relation for one in summary.relations}, read)
+        return Edges(counts, sizes, {one.relation for one in summary.relations}, read, graph.store)
 
     @staticmethod
     def held(
@@ -64,6 +71,27 @@ class Edges:
         sizes = {direction: len(one.indices) for direction, one in both.items() if len(one.indices)}
         return Edges(counts, sizes, declared, lambda direction, rows: sliced(both[direction], rows))
 
+    def pairs(
+        self,
+        direction: Relation,
+        rows: range,
+        weights: bool,
+        times: bool,
+        windows: Windows | None = None,
+    ) -> Csr:
+        """Return lists with an entry for each pair, and if asked its total weight and last time."""
+        if (store := self.store) is None:
+            lists = self.read(direction, rows)
+            return merged_within(lists, self.counts[direction.destination], weights, times, windows)
+        number = store.summary.direction_number(direction)
+        ages = (
+            store.lists[number].times if times and store.summary.directions[number].timed else None
+        )
+        offsets, indices, totals, latest = _native.merge_packed_lists(
+            store.shard, number, rows.start, rows.stop, weights, ages, windows
+        )
+        return Csr(offsets, indices, totals if weights else None, None if ages is None else latest)
+
     def sample(self, direction: Relation) -> Csr:
         """Return the first sources' merged lists. Rows are in random order, so they are typical."""
         sources = self.counts[direction.source]
@@ -84,6 +112,17 @@ class Edges:
         """Tell whether weights or repeats make some pairs heavier than others."""
         weights = self.sample(direction).weights
         return weights is not None and bool(weights.max() > 1.01 * weights.min())
+
+
+def merged_within(
+    lists: Csr, columns: int, weights: bool, times: bool, windows: Windows | None
+) -> Csr:
+    """Do as `Edges.pairs`, for lists that are not packed."""
+    ages = lists.times if times else None
+    offsets, indices, totals, latest = _native.merge_plain_lists(
+        lists.offsets, lists.indices, lists.weights, columns, weights, ages, windows
+    )
+    return Csr(offsets, indices, totals if weights else None, None if ages is None else latest)
 
 
 def sliced(lists: Csr, rows: range) -> Csr:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwalk.arrays import padded_width
-from shardwalk.models.ranking.matrix import MAX_BLOCK_ENTRIES, MAX_UNPACKED_ENTRIES
+from shardwalk.models.ranking.matrix import BLOCK_ENTRIES
 from shardwalk.models.ranking.method import Method
 from shardwalk.models.ranking.validation import sample_edges
 from shardwalk.sizing.graph_size import GraphSize
@@ -18,6 +18,7 @@ _SAMPLE_EDGE_BYTES = 40
 # What merging the repeats takes, for each entry.
 _UNPACKING_BYTES = 9
 _UNPACK_NANOSECONDS = 8
+MAX_UNPACKED_ENTRIES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class RankingFootprint(JobFootprint):
     def _matrix(self) -> float:
         entries = self.graph.stored_edges
         if entries > MAX_UNPACKED_ENTRIES:
-            entries = 4 * MAX_BLOCK_ENTRIES * self.threads(self.on.workers)
+            entries = 4 * BLOCK_ENTRIES * self.threads(self.on.workers)
         return (self._entry + _UNPACKING_BYTES) * entries + _NODE_BYTES * self.graph.nodes
 
     @property

@@ -1,26 +1,27 @@
 """The graph as a symmetric sparse matrix, which the kernels work through a block of rows at a time.
 
-A small graph is unpacked once. A large one stays packed, in this process or on graph servers, and
-each block is unpacked when its turn comes. Both give the same numbers.
+A graph in this process stays packed, and each block is unpacked when its turn comes. One on graph
+servers is fetched once if it fits, and otherwise in every pass. All give the same numbers.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, aligned_zeros
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
-from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import as_slice, in_parallel
-from shardwalk.models.ranking.edges import Edges, sliced
+from shardwalk.machine import allowed_memory, instruction_set
+from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel
+from shardwalk.models.ranking.edges import Edges, Windows, merged_within, sliced
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks
-from shardwalk.serving.fold_in import merged
 
 Factors = Mapping[Relation, tuple[Floats, Floats]]
 """For each direction, a factor for each source and one for each destination. An entry's value is
@@ -28,10 +29,25 @@ its weight times both."""
 Entries = tuple[NDArray[np.int64], RowArray, Floats | None, Floats | None, Floats | None]
 """A block as the kernels take it: offsets, columns, weights, row factors and column factors."""
 
-MAX_UNPACKED_ENTRIES = 1 << 25
-MAX_BLOCK_ENTRIES, _MIN_BLOCK_ENTRIES = 1 << 20, 1 << 15
+Sample = Mapping[Relation, list[tuple[range, Csr, Floats]]]
+"""One step's lists in blocks, with the factor by which each row makes up for what it has lost. A
+direction that is not listed is taken whole."""
+
+BLOCK_ENTRIES, _MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 1 << 18, 1 << 15, 1 << 20
+# A sample takes as much memory as a table of 64 dimensions. A small graph gains little from one.
+_SAMPLED_PER_NODE, _MIN_SAMPLED = 64, 1 << 22
 # At a weight of 0, the nodes that have only that relation would get no vectors.
 _MIN_RELATION_WEIGHT = 1e-3
+
+
+def sampled_entries(nodes: int) -> int:
+    """Return how many entries a step's sample has. A graph that has no more is taken whole."""
+    return max(_MIN_SAMPLED, _SAMPLED_PER_NODE * nodes)
+
+
+def can_hold(entries: int) -> bool:
+    """Tell whether there is room for lists that are not packed here, with weights and times."""
+    return 10 * entries <= allowed_memory() / 4
 
 
 class GraphMatrix:
@@ -50,15 +66,17 @@ class GraphMatrix:
         kind = state.weighting if config.stored_weighting == "raw" else "raw"
         self.weightings = {one: edges.weighting(one, kind) for one in edges.sizes}
         self._held: dict[Relation, Csr] = {}
-        if sum(edges.sizes.values()) <= MAX_UNPACKED_ENTRIES:
-            whole = in_parallel(
-                pool, lambda d: self.lists(d, range(edges.counts[d.source])), edges.sizes
-            )
-            self._held = dict(zip(edges.sizes, whole, strict=True))
-        self.pairs: dict[Relation, int] = {}
-        """The entries of each direction. They are counted while the degrees are added up."""
-        self.degrees = {direction: self.row_sums(direction) for direction in edges.sizes}
+        self._weighted = set() if kind == "none" else set(edges.sizes)
+        self._halves = np.empty(0, np.float32)
+        self.lengths: dict[Relation, RowArray] = {}
+        """The entries of each source."""
+        self.degrees: dict[Relation, Floats] = {}
         """The total weight of each source's edges."""
+        holds = edges.store is None and can_hold(sum(edges.sizes.values()))
+        for direction in edges.sizes:
+            self._survey(direction, holds)
+        self.pairs = {one: int(lengths.sum(dtype=int)) for one, lengths in self.lengths.items()}
+        """The entries of each direction."""
         self.scales = {direction: self._scale(direction, state) for direction in edges.sizes}
         """What each direction's weights are multiplied by."""
         self.total_degrees = np.zeros(self.nodes, np.float32)
@@ -68,6 +86,29 @@ class GraphMatrix:
                 self.scales[direction] * degrees
             )
         self.total_degrees.clip(min=1e-6, out=self.total_degrees)
+
+    def _survey(self, direction: Relation, holds: bool) -> None:
+        """Read a direction for the first time, and with `holds` for the last."""
+        count, columns = (
+            self.edges.counts[end] for end in (direction.source, direction.destination)
+        )
+        lengths, degrees = np.empty(count, np.uint32), np.empty(count, np.float32)
+
+        def survey(rows: range) -> tuple[bool, Csr | None]:
+            lists = self.lists(direction, rows, times=holds)
+            lengths[as_slice(rows)] = lists.sizes
+            _native.sum_entries(entries_of(lists), columns, degrees[as_slice(rows)])
+            is_weighted = lists.weights is not None and bool((lists.weights != 1).any())
+            return is_weighted, lists if holds else None
+
+        found = list(in_parallel(self.pool, survey, self.blocks(direction.source)))
+        self.lengths[direction], self.degrees[direction] = lengths, degrees
+        if not any(is_weighted for is_weighted, _ in found):
+            self._weighted.discard(direction)
+        if holds:
+            whole = Csr.join([lists for _, lists in found if lists is not None])
+            weights = whole.weights if direction in self._weighted else None
+            self._held[direction] = Csr(whole.offsets, whole.indices, weights, whole.times)
 
     def _scale(self, direction: Relation, state: RankingState) -> float:
         """Make a pair of the target weigh 1 on average.
@@ -95,21 +136,36 @@ class GraphMatrix:
         """Cut a type into ranges, by default for the threads. Rows are in random order."""
         count = len(self.types[node_type])
         cost = 4 * count + sum(self.edges.sizes[one] for one in self.leaving(node_type))
-        parts = parts or min(2 * self.pool.threads, cost // _MIN_BLOCK_ENTRIES)
-        parts = max(parts, math.ceil(cost / MAX_BLOCK_ENTRIES), 1)
+        for_threads = max(
+            min(2 * self.pool.threads, cost // _MIN_BLOCK_ENTRIES), cost // BLOCK_ENTRIES
+        )
+        parts = max(parts or for_threads, math.ceil(cost / _MAX_BLOCK_ENTRIES), 1)
         return list(chunks(0, count, multiple * max(1, math.ceil(count / parts / multiple))))
 
-    def lists(self, direction: Relation, rows: range) -> Csr:
-        """Return some sources' lists, which are sorted and have no repeats."""
-        if self._held:
-            return sliced(self._held[direction], rows)
-        return self.weightings[direction].apply(merged(self.edges.read(direction, rows)))
+    def lists(
+        self,
+        direction: Relation,
+        rows: range,
+        weights: bool = True,
+        times: bool = True,
+        windows: Windows | None = None,
+    ) -> Csr:
+        """Return some sources' lists, which are sorted and have no repeats.
 
-    def entries(self, direction: Relation, rows: range, factors: Factors | None = None) -> Entries:
-        lists = self.lists(direction, rows)
-        if factors is None:
-            return entries_of(lists)
-        left, right = factors[direction]
+        Weights and times that are not asked for may be left out.
+        """
+        weights = weights and direction in self._weighted
+        if direction not in self._held:
+            pairs = self.edges.pairs(direction, rows, weights, times, windows)
+            return self.weightings[direction].apply(pairs)
+        lists, columns = (
+            sliced(self._held[direction], rows),
+            self.edges.counts[direction.destination],
+        )
+        return lists if windows is None else merged_within(lists, columns, weights, times, windows)
+
+    def entries(self, direction: Relation, rows: range, factors: Factors) -> Entries:
+        lists, (left, right) = self.lists(direction, rows, times=False), factors[direction]
         return lists.offsets, lists.indices, lists.weights, left[as_slice(rows)], right
 
     def terms(
@@ -131,39 +187,149 @@ class GraphMatrix:
             for direction, scale in self.scales.items()
         }
 
-    def row_sums(self, direction: Relation, factors: Factors | None = None) -> Floats:
+    def row_sums(self, direction: Relation, factors: Factors) -> Floats:
         sums = np.empty(len(self.types[direction.source]), np.float32)
 
-        def add_up(rows: range) -> int:
+        def add_up(rows: range) -> None:
             entries = self.entries(direction, rows, factors)
             _native.sum_entries(
                 entries, len(self.types[direction.destination]), sums[as_slice(rows)]
             )
-            return len(entries[1])
 
-        self.pairs[direction] = sum(in_parallel(self.pool, add_up, self.blocks(direction.source)))
+        list(in_parallel(self.pool, add_up, self.blocks(direction.source)))
         return sums
 
     def edge_counts(self) -> NDArray[np.int64]:
         """Count each source's edges in the target, with their repeats."""
+        if store := self.edges.store:
+            starts = store.lists[store.summary.direction_number(self.target)].starts
+            return np.diff(starts[::2]).astype(np.int64)
         blocks = self.blocks(self.target.source, parts=1)
         return np.concatenate([self.edges.read(self.target, rows).sizes for rows in blocks])
 
+    def sample(self, seed: int, step: int) -> Sample:
+        """Cut each long list down to the neighbours in a random window of the columns.
+
+        Columns are in random order, so that is a fair sample, and it is found without reading the
+        rest of the list. It depends on nothing but the graph and these two numbers.
+        """
+        return {
+            direction: self._sample_of(direction, np.random.default_rng([seed, step, number + 1]))
+            for number, direction in enumerate(sorted(self._windows))
+        }
+
+    def _sample_of(
+        self, direction: Relation, rng: "np.random.Generator"
+    ) -> list[tuple[range, Csr, Floats]]:
+        widths, columns = self._windows[direction], self.edges.counts[direction.destination]
+        starts = rng.integers(columns, size=len(widths), dtype=np.uint32)
+
+        def cut(rows: range) -> tuple[range, Csr, Floats]:
+            windows = starts[as_slice(rows)], widths[as_slice(rows)]
+            lists = self.lists(direction, rows, times=False, windows=windows)
+            return rows, lists, (columns / windows[1]).astype(np.float32)
+
+        parts = math.ceil(self.lengths[direction] @ (widths / columns) / BLOCK_ENTRIES)
+        step = math.ceil(len(widths) / max(parts, 2 * self.pool.threads))
+        # Lists that must be fetched whole are cut a message at a time.
+        is_here = self.edges.store is not None or direction in self._held
+        blocks = chunks(0, len(widths), step) if is_here else self.blocks(direction.source, parts=1)
+        return list(in_parallel(self.pool, cut, blocks))
+
+    @cached_property
+    def _windows(self) -> dict[Relation, RowArray]:
+        """Each row's width. All lists have one cap, which is the highest that a sample affords."""
+        wanted = sampled_entries(self.nodes)
+        if sum(self.pairs.values()) <= wanted:
+            return {}
+
+        def entries(cap: int) -> int:
+            return sum(int(one.clip(max=cap).sum(dtype=int)) for one in self.lengths.values())
+
+        cap = bisect_left(range(self.nodes), wanted, key=entries)
+        return {
+            direction: np.ceil(
+                self.edges.counts[direction.destination] * (cap / lengths.clip(min=cap))
+            ).astype(np.uint32)
+            for direction, lengths in self.lengths.items()
+            if lengths.max() > cap
+        }
+
     def multiply(
-        self, factors: Factors, table: Floats, out: Floats, base: Floats | None = None
+        self,
+        factors: Factors,
+        table: Floats,
+        out: Floats,
+        base: Floats | None = None,
+        sample: Sample | None = None,
     ) -> Floats:
-        """Write `base + matrix @ table` to `out`, which must not be `table`, and return it."""
+        """Write `base + matrix @ table` to `out`, which must not be `table`, and return it.
+
+        Slices of a multiple of 8 columns give the same bits as the whole. With a `sample` it is an
+        estimate for training: the table is rounded to 16 bits, and its width must be even.
+        """
+        for node_type in self.types:
+            sums = self.of_type(out, node_type)
+            before = None if base is None else self.of_type(base, node_type)
+            for direction in self.leaving(node_type):
+                vectors = self.of_type(table, direction.destination)
+                if sample is None:
+                    self._add_exactly(direction, factors, vectors, before, sums)
+                else:
+                    self._add_sampled(direction, factors, vectors, before, sums, sample)
+                before = sums
+            if before is not sums:
+                sums[:] = 0 if before is None else before
+        return out
+
+    def _add_exactly(
+        self,
+        direction: Relation,
+        factors: Factors,
+        vectors: Floats,
+        base: Floats | None,
+        out: Floats,
+    ) -> None:
         kernels = instruction_set()
 
-        def multiply_block(block: tuple[NodeType, range]) -> None:
-            node_type, rows = block
-            at = as_slice(self.types[node_type][rows.start : rows.stop])
-            terms = self.terms(node_type, rows, factors, table)
+        def add(rows: range) -> None:
+            at, terms = as_slice(rows), [(self.entries(direction, rows, factors), vectors)]
             _native.propagate(terms, out[:0] if base is None else base[at], out[at], kernels)
 
-        blocks = [(name, rows) for name in self.types for rows in self.blocks(name)]
-        list(in_parallel(self.pool, multiply_block, blocks))
-        return out
+        list(in_parallel(self.pool, add, self.blocks(direction.source)))
+
+    def _add_sampled(
+        self,
+        direction: Relation,
+        factors: Factors,
+        vectors: Floats,
+        base: Floats | None,
+        out: Floats,
+        sample: Sample,
+    ) -> None:
+        kernels, (left, right) = instruction_set(), factors[direction]
+        # The memory is kept, because clearing new pages would cost as much as filling them.
+        if self._halves.size < vectors.size // 2:
+            self._halves = aligned_zeros(1, vectors.size // 2, np.empty)[0]
+        halves = self._halves[: vectors.size // 2].view(np.uint32).reshape(len(vectors), -1)
+        by_rows(
+            self.pool,
+            vectors,
+            lambda at: _native.halve(vectors[at], right[at], halves[at], kernels),
+        )
+
+        def add(rows: range, lists: Csr | None = None, boosts: Floats | None = None) -> None:
+            at = as_slice(rows)
+            lists = self.lists(direction, rows, times=False) if lists is None else lists
+            scales = left[at] if boosts is None else left[at] * boosts
+            entries = lists.offsets, lists.indices, lists.weights, scales, None
+            before = out[:0] if base is None else base[at]
+            _native.propagate_halves(entries, halves, before, out[at], kernels)
+
+        if direction in sample:
+            list(in_parallel(self.pool, lambda block: add(*block), sample[direction]))
+        else:
+            list(in_parallel(self.pool, add, self.blocks(direction.source)))
 
 
 def entries_of(lists: Csr) -> Entries:

@@ -4,6 +4,8 @@ A source leans towards its latest items. An item's trend scales its length, whic
 and leaves its cosines with other items as they were.
 """
 
+from functools import partial
+
 import numpy as np
 
 from shardwalk.arrays import Floats
@@ -19,13 +21,16 @@ _PRIOR_EDGES = 5
 
 def trend_ratios(graph: GraphMatrix, window: float) -> Floats:
     """Return each item's share of the target's recent edges, over its share of them all."""
-    count, freshness = len(graph.types[graph.target.destination]), np.exp2(AGES / -window)
-    recent, overall = np.zeros((2, count))
-    for block in graph.blocks(graph.target.source, parts=1):
-        lists = graph.lists(graph.target, block)
-        if lists.times is not None:
-            recent += np.bincount(lists.indices, freshness[lists.times >> 8], count)
-            overall += np.bincount(lists.indices, minlength=count)
+    count, freshness = (
+        len(graph.types[graph.target.destination]),
+        np.exp2(AGES / -window, dtype=float),
+    )
+    recent, overall = np.zeros(count), graph.lengths[graph.target.reversed].astype(np.float64)
+    blocks = graph.blocks(graph.target.source)
+    for lists in in_parallel(graph.pool, partial(graph.lists, graph.target, weights=False), blocks):
+        if lists.times is None:
+            return np.ones(count, np.float32)
+        np.add.at(recent, lists.indices, freshness[lists.times >> 8])
     recent *= overall.sum() / max(recent.sum(), 1e-30)
     return np.asarray((recent + _PRIOR_EDGES) / (overall + _PRIOR_EDGES), np.float32)
 
@@ -45,7 +50,7 @@ def apply_time(graph: GraphMatrix, state: RankingState, vectors: Floats) -> None
         sources, units = graph.of_type(vectors, target.source), unit_items(graph, vectors)
 
         def lean(block: range) -> None:
-            lists, own = graph.lists(target, block), sources[as_slice(block)]
+            lists, own = graph.lists(target, block, weights=False), sources[as_slice(block)]
             if lists.times is not None:
                 own[:] = leaned(own, lists, units, state.lean, state.half_life)
 

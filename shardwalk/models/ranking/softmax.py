@@ -12,15 +12,19 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.config.schema import Relation
+from shardwalk.config.schema import NodeType, Relation
+from shardwalk.csr import Csr
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel
-from shardwalk.models.ranking.matrix import Factors, GraphMatrix
+from shardwalk.models.ranking.edges import sliced
+from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, entries_of
 from shardwalk.parallel import chunks
 from shardwalk.serving.ranking import empty_lists
 
 # The sources that share their negatives. Larger groups spend less of their time fetching those.
 _MIN_GROUP, _MAX_GROUP = 48, 384
+# The gradients of this many negatives are still in the cache when they are added up.
+_BLOCK_NEGATIVES = 4096
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,30 @@ class Negatives:
     size: int
     chances: Floats | None = None
 
-    def draw(self, groups: int, count: int, rng: "np.random.Generator") -> RowArray:
-        """Return a row for each group. Over the groups, each node gets close to its due share."""
-        if self.chances is None:
-            shuffled = rng.permutation(np.arange(count, dtype=np.uint32))
-            return np.resize(shuffled, (groups, min(count, self.size)))
-        ends = np.cumsum(self.chances, dtype=np.float64)
-        points = (np.arange(self.size) + rng.random((groups, 1))) * (ends[-1] / self.size)
-        return np.searchsorted(ends[:-1], points, "right").astype(np.uint32)
+
+@dataclass(frozen=True)
+class Draw:
+    """One step's negatives in one direction. Each `group` of consecutive sources shares a row."""
+
+    group: int
+    rows: RowArray
+    destinations: int
+    is_runs: bool
+    """Whether each row is a run of destinations, which starts further on than the one before.
+    After the last destination comes the first."""
+
+    def of(self, sources: range) -> RowArray:
+        """The sources must start on a multiple of `group`."""
+        return self.rows[sources.start // self.group : math.ceil(sources.stop / self.group)]
+
+    def window(self, sources: range) -> tuple[int, int]:
+        """Return the start and the length of a run that holds all these sources' negatives."""
+        firsts = self.of(sources)[:, 0].astype(np.int64)
+        if not len(firsts):
+            return 0, 0
+        length = int((np.diff(firsts) % self.destinations).sum()) + self.rows.shape[1]
+        is_part = self.is_runs and length < self.destinations
+        return (int(firsts[0]), length) if is_part else (0, self.destinations)
 
 
 class SoftmaxLoss:
@@ -76,64 +96,114 @@ class SoftmaxLoss:
             if one.chances is not None
         }
 
-    def gradient(self, vectors: Floats, out: Floats, rng: "np.random.Generator") -> float:
-        """Return the mean loss. `out` gets the gradient of its sum, times the temperature."""
-        self._positives.multiply(self._pulls, vectors, out)
-        # Each positive's score is in the rows of both its ends.
-        loss = 0.5 * sum(
-            by_rows(
-                self._seen.pool, out, lambda at: float(np.einsum("ij,ij->", vectors[at], out[at]))
-            )
-        )
-        for direction in self._negatives:
-            loss += self._add_denominators(direction, vectors, out, rng)
-        return loss / self._temperature / self._mass
-
-    def _add_denominators(
-        self, direction: Relation, vectors: Floats, out: Floats, rng: "np.random.Generator"
+    def gradient(
+        self, vectors: Floats, out: Floats, rng: "np.random.Generator", sample: Sample | None = None
     ) -> float:
-        graph, kernels, negatives = self._seen, instruction_set(), self._negatives[direction]
-        sources, destinations = (
-            graph.of_type(vectors, end) for end in (direction.source, direction.destination)
+        """Return the mean loss. `out` gets the gradient of its sum, times the temperature."""
+        graph, loss = self._seen, self.positives(vectors, out, sample)
+        for direction, draw in self.draw(rng).items():
+            ends = direction.source, direction.destination
+            arrays = [graph.of_type(table, end) for end in ends for table in (vectors, out)]
+            loss += self.denominators(direction, draw, range(len(arrays[0])), *arrays)
+        return loss
+
+    def positives(self, vectors: Floats, out: Floats, sample: Sample | None = None) -> float:
+        """Write their gradient, and return their part of the loss. Any slice of columns will do."""
+        self._positives.multiply(self._pulls, vectors, out, None, sample)
+        scores = by_rows(
+            self._seen.pool, out, lambda at: float(np.einsum("ij,ij->", vectors[at], out[at]))
         )
-        of_sources = graph.of_type(out, direction.source)
+        # Each positive's score is in the rows of both its ends.
+        return 0.5 * sum(scores) / self._temperature / self._mass
+
+    def turns(self, rng: "np.random.Generator") -> dict[NodeType, float]:
+        """Return the share of its rows by which each type is turned in a step's `draw`."""
+        return {name: rng.random() for name in self._seen.types}
+
+    def draw(self, rng: "np.random.Generator") -> dict[Relation, Draw]:
+        """Over the groups, each destination gets close to its due share.
+
+        Rows are in random order, so a run of them is a uniform sample. Two types face each other
+        like wheels, each turned at random, and a group takes the run that lies opposite.
+        """
+        turns, draws = self.turns(rng), {}
+        for direction, negatives in self._negatives.items():
+            ends = direction.source, direction.destination
+            sources, count = (len(self._seen.types[end]) for end in ends)
+            size = min(negatives.size, count)
+            # Where they can, the groups between them draw every destination.
+            group = min(_MAX_GROUP, max(_MIN_GROUP, sources * size // count))
+            group -= group % _MIN_GROUP
+            places = np.arange(0, sources, group)[:, None] / sources
+            if negatives.chances is None:
+                turn = rng.random() if ends[0] == ends[1] else turns[ends[1]] - turns[ends[0]]
+                # One of two directions looks further on, so that it scores other pairs.
+                firsts = (places + turn) % 1 * count + _MAX_GROUP * (direction > direction.reversed)
+                rows = (firsts.astype(np.int64) + np.arange(size)) % count
+            else:
+                bounds = np.cumsum(negatives.chances, dtype=np.float64)
+                points = (np.arange(size) + rng.random(places.shape)) * (bounds[-1] / size)
+                rows = np.searchsorted(bounds[:-1], points, "right")
+            draws[direction] = Draw(group, rows.astype(np.uint32), count, negatives.chances is None)
+        return draws
+
+    def denominators(
+        self,
+        direction: Relation,
+        draw: Draw,
+        sources: range,
+        vectors: Floats,
+        out: Floats,
+        window: Floats,
+        window_out: Floats,
+    ) -> float:
+        """Add the gradients of some sources' denominators, and return their part of the loss.
+
+        `vectors` and `out` have a row for each of those sources. `window` and `window_out` have the
+        destinations of `draw.window(sources)`, or else all of them in their own order.
+        """
+        graph, kernels, count = self._seen, instruction_set(), draw.destinations
+        first = 0 if len(window) == count else draw.window(sources)[0]
         is_one_type = direction.source == direction.destination
-        # Where they can, the groups between them draw every destination.
-        group = min(_MAX_GROUP, max(_MIN_GROUP, len(sources) * negatives.size // len(destinations)))
-        group -= group % _MIN_GROUP
-        drawn = negatives.draw(math.ceil(len(sources) / group), len(destinations), rng)
+
+        def placed(rows: RowArray) -> RowArray:
+            return ((rows.astype(np.int64) - first) % count).astype(np.uint32) if first else rows
 
         def add_block(block: range) -> tuple[float, RowArray, Floats]:
-            seen = empty_lists(len(block)) if is_one_type else graph.lists(direction, block)
-            loss = 0.0
-            rows = drawn[block.start // group : math.ceil(block.stop / group)]
-            gradients = np.empty((*rows.shape, vectors.shape[1]), np.float32)
-            for number, members in enumerate(chunks(block.start, block.stop, group)):
-                at, first = as_slice(members), members.start - block.start
+            seen = empty_lists(len(block)) if is_one_type else self._seen_in(direction, draw, block)
+            seen, rows = Csr(seen.offsets, placed(seen.indices)), placed(draw.of(block))
+            loss, gradients = 0.0, np.empty((*rows.shape, vectors.shape[1]), np.float32)
+            for number, members in enumerate(chunks(0, len(block), draw.group)):
+                of_type = block[as_slice(members)]
+                at = slice(of_type.start - sources.start, of_type.stop - sources.start)
                 loss += _native.softmax_denominators(
-                    sources[at],
-                    destinations,
-                    self._masses[direction][at],
+                    vectors[at],
+                    window,
+                    self._masses[direction][as_slice(of_type)],
                     rows[number],
                     self._shifts.get(direction),
-                    (
-                        seen.offsets[first : first + len(members) + 1],
-                        seen.indices,
-                        None,
-                        None,
-                        None,
-                    ),
+                    entries_of(sliced(seen, members)),
                     self._temperature,
-                    of_sources[at],
+                    out[at],
                     gradients[number],
                     kernels,
                 )
             return loss, rows.ravel(), gradients.reshape(rows.size, -1)
 
-        results = in_parallel(graph.pool, add_block, graph.blocks(direction.source, group))
+        groups = math.ceil(len(sources) / draw.group / (2 * graph.pool.threads))
+        step = draw.group * max(1, min(groups, _BLOCK_NEGATIVES // draw.rows.shape[1]))
+        results = in_parallel(graph.pool, add_block, chunks(sources.start, sources.stop, step))
         total = 0.0
         # One thread adds the negatives' gradients, in order, and never to rows that others write.
         for loss, rows, gradients in list(results) if is_one_type else results:
-            _native.add_rows(rows, gradients, graph.of_type(out, direction.destination))
+            _native.add_rows(rows, gradients, window_out)
             total += loss
-        return total
+        return total / self._temperature / self._mass
+
+    def _seen_in(self, direction: Relation, draw: Draw, sources: range) -> Csr:
+        """Return the sources' neighbours, or at least those among their negatives."""
+        windows = None
+        if draw.is_runs:
+            starts = draw.of(sources)[:, 0].repeat(draw.group)[: len(sources)]
+            windows = starts, np.full_like(starts, draw.rows.shape[1])
+        return self._seen.lists(direction, sources, weights=False, times=False, windows=windows)

@@ -1,0 +1,159 @@
+"""The ranking models' view of the store: merged lists, a step's sample, and products with both."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from harness import config_of, write_edges
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwalk import _native
+from shardwalk.config.schema import Relation
+from shardwalk.graph.connect import open_local_graph
+from shardwalk.models.lightgcn.method import LightGcn
+from shardwalk.models.ranking import matrix
+from shardwalk.models.ranking.edges import Edges, filtered
+from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
+from shardwalk.models.ranking.state import RankingState
+from shardwalk.parallel import Pool, chunks
+from shardwalk.serving.fold_in import merged
+
+POOL, TARGET = Pool(2), Relation.parse("u2i")
+seeds = st.integers(0, 2**32)
+
+
+def graph_of(seed, users=40, items=300, edges=4000, columns=3, is_local=True, kind="raw"):
+    """Skewed lists with repeats. A third column has weights, and a fourth has times."""
+    rng = np.random.default_rng(seed)
+    ends = (rng.random((edges, 2)) ** 2 * [users, items]).astype(int)
+    rows = np.c_[ends, rng.integers(1, [4, 10**6], (edges, 2))][:, :columns]
+    keys = {"columns": [1, 2, 3], "time_column": 4} if columns == 4 else {}
+    config = config_of(
+        model="lightgcn", etype2files={"u2i": write_edges("e.tsv", rows.tolist())}, **keys
+    )
+    found = Edges.of(open_local_graph(config))
+    found = found if is_local else dataclasses.replace(found, store=None)
+    return matrix.GraphMatrix(found, RankingState(target="u2i", weighting=kind), config, POOL)
+
+
+def factors_of(graph):
+    return graph.factors(*np.random.default_rng(0).uniform(0.5, 2, (2, graph.nodes)).astype("f"))
+
+
+def dense_of(graph, factors):
+    dense = np.zeros((graph.nodes, graph.nodes))
+    for direction, (left, right) in factors.items():
+        lists = merged(graph.edges.read(direction, range(len(left))))
+        weights = graph.weightings[direction].apply(lists).weights
+        values = left[lists.rows] * right[lists.indices] * (1 if weights is None else weights)
+        firsts = graph.types[direction.source].start, graph.types[direction.destination].start
+        dense[lists.rows + firsts[0], lists.indices + firsts[1]] = values
+    return dense
+
+
+@settings(max_examples=10)
+@given(seeds, st.sampled_from([2, 3, 4]), st.booleans())
+def test_a_window_holds_just_its_own_pairs_with_their_totals(seed, columns, is_local):
+    edges, rng = (
+        graph_of(seed, columns=columns, is_local=is_local).edges,
+        np.random.default_rng(seed),
+    )
+    for direction in edges.sizes:
+        rows, count = range(3, edges.counts[direction.source]), edges.counts[direction.destination]
+        starts = rng.integers(count, size=len(rows), dtype=np.uint32)
+        widths = rng.integers(count + 9, size=len(rows), dtype=np.uint32)
+        whole = merged(edges.read(direction, rows))
+        is_inside = (whole.indices.astype(int) - starts[whole.rows]) % count < widths[whole.rows]
+        for windows, expected in ((None, whole), ((starts, widths), filtered(whole, is_inside))):
+            found = edges.pairs(direction, rows, True, True, windows)
+            for name in ("offsets", "indices", "times"):
+                np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
+            np.testing.assert_allclose(found.weights, expected.weights, 1e-5)
+            bare = edges.pairs(direction, rows, False, False, windows)
+            np.testing.assert_array_equal(bare.indices, expected.indices)
+
+
+@pytest.mark.parametrize("kernels", _native.instruction_sets())
+def test_a_column_s_product_is_the_same_in_a_slice_of_any_width(kernels, monkeypatch):
+    monkeypatch.setenv("SHARDWALK_KERNELS", kernels)
+    graph = graph_of(0, kind="log")
+    factors = factors_of(graph)
+    table, base = np.random.default_rng(0).normal(size=(2, graph.nodes, 160)).astype(np.float32)
+    expected = base + dense_of(graph, factors) @ table
+    for sample, error in ((None, 1e-5), ({}, 4e-3)):
+        whole = graph.multiply(factors, table, np.empty_like(table), base, sample)
+        np.testing.assert_allclose(whole, expected, atol=error * abs(expected).max())
+        for width in (2, 8, 24, 62, 64):
+            part, before = (one[:, 8 : 8 + width].copy() for one in (table, base))
+            found = graph.multiply(factors, part, before, before, sample)
+            np.testing.assert_allclose(found, whole[:, 8 : 8 + width], 0, 1e-3 * (width % 8 > 0))
+
+
+def test_samples_fit_their_budget_and_average_to_the_whole_graph(monkeypatch):
+    monkeypatch.setattr(matrix, "sampled_entries", lambda nodes: 2000)
+    graph = graph_of(0)
+    factors, table = factors_of(graph), np.random.default_rng(0).random((graph.nodes, 8), "f")
+    samples = [graph.sample(0, step) for step in range(200)]
+    sizes = [sum(len(b[1].indices) for blocks in one.values() for b in blocks) for one in samples]
+    assert sum(graph.pairs.values()) > 5000
+    assert np.mean(sizes) == pytest.approx(2000, rel=0.2)
+    products = [graph.multiply(factors, table, np.empty_like(table), None, one) for one in samples]
+    expected = dense_of(graph, factors) @ table
+    assert abs(products[0] / expected - 1).mean() > 0.1
+    assert abs(np.mean(products, axis=0) / expected - 1).mean() < 0.03
+
+
+@pytest.mark.parametrize("columns", [2, 3])
+def test_packed_held_and_fetched_lists_train_alike(monkeypatch, columns):
+    monkeypatch.setattr(matrix, "sampled_entries", lambda nodes: 2000)
+    config, tables = config_of(model="lightgcn", embed_size=8, neg_num=50), []
+    for is_local, holds in ((True, False), (False, True), (False, False)):
+        monkeypatch.setattr(matrix, "can_hold", lambda entries, holds=holds: holds)
+        graph = graph_of(0, columns=columns, is_local=is_local, kind="log")
+        model = LightGcn(graph, config, RankingState())
+        tables.append(model.new_tables())
+        model.start(tables[-1][0])
+        model.step(tables[-1], 0, 8)
+    for other in tables[1:]:
+        np.testing.assert_array_equal(other[0], tables[0][0])
+
+
+def test_a_step_reads_no_more_than_its_sample_of_a_dense_graph(monkeypatch):
+    monkeypatch.setattr(matrix, "sampled_entries", lambda nodes: 4 * nodes)
+    graph = graph_of(0, users=2000, items=2000, edges=150_000, columns=2)
+    model = LightGcn(graph, config_of(model="lightgcn", embed_size=8, neg_num=8), RankingState())
+    tables, read, merge = model.new_tables(), [], _native.merge_packed_lists
+    model.step(tables, 0, 8)
+
+    def counting(*arguments):
+        read.append(len((lists := merge(*arguments))[1]))
+        return lists
+
+    monkeypatch.setattr(_native, "merge_packed_lists", counting)
+    model.step(tables, 1, 8)
+    assert 4 * graph.nodes / 2 < sum(read) < 0.1 * sum(graph.pairs.values())
+
+
+def test_shares_of_the_sources_need_only_their_windows_of_the_destinations():
+    graph = graph_of(0, users=1500, items=900, edges=9000)
+    factors, rng = factors_of(graph), np.random.default_rng(0)
+    loss = SoftmaxLoss(graph, factors, dict.fromkeys(factors, Negatives(40)), graph, 0.5)
+    table = rng.normal(0, 0.25, (graph.nodes, 16)).astype(np.float32)
+    expected, found = np.empty((2, *table.shape), np.float32)
+    whole = loss.gradient(table, expected, np.random.default_rng(1))
+    total = loss.positives(table, found)
+    for direction, draw in loss.draw(np.random.default_rng(1)).items():
+        ends = graph.types[direction.source], graph.types[direction.destination]
+        for sources in chunks(0, len(ends[0]), 384):
+            first, length = draw.window(sources)
+            assert length < 0.6 * len(ends[1])
+            rows = ends[1].start + (first + np.arange(length)) % len(ends[1])
+            at = slice(ends[0].start + sources.start, ends[0].start + sources.stop)
+            pushes = np.zeros_like(table[rows])
+            total += loss.denominators(
+                direction, draw, sources, table[at], found[at], table[rows], pushes
+            )
+            found[rows] += pushes
+    assert total == pytest.approx(whole)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
