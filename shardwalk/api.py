@@ -85,7 +85,7 @@ def _fit(edges: Any, settings: dict[str, Any], staging: Staging) -> Embeddings:
     for name, source in zip(config.etype2files, sources.values(), strict=True):
         relation = Relation.parse(name)
         path = staging.edges_path(source, name, relation, config.symmetry)
-        paths[name] = locate_input(path, [Path()])
+        paths[name] = locate_input(path)
         if isinstance(source, Matrix | Network):
             for node_type, ids in source.ids(relation).items():
                 orders[node_type] = max(ids, orders.get(node_type, ids), key=len)
@@ -128,7 +128,7 @@ def _is_one_type(source: Any, settings: dict[str, Any], staging: Staging) -> boo
     if isinstance(source, Matrix):
         is_adjacency = source.is_symmetric and not source.has_diagonal
         return is_adjacency or (source.is_square and model.family == "walk")
-    path = locate_input(staging.path_of(source, "edges"), [Path()])
+    path = locate_input(staging.path_of(source, "edges"))
     config = replace(config, etype2files={TWO_TYPES: path})
     head = head_of(path, config)
     if head and head.has_names:

@@ -65,7 +65,7 @@ def init(
     )
     inspector = Inspector(flags, flags.columns.get("a2b", ()), flags.format.get("a2b"))
     with _quietly():
-        located = dict.fromkeys(locate_input(path, [Path()]) for path in paths)
+        located = dict.fromkeys(locate_input(path) for path in paths)
         draft = _Draft(
             inspector, [t for path in located for t in inspector.tables_in(path)], output
         )

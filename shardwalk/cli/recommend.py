@@ -166,7 +166,7 @@ def recommend(
 def _allowed(items: Vectors, filters: Filters, encoding: str) -> Vectors:
     nodes = Nodes(items.node_type, IdList(items.ids), items.values)
     only, without = (
-        id_list(locate_input(path, [Path()]), encoding, flag, items.node_type) if path else None
+        id_list(locate_input(path), encoding, flag, items.node_type) if path else None
         for flag, path in (("--only", filters.only), ("--without", filters.without))
     )
     rows = candidates_of(nodes, only, without or ())

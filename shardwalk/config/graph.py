@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from shardwalk.config.keys import FOLDER_NAME, OPERATIONAL
+from shardwalk.config.keys import FOLDER_NAME, Operational
 from shardwalk.config.reading import ReadOptions
 from shardwalk.machine import allowed_cores
 
@@ -12,39 +12,21 @@ from shardwalk.machine import allowed_cores
 class GraphOptions(ReadOptions, frozen=True, kw_only=True):
     """Everything that loading a graph needs. It says nothing of a model."""
 
-    task_name: Annotated[
-        str,
-        Meta(
-            pattern=FOLDER_NAME,
-            description="Names the job's folders. By default, the config file's stem.",
-            extra=OPERATIONAL,
-        ),
-    ] = "job"
-    shard_num: Annotated[
-        int,
-        Meta(ge=1, le=1_000_000, description="Virtual shards, which graph servers divide up."),
-    ] = 1000
-    min_count: Annotated[
-        int, Meta(ge=1, le=10**12, description="Leave out nodes that are in fewer input edges.")
-    ] = 1
-    weighting: Annotated[
-        Literal["auto", "raw", "log", "none"] | None,
-        Meta(
-            description="How the total weight w of a pair and its repeats counts: as w (`raw`), as "
-            "log(1 + w), or as 1 (`none`). By default, the ranking models choose by validation, "
-            "and the others take it raw."
-        ),
-    ] = None
-    cache_dir: Annotated[
-        str | None,
-        Meta(description="Keep the packed graph here, and run from it.", extra=OPERATIONAL),
-    ] = None
-    slots: Annotated[
-        list[str], Meta(description="The slots in the node files to use as features.")
-    ] = []
-    dense_features: Annotated[
-        bool, Meta(description="Use the numbers in the node files as features.")
-    ] = False
+    task_name: Operational[Annotated[str, Meta(pattern=FOLDER_NAME)]] = "job"
+    """Names the job's folders. By default, the config file's stem."""
+    shard_num: Annotated[int, Meta(ge=1, le=1_000_000)] = 1000
+    """Virtual shards, which graph servers divide up."""
+    min_count: Annotated[int, Meta(ge=1, le=10**12)] = 1
+    """Leave out nodes that are in fewer input edges."""
+    weighting: Literal["auto", "raw", "log", "none"] | None = None
+    """How the total weight w of a pair and its repeats counts: as w (`raw`), as log(1 + w), or as 1
+    (`none`). By default, the ranking models choose by validation, and the others take it raw."""
+    cache_dir: Operational[str | None] = None
+    """Keep the packed graph here, and run from it."""
+    slots: list[str] = []
+    """The slots in the node files to use as features."""
+    dense_features: bool = False
+    """Use the numbers in the node files as features."""
 
     @property
     def thread_count(self) -> int:

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from shardwalk.config import yaml_text
 from shardwalk.config.reading import check_reading, expand_short_forms, for_each_relation
 from shardwalk.config.schema import Schema
-from shardwalk.config.settings import LATEST, Config
+from shardwalk.config.settings import FOLDER_KEYS, INPUT_KEYS, LATEST, Config, with_paths
 from shardwalk.config.values import PlaceOf, convert, parse_pairs
 from shardwalk.config.yaml_text import Value
 from shardwalk.durable import checksum
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.events import log
-from shardwalk.graph4rec.config import repair_relations, translate_keys
+from shardwalk.graph4rec.config import repair, translate_keys
 from shardwalk.paths import is_url, local_matches
 from shardwalk.small_files import read_typed_file
 
@@ -99,7 +99,7 @@ def make_config(
     if is_ungated:
         config = replace(config, gate=None)
     if config.model_type:
-        config = _repair(config, notices)
+        config = repair(config, notices)
     warnings = [f"{place_of('')}: {notice.strip()}" for notice in notices]
     try:
         _check_freeze(config, Schema.of(config, place_of), place_of)
@@ -117,35 +117,18 @@ def make_config(
 
 
 def _with_absolute_paths(config: Config, folders: Sequence[Path]) -> Config:
-    def located(files: dict[str, str]) -> dict[str, str]:
-        return {name: locate_input(path, folders) for name, path in files.items()}
-
-    def if_set(path: str | None) -> str | None:
-        return path and locate_input(path, folders)
-
     if config.warm_start_from and config.warm_start_from != LATEST:
         # This was a job's output, and outputs are relative to the working folder.
         source = locate_input(config.warm_start_from, [Path(), *folders])
         config = replace(config, warm_start_from=source)
-    encoder_file, _, encoder_class = (config.encoder or "").rpartition(":")
-    return replace(
-        config,
-        etype2files=located(config.etype2files),
-        ntype2files=located(config.ntype2files),
-        names=located(config.names),
-        features=located(config.features),
-        labels=if_set(config.labels),
-        encoder=config.encoder and f"{if_set(encoder_file)}:{encoder_class}",
-        eval=config.eval
-        and replace(config.eval, test=if_set(config.eval.test), labels=if_set(config.eval.labels)),
-        save_dir=_absolute(config.save_dir),
-        output_dir=_absolute(config.output_dir),
-        log_dir=_absolute(config.log_dir),
-        cache_dir=config.cache_dir and _absolute(config.cache_dir),
-    )
+    if config.encoder:
+        file, _, name = config.encoder.rpartition(":")
+        config = replace(config, encoder=f"{locate_input(file, folders)}:{name}")
+    config = with_paths(config, INPUT_KEYS, partial(locate_input, folders=folders))
+    return with_paths(config, FOLDER_KEYS, _absolute)
 
 
-def locate_input(path: str, folders: Sequence[Path]) -> str:
+def locate_input(path: str, folders: Sequence[Path] = (Path(),)) -> str:
     """Resolves a path against the first folder that has it, or else against the first folder."""
     if is_url(path := _absolute(path) if path.startswith("file://") else path):
         return path
@@ -177,23 +160,6 @@ def _to_config(document: dict[str, Any], place_of: PlaceOf) -> Config:
         document["model"] = document["model"].lower()
     values = convert(document, kinds.type_info(Config), "", place_of)
     return for_each_relation(msgspec.convert(values, Config))
-
-
-def _repair(config: Config, notices: list[str]) -> Config:
-    """Mends the mistakes that Graph4Rec lets pass, and adds a notice for each."""
-    renamed = repair_relations(config)
-    notices += [f"{old} is read as {new}, as meta_path has it." for old, new in renamed.items()]
-    changes = {
-        key: {renamed.get(name, name): value for name, value in getattr(config, key).items()}
-        for key in ("etype2files", "columns", "where", "format")
-    }
-    if config.eval and config.eval.etype in renamed:
-        config = replace(config, eval=replace(config.eval, etype=renamed[config.eval.etype]))
-    config = replace(config, **changes)
-    types = {end for name in config.etype2files for end in name.split("2")}
-    if unused := sorted(config.ntype2files.keys() - types):
-        notices.append(f"no relation has the node type {', '.join(unused)}, so it is left out.")
-    return replace(config, ntype2files={k: v for k, v in config.ntype2files.items() if k in types})
 
 
 def _check_freeze(config: Config, schema: Schema, place_of: PlaceOf) -> None:

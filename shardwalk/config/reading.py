@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta
 from msgspec.structs import replace
 
-from shardwalk.config.keys import OPERATIONAL, Settings
+from shardwalk.config.keys import Operational, Settings
 from shardwalk.config.where import parse_where
 from shardwalk.errors import UserError, excerpt, nearest_hint
 
@@ -40,35 +40,22 @@ _ALL = "*"
 class Evaluation(Settings, frozen=True):
     """The keys under `eval`, which name the data that a result is scored on."""
 
-    test: Annotated[
-        str | None, Meta(description="Held-out edges, in the form of an edge file.")
-    ] = None
-    hold_out: Annotated[
-        Annotated[float, Meta(gt=0, le=0.9)] | None,
-        Meta(
-            description=(
-                "Or the share of the relation's edges to keep out of training, and score on."
-            )
-        ),
-    ] = None
-    time_column: Annotated[
-        str | None,
-        Meta(description="With this column, hold_out takes the latest edges, and not random ones."),
-    ] = None
-    etype: Annotated[
-        str, Meta(description="The relation that they belong to. Needed if there are several.")
-    ] = ""
-    k: Annotated[int, Meta(ge=1, le=10_000, description="Length of each ranked list.")] = 20
-    columns: Annotated[
-        list[str],
-        Meta(description="By default, the file is read with its relation's `columns` and `where`."),
-    ] = []
-    max_queries: Annotated[
-        int, Meta(ge=1, le=10**10, description="With more held-out sources, a sample is scored.")
-    ] = 100_000
-    labels: Annotated[
-        str | None, Meta(description="A file of `id<TAB>label` lines, to score a classifier on.")
-    ] = None
+    test: str | None = None
+    """Held-out edges, in the form of an edge file."""
+    hold_out: Annotated[float, Meta(gt=0, le=0.9)] | None = None
+    """Or the share of the relation's edges to keep out of training, and score on."""
+    time_column: str | None = None
+    """With this column, hold_out takes the latest edges, and not random ones."""
+    etype: str = ""
+    """The relation that they belong to. Needed if there are several."""
+    k: Annotated[int, Meta(ge=1, le=10_000)] = 20
+    """Length of each ranked list."""
+    columns: list[str] = []
+    """By default, the file is read with its relation's `columns` and `where`."""
+    max_queries: Annotated[int, Meta(ge=1, le=10**10)] = 100_000
+    """With more held-out sources, a sample is scored."""
+    labels: str | None = None
+    """A file of `id<TAB>label` lines, to score a classifier on."""
 
     @property
     def has_edges(self) -> bool:
@@ -78,99 +65,41 @@ class Evaluation(Settings, frozen=True):
 class ReadOptions(Settings, frozen=True, kw_only=True):
     """Everything that a reader needs to turn input files into edges."""
 
-    etype2files: Annotated[
-        dict[str, str],
-        Meta(
-            min_length=1,
-            max_length=1000,
-            description="Each relation's edges: a file, a folder of parts, a glob or a URL.",
-            extra=OPERATIONAL,
-        ),
-    ]
-    ntype2files: Annotated[
-        dict[str, str], Meta(description="Each node type's node file.", extra=OPERATIONAL)
-    ] = {}
-    format: Annotated[
-        dict[str, Format],
-        Meta(
-            description="Each relation's file format, where the name and the first bytes do not "
-            "say. A single value serves every relation.",
-            extra=OPERATIONAL,
-        ),
-    ] = {}
-    encoding: Annotated[
-        str, Meta(description="The text encoding of data files.", extra=OPERATIONAL)
-    ] = "utf-8"
-    separator: Annotated[
-        Separator | None,
-        Meta(description="Of text files. By default, found in each file.", extra=OPERATIONAL),
-    ] = None
-    header: Annotated[
-        bool | None,
-        Meta(
-            description="Whether edge files start with column names. By default, found in each.",
-            extra=OPERATIONAL,
-        ),
-    ] = None
-    columns: Annotated[
-        dict[str, list[str]],
-        Meta(
-            description="Each relation's source, destination and perhaps weight, by name or by "
-            "position from 1. A single list serves every relation.",
-            extra=OPERATIONAL,
-        ),
-    ] = {}
-    where: Annotated[
-        dict[str, str],
-        Meta(
-            description="The rows that each relation takes, such as `event=buy and quantity>0`. "
-            "A single value serves every relation.",
-            extra=OPERATIONAL,
-        ),
-    ] = {}
-    time_column: Annotated[
-        str | None,
-        Meta(
-            description="The edges' times, by name or position, or `none`. By default, the column "
-            "that is plainly a time.",
-            extra=OPERATIONAL,
-        ),
-    ] = None
-    features: Annotated[
-        dict[str, str],
-        Meta(
-            description="For each node type, a table with a row for each node.", extra=OPERATIONAL
-        ),
-    ] = {}
-    feature_columns: Annotated[
-        dict[str, dict[str, FeatureKind]],
-        Meta(
-            description="For each node type, a list of the columns to use, or each with its kind. "
-            "By default, all of them.",
-            extra=OPERATIONAL,
-        ),
-    ] = {}
-    max_bad_lines: Annotated[
-        int,
-        Meta(
-            ge=0,
-            le=10**15,
-            description="Lines that may be skipped in each input, if they cannot be read.",
-            extra=OPERATIONAL,
-        ),
-    ] = 0
-    symmetry: Annotated[bool, Meta(description="Also store every edge backwards.")] = True
-    eval: Annotated[
-        Evaluation | None,
-        Meta(description="Held-out data to score the result on.", extra=OPERATIONAL),
-    ] = None
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(
-            description="For each process. By default, its share of the cores it may use.",
-            extra=OPERATIONAL,
-        ),
-    ] = None
+    etype2files: Operational[Annotated[dict[str, str], Meta(min_length=1, max_length=1000)]]
+    """Each relation's edges: a file, a folder of parts, a glob or a URL."""
+    ntype2files: Operational[dict[str, str]] = {}
+    """Each node type's node file."""
+    format: Operational[dict[str, Format]] = {}
+    """Each relation's file format, where the name and the first bytes do not say. A single value
+    serves every relation."""
+    encoding: Operational[str] = "utf-8"
+    """The text encoding of data files."""
+    separator: Operational[Separator | None] = None
+    """Of text files. By default, found in each file."""
+    header: Operational[bool | None] = None
+    """Whether edge files start with column names. By default, found in each."""
+    columns: Operational[dict[str, list[str]]] = {}
+    """Each relation's source, destination and perhaps weight, by name or by position from 1. A
+    single list serves every relation."""
+    where: Operational[dict[str, str]] = {}
+    """The rows that each relation takes, such as `event=buy and quantity>0`. A single value serves
+    every relation."""
+    time_column: Operational[str | None] = None
+    """The edges' times, by name or position, or `none`. By default, the column that is plainly a
+    time."""
+    features: Operational[dict[str, str]] = {}
+    """For each node type, a table with a row for each node."""
+    feature_columns: Operational[dict[str, dict[str, FeatureKind]]] = {}
+    """For each node type, a list of the columns to use, or each with its kind. By default, all of
+    them."""
+    max_bad_lines: Operational[Annotated[int, Meta(ge=0, le=10**15)]] = 0
+    """Lines that may be skipped in each input, if they cannot be read."""
+    symmetry: bool = True
+    """Also store every edge backwards."""
+    eval: Operational[Evaluation | None] = None
+    """Held-out data to score the result on."""
+    threads: Operational[Annotated[int, Meta(ge=1, le=1024)] | None] = None
+    """For each process. By default, its share of the cores it may use."""
 
 
 Options = TypeVar("Options", bound=ReadOptions)

@@ -4,7 +4,6 @@ msgspec alone would refuse the short forms that the manual promises, such as `01
 `a, b`, and its errors give no remedy.
 """
 
-import contextlib
 import difflib
 import os
 import re
@@ -55,11 +54,8 @@ def convert(value: Any, kind: kinds.Type, key: str, place_of: PlaceOf) -> Any:
         case kinds.Metadata():
             return convert(value, kind.type, key, place_of)
         case kinds.UnionType():
-            *others, last = (one for one in kind.types if not isinstance(one, kinds.NoneType))
-            for one in others:
-                with contextlib.suppress(UserError):
-                    return convert(value, one, key, place_of)
-            return convert(value, last, key, place_of)
+            # Each union is a type or None, and the caller has left out a key that is None.
+            return convert(value, kind.types[0], key, place_of)
         case kinds.StructType():
             if not isinstance(value, dict):
                 raise refuse(f"Give it the keys {', '.join(f.name for f in kind.fields)}.")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from msgspec.structs import replace
+
 from shardwalk.config.schema import Relation, directions_of
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError, excerpt, nearest_hint
@@ -61,7 +63,24 @@ def translate_keys(
     return defaults | {key: value for key, value in given.items() if key not in dropped}, notices
 
 
-def repair_relations(config: Config) -> dict[str, str]:
+def repair(config: Config, notices: list[str]) -> Config:
+    """Mends the mistakes that Graph4Rec lets pass, and adds a notice for each."""
+    renamed = _new_names(config)
+    notices += [f"{old} is read as {new}, as meta_path has it." for old, new in renamed.items()]
+    changes = {
+        key: {renamed.get(name, name): value for name, value in getattr(config, key).items()}
+        for key in ("etype2files", "columns", "where", "format")
+    }
+    if config.eval and config.eval.etype in renamed:
+        config = replace(config, eval=replace(config.eval, etype=renamed[config.eval.etype]))
+    config = replace(config, **changes)
+    types = {end for name in config.etype2files for end in name.split("2")}
+    if unused := sorted(config.ntype2files.keys() - types):
+        notices.append(f"no relation has the node type {', '.join(unused)}, so it is left out.")
+    return replace(config, ntype2files={k: v for k, v in config.ntype2files.items() if k in types})
+
+
+def _new_names(config: Config) -> dict[str, str]:
     """Returns new names for relations that the metapaths misname, if just one repair fits.
 
     Graph4Rec's own samples need this: they declare u2buy2t, and walk u2buy2i.

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-from msgspec.structs import replace
 
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.command import OVERRIDES_VARIABLE
 from shardwalk.config.loading import config_text
-from shardwalk.config.settings import LATEST, Config
+from shardwalk.config.settings import LATEST, Config, with_paths
 from shardwalk.graph.admission import second_worker
 from shardwalk.paths import is_url
 from shardwalk.redaction import without_secrets
@@ -81,18 +80,8 @@ class LaunchSpec:
         The text has no secrets: a URL with a password or a signature travels in the environment.
         Paths stay as they are here, except that those under the `moved` keys become relative.
         """
-        config = self.config
-        changes: dict[str, object] = {}
-        for key in moved:
-            value = getattr(config, key)
-            if isinstance(value, dict):
-                changes[key] = {name: _relative(path) for name, path in value.items()}
-            elif key == "eval" and config.eval:
-                test, labels = _relative(config.eval.test), _relative(config.eval.labels)
-                changes[key] = replace(config.eval, test=test, labels=labels)
-            else:
-                changes[key] = _relative(value)
-        document, overrides = yaml.safe_load(config_text(replace(config, **changes))), []
+        document = yaml.safe_load(config_text(with_paths(self.config, moved, _relative)))
+        overrides = []
         for key, value in document.items():
             if (redacted := _redacted(value)) != value:
                 document[key] = redacted
@@ -116,7 +105,7 @@ def _redacted(value: object) -> object:
     return without_secrets(value) if isinstance(value, str) else value
 
 
-def _relative(path: str | None) -> str | None:
-    if path is None or path == LATEST or is_url(path) or not Path(path).is_relative_to(Path.cwd()):
+def _relative(path: str) -> str:
+    if path == LATEST or is_url(path) or not Path(path).is_relative_to(Path.cwd()):
         return path
     return os.path.join(os.curdir, os.path.relpath(path))

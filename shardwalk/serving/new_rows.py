@@ -52,7 +52,7 @@ def with_features(run: LoadedRun, node_type: str, table: Any) -> LoadedRun:
         raise UserError("features", cause, f"Train with `features: {{{node_type}: TABLE}}`.")
     model = FeatureModel.decode(stored)
     with _staging() as staging:
-        path = locate_input(staging.path_of(table, f"features.{node_type}"), [Path()])
+        path = locate_input(staging.path_of(table, f"features.{node_type}"))
         options = ReadOptions(
             etype2files={}, encoding=run.manifest.reading.get("encoding", "utf-8")
         )

@@ -259,4 +259,4 @@ def _named(text: str, names: Collection[str], flag: str) -> tuple[str, str]:
                 flag, f"{excerpt(text)} does not start with NAME=", nearest_hint(name, names)
             )
         name, path = next(iter(names)), text
-    return name, locate_input(path, [Path()])
+    return name, locate_input(path)
