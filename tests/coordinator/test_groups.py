@@ -2,20 +2,18 @@
 
 import contextlib
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import config_of
+from groups import in_group, open_servers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwalk.coordinator.leases import GroupScheduler
 from shardwalk.errors import StaleError
-from shardwalk.formats.job import Plan, Position, TableLayout, TableSpec
-from shardwalk.formats.summary import TypeRows
+from shardwalk.formats.job import Plan, Position
 from shardwalk.params import group as groups
-from shardwalk.params.client import ParameterClient, Partition
+from shardwalk.params.client import Partition
 from shardwalk.params.service import ParameterService
 from shardwalk.rpc import params_pb2 as pb
 
@@ -74,26 +72,14 @@ class Repeating(ParameterService):
         return super().exchange(request)
 
 
-def open_servers(count):
-    config = config_of()
-    client = ParameterClient([Repeating(config, server_id=n, servers=count) for n in range(count)])
-    client.open_tables("g", TableLayout([TypeRows("n", 0, 4)], [TableSpec("t", 1)], 0))
-    return client
-
-
-def member(client, rank, size, check=lambda: None):
-    lease = pb.Lease(generation="g", min_valid_token=1, unit=rank, members=size)
-    return groups.Group(groups.Link(client, lease, check, contextlib.nullcontext))
-
-
 @pytest.mark.parametrize(("size", "servers"), [(1, 1), (2, 3), (3, 1), (5, 2)])
 def test_every_member_gets_the_right_values_in_many_rounds(size, servers, monkeypatch):
     monkeypatch.setattr(groups, "MESSAGE_BYTES", 100)
     monkeypatch.setattr(groups, "_SMALL_BYTES", 100)
     values = np.random.default_rng(0).integers(50, size=(size, size, 11, 4)).astype(np.float32)
 
-    def work(rank):
-        group, added = member(client, rank, size), np.zeros((11, 4), np.float32)
+    def work(group):
+        rank, added = group.rank, np.zeros((11, 4), np.float32)
         going = [[one] for one in values[rank]]
         group.exchange(going, [[added]] * size, 500, pb.BFLOAT16, adds=True)
         np.testing.assert_array_equal(added, values[:, rank].sum(axis=0))
@@ -104,16 +90,18 @@ def test_every_member_gets_the_right_values_in_many_rounds(size, servers, monkey
         )
         assert group.from_leader(lambda: b"from %d" % rank) == b"from 0"
 
-    with open_servers(servers) as client, ThreadPoolExecutor(size) as threads:
-        list(threads.map(work, range(size)))
+    in_group(work, size, open_servers(servers, Repeating))
 
 
 def test_a_member_stops_waiting_once_its_group_has_broken():
-    def check():
-        raise StaleError("the lease has run out")
+    def work(group):
+        if group.rank:
+            raise KeyError("lost")
+        with pytest.raises(StaleError):
+            group.sum(np.ones(1))
 
-    with open_servers(1) as client, pytest.raises(StaleError):
-        member(client, 0, 2, check).sum(np.ones(1))
+    with pytest.raises(KeyError):
+        in_group(work, 2, open_servers(1))
 
 
 def test_only_the_rows_of_a_committed_group_reach_the_table():

@@ -92,13 +92,14 @@ def test_a_cluster_trains_the_same_model_with_no_torch_and_says_what_it_chose(
     tmp_path, monkeypatch
 ):
     edges = [(*edge, when) for when, edge in enumerate(CLICKS)]
-    keys = {"columns": [1, 2], "time_column": 3}
+    keys = {"columns": [1, 2], "time_column": 3, "compression": "none"}
     alone, expected = table_of(train(edges, **keys)), chosen()
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/torch.py").write_text("raise SystemExit('torch was imported')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hidden"))
     said = shardwalk("run", "--conf", "job.yaml", *CLUSTER_2_2_2).stderr
-    np.testing.assert_array_equal(table_of([read_tsv("user"), read_tsv("item")]), alone)
+    shared = table_of([read_tsv("user"), read_tsv("item")])
+    assert np.linalg.norm(shared - alone) < 0.01 * np.linalg.norm(alone)
     assert chosen() == expected
     assert f"Chose {expected['model']}, with" in said
     assert all(name in said for name in MODELS)

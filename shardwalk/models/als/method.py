@@ -12,7 +12,7 @@ costs only as much as its edges.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -20,15 +20,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, aligned_zeros, padded_width
+from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import as_slice, gram, in_parallel, product, transform
-from shardwalk.models.ranking.matrix import Factors, GraphMatrix
+from shardwalk.models.ranking.matrix import Entries, Factors, GraphMatrix
 from shardwalk.models.ranking.method import Method
 from shardwalk.models.ranking.search import Search, Trial
+from shardwalk.models.ranking.split import Split
 from shardwalk.models.ranking.state import RankingState
+from shardwalk.parallel import even_split
 from shardwalk.sizing.graph_size import GraphSize
 
 ALL_PAIRS = 15.0
@@ -98,9 +100,9 @@ class Als(Method):
         return search.state, search.recall / _LUCK
 
     @classmethod
-    def by_default(cls, graph: GraphMatrix, config: Config) -> "Als":
+    def by_default(cls, graph: GraphMatrix, config: Config, split: Split | None = None) -> "Als":
         """Return the ALS that the other models start from."""
-        return cls(graph, config, cls.defaults(graph, config, RankingState()))
+        return cls(graph, config, cls.defaults(graph, config, RankingState()), split=split)
 
     def fit(self, table: Floats | None = None) -> Floats:
         """Make all the sweeps of a cold job, in a table of random rows."""
@@ -111,7 +113,9 @@ class Als(Method):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         losses = [self.solve(tables[0], node_type, self.frozen) for node_type in self._order]
-        return sum(losses) / sum(self.graph.pairs.values())
+        return float(self.split.group.sum(np.array([sum(losses)]))[0]) / sum(
+            self.graph.pairs.values()
+        )
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
         """Solve the new nodes alone. A second sweep reaches those with only new neighbours."""
@@ -128,40 +132,92 @@ class Als(Method):
         solver_steps: int = _SOLVER_STEPS,
     ) -> float:
         """Improve one type's rows, but not the `fixed`. Return their part of the loss before."""
-        graph, kernels, rotated = self.graph, instruction_set(), self._rotated
+        graph, split, kernels = self.graph, self.split, instruction_set()
         diagonal, basis = self._eigenbasis(table, node_type)
         back, others = basis.T.copy(), self._bases[node_type]
         for other in others:
-            transform(graph.pool, graph.of_type(table, other), basis, graph.of_type(rotated, other))
+            transform(
+                graph.pool, split.of_type(table, other), basis, split.of_type(self._rotated, other)
+            )
+        values, rotated = (split.of_type(one, node_type) for one in (table, self._rotated))
+        first = split.share[node_type].start
 
-        def solve_block(rows: range) -> float:
-            at = as_slice(graph.types[node_type][rows.start : rows.stop])
-            own = product(table[at], basis, None if node_type in others else rotated[at])
-            terms = graph.terms(node_type, rows, self._factors, rotated)
+        def solve_block(rows: range, terms: list[tuple[Entries, Floats]]) -> float:
+            at = slice(rows.start - first, rows.stop - first)
+            nodes = as_slice(graph.types[node_type][as_slice(rows)])
+            own = product(values[at], basis, None if node_type in others else rotated[at])
             loss = _native.solve_least_squares(
-                terms, diagonal, self._shares[at], self._ridges[at], solver_steps, own, kernels
+                terms,
+                diagonal,
+                self._shares[nodes],
+                self._ridges[nodes],
+                solver_steps,
+                own,
+                kernels,
             )
             if node_type in others:
                 # Neighbours that all moved at once would overshoot, so each goes half the way.
                 own += rotated[at]
                 own /= 2
             if fixed is None:
-                product(own, back, table[at])
+                product(own, back, values[at])
             else:
-                np.copyto(table[at], product(own, back), where=~fixed[at, None])
+                np.copyto(values[at], product(own, back), where=~fixed[nodes, None])
             return loss
 
-        return sum(in_parallel(graph.pool, solve_block, graph.blocks(node_type)))
+        needed = table.itemsize * table.shape[1] * sum(len(graph.types[one]) for one in others)
+        if not split.is_whole and needed > split.room / 2:
+            return sum(solve_block(*block) for block in self._fetched_blocks(node_type))
+        whole = {other: split.whole_type(self._rotated, other) for other in others}
+
+        def solve_with_whole(rows: range) -> float:
+            terms = [
+                (graph.entries(one, rows, self._factors), whole[one.destination])
+                for one in graph.leaving(node_type)
+            ]
+            return solve_block(rows, terms)
+
+        blocks = split.blocks(graph.blocks(node_type), node_type)
+        return sum(in_parallel(graph.pool, solve_with_whole, blocks))
+
+    def _fetched_blocks(
+        self, node_type: NodeType
+    ) -> Iterator[tuple[range, list[tuple[Entries, Floats]]]]:
+        """Where a member has no room for whole types, fetch only each block's neighbours."""
+        graph, split, leaving = self.graph, self.split, self.graph.leaving(node_type)
+        # A row is held as it is, and twice more on its way.
+        most = split.room / 2 / (3 * self._rotated.itemsize * self._rotated.shape[1])
+        count = math.ceil(sum(graph.pairs[one] for one in leaving) / split.group.size / most)
+        share = split.share[node_type]
+        for rows in (share[as_slice(even_split(len(share), n, count))] for n in range(count)):
+            terms: list[tuple[Entries, Floats]] = []
+            for direction in leaving:
+                offsets, columns, weights, left, right = graph.entries(
+                    direction, rows, self._factors
+                )
+                assert right is not None
+                wanted, places = np.unique(columns, return_inverse=True)
+                vectors = split.some_of_type(self._rotated, direction.destination, wanted)
+                entries = offsets, places.astype(np.uint32), weights, left, right[wanted]
+                terms.append((entries, vectors))
+            if rows:
+                yield rows, terms
 
     def _eigenbasis(self, table: Floats, node_type: NodeType) -> tuple[Floats, Floats]:
         """Diagonalise the all-pairs term of a type. The padding is left as it is."""
-        graph, width, size = self.graph, table.shape[1], self.config.embed_size
+        split, width, size = self.split, table.shape[1], self.config.embed_size
         total = np.zeros((width, width))
         for other, base in self._bases[node_type].items():
-            shares = graph.of_type(self._shares, other)
-            total += base * gram(graph.pool, graph.of_type(table, other), shares)
-        values, basis = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
-        values[:size], basis[:size, :size] = np.linalg.eigh(total[:size, :size])
+            shares = self.graph.of_type(self._shares, other)[as_slice(split.share[other])]
+            total += base * gram(self.graph.pool, split.of_type(table, other), shares)
+        split.group.sum(total)
+        # Another processor may give an eigenvector another sign, so all take member 0's.
+        both = np.zeros((width + 1, width), np.float32)
+        values, basis = both[0], both[1:]
+        if split.group.rank == 0:
+            np.fill_diagonal(basis, 1)
+            values[:size], basis[:size, :size] = np.linalg.eigh(total[:size, :size])
+        split.group.sum(both)
         return values.clip(min=0), basis
 
     @cached_property
@@ -171,7 +227,7 @@ class Als(Method):
 
     @cached_property
     def _rotated(self) -> Floats:
-        return aligned_zeros(self.graph.nodes, padded_width(self.config.embed_size), np.empty)
+        return self.split.new_rows()
 
     @cached_property
     def _factors(self) -> Factors:

@@ -18,15 +18,17 @@ from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.models.als.method import Als
 from shardwalk.models.ease.teacher import Teacher, item_count
-from shardwalk.models.ranking.dense import as_slice, empty_like, lengths, normalise
+from shardwalk.models.ranking.dense import as_slice, lengths, normalise
 from shardwalk.models.ranking.edges import Edges, filtered, grouped, transposed
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod, rate_share
 from shardwalk.models.ranking.recency import apply_time
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
+from shardwalk.models.ranking.split_loss import split_gradient
 from shardwalk.models.ranking.state import K, RankingState
 from shardwalk.models.seeds import pick_pairs
+from shardwalk.parallel import even_split
 from shardwalk.sizing.graph_size import GraphSize
 
 LIST_LENGTH, NEGATIVES = 80, 1024
@@ -40,6 +42,8 @@ _WEIGHT_DECAY = 0.03
 _UNIFORM_SHARE = 0.15
 # The lists take a few kilobytes for each source.
 _MAX_SOURCES = 500_000
+# Each member that makes lists must invert the matrix for itself.
+_MAX_TEACHERS = 4
 _ALS_SHARES = (0.3, 1.0, 3.0)
 
 
@@ -85,21 +89,21 @@ class Ease(AdamMethod):
         return search.state, search.recall
 
     def start(self, table: Floats) -> None:
-        target = self.target
-        table[:] = self._als
-        normalise(self.graph.pool, self.graph.of_type(table, target.source))
-        self.graph.of_type(table, target.destination)[:] /= self._item_length
+        target, split = self.target, self.split
+        table[:] = split.own(self._als)
+        normalise(self.graph.pool, split.of_type(table, target.source))
+        split.of_type(table, target.destination)[:] /= self._item_length
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
         # A longer job takes smaller steps, so that it fits the lists more finely.
-        shrink = np.float32(min(1, self.steps / total))
+        shrink, split = np.float32(min(1, self.steps / total)), self.split
         decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * shrink * rate_share(number, total)
         if self.frozen is not None:
-            decays[self.frozen] = 0
+            decays[split.own(self.frozen)] = 0
         np.multiply(tables[0], 1 - decays[:, None], out=tables[0])
-        loss = self._loss.gradient(tables[0], self._gradient, rng)
-        self.apply(tables, self._gradient, self._rates * shrink, number, total)
+        loss = split_gradient(self._loss, split, split.to_columns(tables[0]), self._gradient, rng)
+        self.apply(tables, split.to_rows(self._gradient), self._rates * shrink, number, total)
         return loss
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
@@ -126,9 +130,15 @@ class Ease(AdamMethod):
         An edge of that weighs more the higher it ranks. A resumed or warm job works both out
         afresh, because its table has moved on.
         """
-        graph, target, als = self.graph, self.target, Als.by_default(self.graph, self.config).fit()
+        graph, target, split = self.graph, self.target, self.split
+        als = split.whole(Als.by_default(graph, self.config, split).fit())
         sources = np.arange(len(graph.types[target.source]), dtype=np.uint32)
-        best = Teacher(graph, als).best(sources, LIST_LENGTH, self.state)
+        rank, teachers = split.group.rank, min(split.group.size, _MAX_TEACHERS)
+        best = sources[:0]
+        if rank < teachers:
+            ours = sources[as_slice(even_split(len(sources), rank, teachers))]
+            best = Teacher(graph, als).best(ours, LIST_LENGTH, self.state).ravel()
+        best = split.group.concatenate(best).reshape(len(sources), -1)
         apply_time(graph, self.state, als)
         own = self._own_edges()
         sizes = own.sizes.clip(min=1).astype(np.float32)
@@ -167,7 +177,7 @@ class Ease(AdamMethod):
 
     @cached_property
     def _gradient(self) -> Floats:
-        return empty_like(self._als)
+        return self.split.new_slice()
 
     @cached_property
     def _loss(self) -> SoftmaxLoss:
@@ -198,7 +208,7 @@ class Ease(AdamMethod):
         items = lengths(graph.of_type(self._als, target.destination)) / self._item_length
         graph.of_type(rates, target.source)[:] = _SOURCE_STEP
         graph.of_type(rates, target.destination)[:] = _ITEM_STEP * items
-        return rates * np.float32(_WARM_SHARE if self.state.row_length else 1)
+        return self.split.own(rates) * np.float32(_WARM_SHARE if self.state.row_length else 1)
 
 
 def _ends(graph: GraphSize) -> tuple[int, int]:

@@ -13,18 +13,19 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardwalk import _native
-from shardwalk.arrays import Floats, aligned_zeros, padded_width
+from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
-from shardwalk.machine import instruction_set
 from shardwalk.models.als.method import Als
-from shardwalk.models.ranking.dense import by_rows, gram, normalise, product, transform
+from shardwalk.models.ranking.dense import as_slice, empty_like, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample
 from shardwalk.models.ranking.method import AdamMethod
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
+from shardwalk.models.ranking.split import columns_that_fit
+from shardwalk.models.ranking.split_loss import split_gradient
 from shardwalk.models.ranking.state import RankingState
+from shardwalk.parallel import chunks
 from shardwalk.sizing.graph_size import GraphSize
 
 NEGATIVES, RATE = 512, 0.02
@@ -109,18 +110,21 @@ class LightGcn(AdamMethod):
         return Search(replace(state, temperature=temperature), score)
 
     def start(self, table: Floats) -> None:
-        self.start_from_als(Als.by_default(self.graph, self.config).fit(table))
+        self.start_from_als(Als.by_default(self.graph, self.config, self.split).fit(table))
 
     def start_from_als(self, table: Floats) -> None:
         # ALS can leave a tiny component at zero, from where no gradient would move it.
         is_zero, size = normalise(self.graph.pool, table) == 0, self.config.embed_size
-        rng = np.random.default_rng(self.config.seed)
+        rng = np.random.default_rng([self.config.seed, self.split.group.rank])
         table[is_zero, :size] = rng.normal(0, size**-0.5, (is_zero.sum(), size))
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
-        gradient, loss = self.gradient(tables[0], rng, self.graph.sample(self.config.seed, number))
-        length = self.state.row_length
+        columns = self.split.to_columns(tables[0])
+        sample = self.graph.sample(self.config.seed, number) if columns.size else None
+        gradient, loss = self.gradient(columns, rng, sample)
+        del columns, sample
+        gradient, length = self.split.to_rows(gradient), self.state.row_length
         # A job of very few steps has no time to settle after large ones.
         step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
         rates = np.full(len(gradient), step * (self.config.lr or RATE) / RATE, np.float32)
@@ -131,30 +135,36 @@ class LightGcn(AdamMethod):
     def gradient(
         self, table: Floats, rng: "np.random.Generator", sample: Sample | None = None
     ) -> tuple[Floats, float]:
-        """Return the gradient of the rows, which lasts until the next call, and the mean loss."""
-        kernels, of_units = instruction_set(), self._buffers[2]
+        """Return a slice's gradient, which lasts until the next call, and the mean loss."""
+        split, of_units = self.split, self._buffer(2, table)
         units, scales = self.unit_vectors(table, sample)
-        loss = self._loss.gradient(units, of_units, rng, sample)
+        loss = split_gradient(self._loss, split, units, of_units, rng, sample)
         if self.frozen is not None:
             scales[self.frozen] = 0
-        by_rows(
-            self.graph.pool,
-            units,
-            lambda at: _native.normalise_backward(units[at], scales[at], of_units[at], kernels),
-        )
+        split.normalise_backward(self.graph.pool, units, scales, of_units)
         return self._propagate(of_units, sample), loss
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
-        units, scales = self.unit_vectors(table)
+        """A table that is too large for memory is propagated in place, a slice at a time."""
+        if (step := columns_that_fit(*table.shape)) == table.shape[1]:
+            units, scales = self.unit_vectors(table)
+        else:
+            for at in map(as_slice, chunks(0, table.shape[1], step)):
+                table[:, at] = self._smoothed(np.ascontiguousarray(table[:, at]))
+            units, scales = table, normalise(self.graph.pool, table)
         units *= _lengths(self.graph, scales, self.state)[:, None]
         return units
 
     def unit_vectors(self, table: Floats, sample: Sample | None = None) -> tuple[Floats, Floats]:
-        """Return the vectors at length 1, and the reciprocals of their lengths."""
+        """Return a slice of the vectors at length 1, and the reciprocals of their lengths."""
+        vectors = self._smoothed(table, sample)
+        return vectors, self.split.normalise(self.graph.pool, vectors)
+
+    def _smoothed(self, table: Floats, sample: Sample | None = None) -> Floats:
         vectors = self._propagate(table, sample)
         if self.frozen is not None:
             vectors[self.frozen] = table[self.frozen]
-        return vectors, normalise(self.graph.pool, vectors)
+        return vectors
 
     def _whitened(self, gradient: Floats) -> Floats:
         """Give the gradient the same size in every direction, within each type.
@@ -162,24 +172,30 @@ class LightGcn(AdamMethod):
         Propagation amplifies what many rows share. A few such directions would otherwise take up
         the whole step, and overshoot.
         """
-        graph, out = self.graph, self._buffers[1]
-        for node_type in graph.types:
-            rows = graph.of_type(gradient, node_type)
-            sizes, basis = np.linalg.eigh(gram(graph.pool, rows))
+        graph, split = self.graph, self.split
+        out = self._buffer(1, gradient) if split.is_whole else empty_like(gradient)
+        grams = np.stack([gram(graph.pool, split.of_type(gradient, one)) for one in graph.types])
+        for node_type, of_type in zip(graph.types, split.group.sum(grams), strict=True):
+            sizes, basis = np.linalg.eigh(of_type)
             factors = (sizes / max(sizes.mean(), 1e-300) + _WHITENING_FLOOR) ** -0.5
             matrix = ((basis * factors) @ basis.T).astype(np.float32)
             # Rounding must not leak into the padding.
             matrix[:, self.config.embed_size :] = 0
-            transform(graph.pool, rows, matrix, graph.of_type(out, node_type))
+            transform(
+                graph.pool,
+                split.of_type(gradient, node_type),
+                matrix,
+                split.of_type(out, node_type),
+            )
         return out
 
     def _propagate(self, rows: Floats, sample: Sample | None) -> Floats:
         """Evaluate the polynomial in the normalised adjacency matrix by Horner's rule."""
         state, alpha, total = self.state, self.config.res_alpha, rows
         if not state.layers:
-            np.copyto(self._buffers[0], rows)
-        for layer in reversed(range(state.layers)):
-            out = self._buffers[layer % 2]
+            np.copyto(self._buffer(0, rows), rows)
+        for layer in reversed(range(state.layers if rows.size else 0)):
+            out = self._buffer(layer % 2, rows)
             if alpha is not None:
                 base = np.multiply(rows, np.float32(alpha), out=out)
                 total = self.graph.multiply(self._adjacency(1 - alpha), total, out, base, sample)
@@ -189,17 +205,20 @@ class LightGcn(AdamMethod):
                 total = self.graph.multiply(
                     self._adjacency(1 / state.layers), total, out, None, sample
                 )
-        return self._buffers[0]
+        return self._buffer(0, rows)
 
     def _adjacency(self, share: float) -> Factors:
         roots = np.reciprocal(np.sqrt(self.graph.total_degrees))
         return self.graph.factors(roots * np.float32(share), roots)
 
+    def _buffer(self, number: int, like: Floats) -> Floats:
+        if number not in self._buffers or self._buffers[number].shape != like.shape:
+            self._buffers[number] = empty_like(like)
+        return self._buffers[number]
+
     @cached_property
-    def _buffers(self) -> list[Floats]:
-        """Memory is only taken once it is written, so an export does not pay for the third."""
-        width = padded_width(self.config.embed_size)
-        return [aligned_zeros(self.graph.nodes, width, np.empty) for _ in range(3)]
+    def _buffers(self) -> dict[int, Floats]:
+        return {}
 
     @cached_property
     def _loss(self) -> SoftmaxLoss:

@@ -14,13 +14,14 @@ from shardwalk.config.schema import NodeType
 from shardwalk.formats.embeddings import Vectors
 from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.models.export import Export, runs_of
+from shardwalk.models.export import Export, on_disk, runs_of
 from shardwalk.models.gnn.export import check_graph, tables_of
 from shardwalk.models.ranking.dense import as_slice, typical_length
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
 from shardwalk.models.ranking.recency import apply_time
+from shardwalk.models.ranking.split import columns_that_fit
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.warm_start import KEPT
 from shardwalk.serving.fold_in import FoldInSolver, merged
@@ -39,7 +40,10 @@ class _Rows:
 
     @staticmethod
     def zeros(nodes: int, columns: int) -> "_Rows":
-        table, counts = aligned_zeros(nodes, padded_width(columns)), np.zeros(nodes, np.float32)
+        width, counts = padded_width(columns), np.zeros(nodes, np.float32)
+        table = (aligned_zeros if columns_that_fit(nodes, width) == width else on_disk)(
+            nodes, width
+        )
         return _Rows(table, counts, np.ones(nodes, bool), np.zeros(nodes, bool), [])
 
     @staticmethod

@@ -17,7 +17,9 @@ from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import by_rows
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.search import Trial
+from shardwalk.models.ranking.split import Split
 from shardwalk.models.ranking.state import RankingState
+from shardwalk.params.group import Group, cut
 from shardwalk.sizing.graph_size import GraphSize
 
 EMBEDDING = "embedding"
@@ -35,7 +37,10 @@ def rate_share(number: int, total: int) -> float:
 
 
 class Method(ABC):
-    """One model on one graph. The same object trains a job, and tries settings on a sample."""
+    """One model on one graph. The same object trains a job, and tries settings on a sample.
+
+    In a group, every member makes the same calls, and `tables` have only its own rows.
+    """
 
     name: ClassVar[str]
     steps: ClassVar[int]
@@ -56,9 +61,11 @@ class Method(ABC):
         config: Config,
         state: RankingState,
         frozen: NDArray[np.bool_] | None = None,
+        split: Split | None = None,
     ) -> None:
         self.graph, self.config, self.state, self.frozen = graph, config, state, frozen
         self.target = graph.target
+        self.split = split or Split(graph.types, padded_width(config.embed_size), Group())
 
     @staticmethod
     def tables(config: Config) -> list[TableSpec]:
@@ -103,15 +110,17 @@ class Method(ABC):
 
     def new_tables(self) -> list[Floats]:
         """Make tables as a parameter server would, for a run that is not the job's own."""
-        specs = self.tables(self.config)
+        specs, runs = self.tables(self.config), self.split.rows
         tables = [
             aligned_zeros(
-                self.graph.nodes, padded_width(one.columns) if one.padded else one.columns
+                sum(map(len, runs)), padded_width(one.columns) if one.padded else one.columns
             )
             for one in specs
         ]
-        values = tables[0][:, : self.config.embed_size]
-        _native.randomise_rows(values, 0, self.config.seed, specs[0].init_scale)
+        for run, values in zip(
+            runs, cut(tables[0][:, : self.config.embed_size], runs), strict=True
+        ):
+            _native.randomise_rows(values, run.start, self.config.seed, specs[0].init_scale)
         return tables
 
 
@@ -132,13 +141,13 @@ class AdamMethod(Method):
     def apply(
         self, tables: Sequence[Floats], gradient: Floats, rates: Floats, number: int, total: int
     ) -> None:
-        """Move each row by about its rate."""
+        """Move each of this member's rows by about its rate."""
         (values, means, squares), kernels = tables, instruction_set()
         decays = self.momentum, self.square_decay
         unbias = math.sqrt(1 - decays[1] ** (number + 1)) / (1 - decays[0] ** (number + 1))
         rates = rates * np.float32(unbias * rate_share(number, total))
         if self.frozen is not None:
-            rates[self.frozen] = 0
+            rates[self.split.own(self.frozen)] = 0
         by_rows(
             self.graph.pool,
             values,

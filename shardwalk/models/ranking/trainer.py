@@ -1,7 +1,7 @@
 """The trainer of every ranking model. It chooses a method and its settings, and runs its steps.
 
-An item of the job is one pass over all edges. One worker makes it, on whole tables, so a cluster
-trains exactly what one process does.
+An item of the job is one step on the whole graph. On a cluster all workers make each step together,
+as split.py describes, so they train the model that one process does.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardwalk.arrays import Floats
+from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
@@ -23,17 +23,21 @@ from shardwalk.models.als.method import Als
 from shardwalk.models.als.treatment import WEIGHTS, choose_treatment, open_choices, trial_of
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.meter import Meter
-from shardwalk.models.ranking.dense import typical_length
+from shardwalk.models.ranking.dense import as_slice, lengths, typical_length
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
 from shardwalk.models.ranking.search import MIN_GAIN
+from shardwalk.models.ranking.split import Split
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import Validation
 from shardwalk.models.warm_start import WarmStartPolicy, frozen_nodes
 from shardwalk.models.work import PhaseResult, Tables, Work
+from shardwalk.parallel import even_split
 from shardwalk.serving.fold_in import FoldIn, Weighting, WeightingKind
 
+# A cluster's rows go back to the servers after each episode, which costs as much as a step.
+_EPISODES = 4
 _ABOUT_THE_DATA = (
     *("weighting", "relation_weights", "open_choices", "gains"),
     *("lean", "half_life", "trend", "trend_window"),
@@ -67,63 +71,97 @@ class RankingTrainer(Trainer):
         propagates = bool(times) or any(one.propagates for one in methods)
         self.warm_start = self._policy = _WarmStart(propagates)
         self._method: Method | None = None
+        self._graph: tuple[object, GraphMatrix] | None = None
 
     def plan(self) -> Plan:
-        return Plan(self._config.epochs or max(one.steps for one in self._methods.values()), 1)
+        steps, is_shared = max(one.steps for one in self._methods.values()), self.context.is_shared
+        size = math.ceil(steps / _EPISODES) if is_shared else 1
+        return Plan(self._config.epochs or steps, size, grouped=is_shared)
 
     def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
-        config, state = self._config, (self._inherited() if is_warm else None) or self._search()
-        kind = self._methods[state.model]
-        if state.recalls:
+        config, self._method = self._config, None
+
+        def decide() -> bytes:
+            return ((self._inherited() if is_warm else None) or self._search()).encode().encode()
+
+        state = RankingState.decode(tables.group.from_leader(decide).decode())
+        kind, graph = self._methods[state.model], self._graph_for(state)
+        if state.recalls and not tables.group.rank:
             measure(1, validation_recall=state.recalls[state.model])
-        graph = GraphMatrix(self._edges, state, config, self.context.pool)
         state = replace(
             kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
         )
         frozen, steps = frozen_nodes(config, self.context.graph.summary, tables), kind.steps
-        with tables.edit(EMBEDDING) as table:
+        split = Split(graph.types, padded_width(config.embed_size), tables.group)
+        with tables.edit(EMBEDDING, split.rows) as table:
             if is_warm:
-                state = _with_row_length(state, table, frozen, kind.propagates)
+                state = _with_row_length(state, split, table, frozen, kind.propagates)
                 # Around frozen rows, the others have more to relearn.
                 least = kind.min_warm_steps * (2 if config.freeze else 1)
                 steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
-            self._method = kind(graph, config, state, frozen if config.freeze else None)
+            method = kind(graph, config, state, frozen if config.freeze else None, split)
             if not is_warm:
-                self._method.start(table)
-        with tables.edit(DEGREE) as degrees:
-            graph.of_type(degrees, self._target.source)[:, 0] = graph.edge_counts()
+                method.start(table)
+        with tables.edit(DEGREE, split.rows) as degrees:
+            source = self._target.source
+            split.of_type(degrees, source)[:, 0] = graph.edge_counts()[
+                as_slice(split.share[source])
+            ]
+        self._method = method
         return PhaseResult(state.encode(), config.epochs or steps, " ".join(state.notes))
 
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
         if work.part:
             return
+        group = tables.group
+        edges = len(even_split(self.context.graph.summary.edges, group.rank, group.size))
         with contextlib.ExitStack() as stack:
             with meter.timing("sampling"):
-                method = self._method_for(RankingState.decode(work.state), tables)
+                method = self._take_method(RankingState.decode(work.state), tables)
             with meter.timing("transfer"):
-                specs = method.tables(self._config)
-                arrays = [stack.enter_context(tables.edit(spec.name)) for spec in specs]
-            for number in range(work.first, work.first + work.count):
+                specs, rows = method.tables(self._config), method.split.rows
+                arrays = [stack.enter_context(tables.edit(spec.name, rows)) for spec in specs]
+            for done, number in enumerate(range(work.first, work.first + work.count), 1):
                 with meter.timing("arithmetic"):
                     loss = method.step(arrays, number, work.total)
                 if not math.isfinite(loss):
                     raise Diverged()
-                edges = self.context.graph.summary.edges
                 meter.count(edges, loss * edges, edges)
+                meter.share_done = done / work.count
             with meter.timing("transfer"):
                 stack.close()
+        self._method = method
 
     def close(self) -> None:
         """Free the method's memory before the export needs its own."""
-        self._method = None
+        self._method = self._graph = None
 
-    def _method_for(self, state: RankingState, tables: Tables) -> Method:
-        if self._method is None or self._method.state != state:
-            config, summary = self._config, self.context.graph.summary
-            graph = GraphMatrix(self._edges, state, config, self.context.pool)
-            frozen = frozen_nodes(config, summary, tables) if config.freeze else None
-            self._method = self._methods[state.model](graph, config, state, frozen)
-        return self._method
+    def _take_method(self, state: RankingState, tables: Tables) -> Method:
+        """Take the last method if every member's still fits, and otherwise make a new one.
+
+        Members exchange values while a method fills its caches, so all must be equally far.
+        """
+        config, group, method, self._method = self._config, tables.group, self._method, None
+        old = method.split.group if method and method.state == state else None
+        fits = old is not None and (old.rank, old.size) == (group.rank, group.size)
+        if not group.sum(np.array([int(not fits)]))[0] and method:
+            method.split.group = group
+            return method
+        del method
+        graph = self._graph_for(state)
+        frozen = frozen_nodes(config, self.context.graph.summary, tables) if config.freeze else None
+        split = Split(graph.types, padded_width(config.embed_size), group)
+        return self._methods[state.model](graph, config, state, frozen, split)
+
+    def _graph_for(self, state: RankingState) -> GraphMatrix:
+        treatment = state.weighting, state.relation_weights
+        if self._graph is None or self._graph[0] != treatment:
+            self._graph = None
+            self._graph = (
+                treatment,
+                GraphMatrix(self._edges, state, self._config, self.context.pool),
+            )
+        return self._graph[1]
 
     def _configured(self, state: RankingState) -> RankingState:
         """Let the config overrule a state."""
@@ -191,13 +229,14 @@ def _fold_in(graph: GraphMatrix, state: RankingState, config: Config, kind: type
 
 
 def _with_row_length(
-    state: RankingState, table: Floats, frozen: NDArray[np.bool_], rescales: bool
+    state: RankingState, split: Split, table: Floats, frozen: NDArray[np.bool_], rescales: bool
 ) -> RankingState:
     """Note the rows' typical length, which a warm job's steps are measured by.
 
     LightGCN's steps only ever lengthen its rows, so they are scaled back every night.
     """
-    length = typical_length(table[~frozen])
+    found = split.group.concatenate(lengths(table)[~split.own(frozen)])
+    length = typical_length(found[:, None])
     if rescales and state.row_length and not frozen.any():
         table *= np.float32(state.row_length / length)
         return state
