@@ -9,24 +9,31 @@ namespace {
 
 // Adds value · (target - x·y) · y to `sums`, for each entry of a row. The target is 1 in the first
 // pass over a row, and 0 in the later ones. The first pass also adds value · y² to `squares`,
-// fetches the vectors of the entries to come, and returns the entries' part of the objective.
+// and returns the entries' part of the objective.
 template <bool kIsFirst>
 inline float add_errors(const LeastSquares& job, size_t row, size_t width,
                         const float* __restrict x, float* __restrict sums,
                         float* __restrict squares) {
   constexpr int64_t kAhead = 48;
+  constexpr size_t kCachedFloats = 1 << 16;
   constexpr float kTarget = kIsFirst ? 1 : 0;
   Floats loss = {};
   for (size_t r = 0; r < job.relation_count; ++r) {
     const auto [matrix, vectors] = job.relations[r];
     const int64_t end = matrix.offsets[row + 1], last = matrix.offsets[job.rows] - 1;
     const float row_factor = matrix.row_factors[row];
+    // The vectors of a long row have left the cache by the next pass.
+    const bool fetches =
+        kIsFirst || static_cast<size_t>(end - matrix.offsets[row]) * width > kCachedFloats;
     for (int64_t edge = matrix.offsets[row]; edge < end; ++edge) {
       const size_t column = matrix.columns[edge];
       const float* y = vectors + column * width;
       const size_t coming = matrix.columns[edge + kAhead < last ? edge + kAhead : last];
-      for (size_t at = 0; kIsFirst && at < width; at += kLineFloats) {
-        __builtin_prefetch(vectors + coming * width + at);
+      if (fetches) {
+        __builtin_prefetch(matrix.column_factors + coming);
+        for (size_t at = 0; at < width; at += kLineFloats) {
+          __builtin_prefetch(vectors + coming * width + at);
+        }
       }
       const float value =
           row_factor * matrix.column_factors[column] * (matrix.weights ? matrix.weights[edge] : 1);

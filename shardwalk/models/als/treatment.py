@@ -38,12 +38,13 @@ def trial_of(validation: Validation, config: Config, state: RankingState) -> Tri
 def choose_treatment(validation: Validation, config: Config, state: RankingState) -> Trial:
     """Start from the target's plain pairs, and add only what raises the recall."""
     relations = [name for name in state.open_choices if name not in (TIME, WEIGHTS)]
-    latest: list[Trial] = []
+    trials: list[Trial] = []
 
     def score(state: RankingState) -> float:
-        latest.clear()
-        latest.append(trial_of(validation, config, state))
-        return latest[0].scorer(latest[0].als)(state)
+        # Only the best trial so far is kept, beside the new one.
+        trials[:] = [one for one in trials if _is_alike(one.state, search.state)]
+        trials.append(trial_of(validation, config, state))
+        return trials[-1].scorer(trials[-1].als)(state)
 
     is_open = WEIGHTS in state.open_choices
     state = replace(
@@ -64,6 +65,9 @@ def choose_treatment(validation: Validation, config: Config, state: RankingState
         if search.improves(weighting="log"):
             search.improves(weighting="raw")
         search.note_gain(WEIGHTS, before)
-    if replace(latest[0].state, gains=search.state.gains) != search.state:
-        score(search.state)
-    return Trial(validation, config, search.state, latest[0].graph, latest[0].als)
+    best = next(one for one in trials if _is_alike(one.state, search.state))
+    return Trial(validation, config, search.state, best.graph, best.als)
+
+
+def _is_alike(one: RankingState, other: RankingState) -> bool:
+    return replace(one, gains=other.gains) == other

@@ -30,6 +30,7 @@ from shardwalk.sizing.graph_size import GraphSize
 
 NEGATIVES, RATE = 512, 0.02
 _SOURCE_POWER = 0.5
+_MAX_SMALL_EDGES = 3_000_000
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
 # Edges that call for a higher temperature are mostly noise, which whitening would amplify.
@@ -62,6 +63,11 @@ class LightGcn(AdamMethod):
         scores = (config.neg_num or NEGATIVES) * sum(d.sources for d in graph.directions.values())
         size = padded_width(config.embed_size)
         return products + 1, size * (0.12 * products * graph.stored_edges + 0.06 * scores)
+
+    @classmethod
+    def steps_for(cls, edges: int) -> int:
+        """A large graph gets half. Fewer negatives or layers would lose more recall for less."""
+        return min(cls.steps, max(cls.steps // 2, cls.steps * _MAX_SMALL_EDGES // edges))
 
     @classmethod
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:

@@ -21,6 +21,7 @@ Windows = tuple[RowArray, RowArray]
 _SAMPLE_ENTRIES = 1 << 16
 # No weight counts for more than a few times this quantile, so that a wild one can do no harm.
 _CAP_QUANTILE, _CAP_FACTOR = 0.99, 3
+_MIN_MOVED = 0.03
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,11 @@ class Edges:
         return Weighting(kind, median, _CAP_FACTOR * high)
 
     def is_weighted(self, direction: Relation) -> bool:
-        """Tell whether weights or repeats make some pairs heavier than others."""
-        weights = self.sample(direction).weights
-        return weights is not None and bool(weights.max() > 1.01 * weights.min())
+        """Tell whether weights or repeats move enough of the weight to be worth trials."""
+        weights = self.weighting(direction, "raw").apply(self.sample(direction)).weights
+        if weights is None:
+            return False
+        return bool(np.abs(weights - np.median(weights)).sum() > _MIN_MOVED * weights.sum())
 
 
 def merged_within(

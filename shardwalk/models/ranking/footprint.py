@@ -113,7 +113,9 @@ class RankingFootprint(JobFootprint):
     @property
     def _sample(self) -> GraphSize:
         graph = self.graph
-        edges = sample_edges(graph.edges, self.config, self.threads(self.on.workers))
+        edges = sample_edges(
+            graph.edges, self.config, self.threads(self.on.workers), self.on.memory
+        )
         # The sample has fewer sources, but soon meets most of the items.
         return graph.scaled(edges, round(graph.nodes * (edges / graph.edges) ** 0.5))
 

@@ -35,7 +35,7 @@ direction that is not listed is taken whole."""
 
 BLOCK_ENTRIES, _MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 1 << 18, 1 << 15, 1 << 20
 # A sample takes as much memory as a table of 64 dimensions. A small graph gains little from one.
-_SAMPLED_PER_NODE, _MIN_SAMPLED = 64, 1 << 22
+_SAMPLED_PER_NODE, _MIN_SAMPLED = 64, 1 << 21
 # At a weight of 0, the nodes that have only that relation would get no vectors.
 _MIN_RELATION_WEIGHT = 1e-3
 

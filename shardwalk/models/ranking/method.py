@@ -44,7 +44,7 @@ class Method(ABC):
 
     name: ClassVar[str]
     steps: ClassVar[int]
-    """The length of a cold job."""
+    """The longest that a cold job is by default."""
     min_warm_steps: ClassVar[int]
     trial_steps: ClassVar[int]
     """About how many steps' time it takes to tune."""
@@ -81,6 +81,11 @@ class Method(ABC):
     @abstractmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
         """Estimate a step's passes over the edges, and the nanoseconds that it takes one core."""
+
+    @classmethod
+    def steps_for(cls, edges: int) -> int:
+        """Return the length of a cold job."""
+        return cls.steps
 
     @staticmethod
     def suits(target: Relation, sources: int) -> bool:

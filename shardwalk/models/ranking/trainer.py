@@ -91,7 +91,8 @@ class RankingTrainer(Trainer):
         state = replace(
             kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
         )
-        frozen, steps = frozen_nodes(config, self.context.graph.summary, tables), kind.steps
+        frozen = frozen_nodes(config, self.context.graph.summary, tables)
+        steps = kind.steps_for(self.context.graph.summary.edges)
         split = Split(graph.types, padded_width(config.embed_size), tables.group)
         with tables.edit(EMBEDDING, split.rows) as table:
             if is_warm:
