@@ -139,7 +139,7 @@ def run_job(
 
 
 def finish_on_cluster(
-    runner: Runner, network: "ClusterConnector | None", before: Usages | None = None
+    runner: Runner, network: "ClusterConnector", before: Usages | None = None
 ) -> RunResult:
     """Exports, evaluates and publishes the job that a launcher's workers have just finished.
 
@@ -148,7 +148,7 @@ def finish_on_cluster(
     from shardwalk.control import usages
 
     def used() -> Usages:
-        now = usages(network) if network else {}
+        now = usages(network)
         if before is None:
             return now
         return {role: list(map(Usage.since, now[role], before[role])) for role in now}
@@ -167,18 +167,21 @@ def score_output(config: Config, network: "ClusterConnector | None") -> Scores:
             if scores := stored_scores(config, output.folder, fingerprint):
                 return scores
             if (manifest := read_manifest(output.folder)).graph != fingerprint:
-                with (
-                    find_checkpoints(config, network, output) as checkpoints,
-                    tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
-                ):
+                with find_checkpoints(config, network, output) as checkpoints:
                     for one in checkpoints.found:
                         is_ours = one.manifest.name == manifest.checkpoint
                         if is_ours and one.manifest.job.graph.fingerprint == fingerprint:
-                            catalogues = Catalogues.read(config)
-                            exporter = Exporter(config, Trained(one), graphs, catalogues, pool)
-                            with _exported_for_scoring(exporter, Path(scratch)) as unseen:
-                                return evaluate(config, unseen, graphs.training, pool)
+                            return _score_checkpoint(config, one, graphs, pool)
         return evaluate(config, output.folder, graphs.training, pool)
+
+
+def _score_checkpoint(config: Config, checkpoint: Checkpoint, graphs: Graphs, pool: Pool) -> Scores:
+    exporter = Exporter(config, Trained(checkpoint), graphs, Catalogues.read(config), pool)
+    with (
+        tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
+        _exported_for_scoring(exporter, Path(scratch)) as unseen,
+    ):
+        return evaluate(config, unseen, graphs.training, pool)
 
 
 def check_job(config: Config) -> None:

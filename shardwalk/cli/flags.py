@@ -1,11 +1,15 @@
 """Flags that several of the `shardwalk` commands take."""
 
 import json
+from typing import TYPE_CHECKING
 
 import click
 
-from shardwalk.command import Decorator, stacked
+from shardwalk.command import Decorator, Flags, stacked
 from shardwalk.units import parse_count
+
+if TYPE_CHECKING:
+    from shardwalk.config.settings import Config
 
 PROCESSES = click.IntRange(1, 4096)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -28,6 +32,13 @@ def graph_counts() -> Decorator:
             "--nodes", type=parse_count, metavar="N", help="Nodes of all types, such as 20M."
         ),
     )
+
+
+def job_config(flags: Flags) -> "Config":
+    """Loads the config, and checks it against its model."""
+    from shardwalk.models.registry import validate
+
+    return flags.config(check=validate)
 
 
 def print_result(result: object, as_json: bool, quiet: bool = False) -> None:

@@ -3,18 +3,22 @@
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardwalk.cli.flags import PROCESSES, graph_counts, json_flag, print_result, role_counts
+from shardwalk.cli.flags import (
+    PROCESSES,
+    graph_counts,
+    job_config,
+    json_flag,
+    print_result,
+    role_counts,
+)
 from shardwalk.command import PATH, Flags, cluster_flags, config_flags, stacked
 from shardwalk.units import parse_size
 
 if TYPE_CHECKING:
-    from shardwalk.config.settings import Config
-    from shardwalk.launch.resources import GraphCounts
     from shardwalk.launch.spec import LaunchSpec
 
 _dry_run = click.option("--dry_run", is_flag=True, help="Print what would run, and start nothing.")
@@ -37,28 +41,21 @@ _command = click.option("--command", default="shardwalk infer")
 _sized_job = stacked(config_flags(), role_counts(), graph_counts(), _dry_run)
 
 
-def _config(flags: Flags) -> "Config":
-    from shardwalk.models.registry import validate
-
-    return flags.config(check=validate)
-
-
 def _infer_command(flags: Flags) -> str:
     """Leave the cluster out, because it has stopped by the time the user runs this."""
     return Flags(flags.conf, flags.overrides).command_line("shardwalk infer")
 
 
-def _job_from(given: dict[str, Any], machines: int = 1) -> tuple["LaunchSpec", "GraphCounts"]:
+def _job_from(given: dict[str, Any], machines: int = 1) -> "LaunchSpec":
     from shardwalk.errors import UserError
-    from shardwalk.launch.resources import GraphCounts
     from shardwalk.launch.spec import LaunchSpec
 
     if given["param_servers"] == 0:
         raise UserError("--param_servers", "a launched job needs one at least", "Leave it out.")
     roles = (given[role] or machines for role in ("graph_servers", "param_servers", "workers"))
     flags = Flags(given["conf"], given["overrides"])
-    job = replace(LaunchSpec.of(_config(flags), *roles), command=_infer_command(flags))
-    return job, GraphCounts(given["edges"], given["nodes"])
+    job = LaunchSpec.of(job_config(flags), *roles)
+    return replace(job, command=_infer_command(flags), edges=given["edges"], nodes=given["nodes"])
 
 
 @click.group()
@@ -95,7 +92,7 @@ def ssh(
 
     shared["ip_config"] = shared["ip_config"] or DEFAULT_LIST
     flags = Flags(**shared)
-    planned = plan(flags, _config(flags), workers, program, python, remote_dir)
+    planned = plan(flags, job_config(flags), workers, program, python, remote_dir)
     if dry_run:
         click.echo(planned)
     else:
@@ -112,11 +109,11 @@ def ray(address: str | None, dry_run: bool, as_json: bool, **given: Any) -> None
     from shardwalk.launch import on_ray
     from shardwalk.pipeline import launched
 
-    job, counts = _job_from(given)
+    job = _job_from(given)
     if dry_run:
-        click.echo(on_ray.describe(job, counts))
+        click.echo(on_ray.describe(job))
     else:
-        result = launched(job.config, job.command, partial(on_ray.run, job, counts, address))
+        result = launched(job.config, job.command, partial(on_ray.run, job, address))
         print_result(result, as_json, quiet=True)
 
 
@@ -140,8 +137,8 @@ def slurm(
     from shardwalk.machine import allowed_cores
 
     machines = machines or given["workers"] or 1
-    job, counts = _job_from(given, machines)
-    batch = SlurmScript(job, requests_for(job, counts, allowed_cores(), memory), machines, python)
+    job = _job_from(given, machines)
+    batch = SlurmScript(job, requests_for(job, allowed_cores(), memory), machines, python)
     if dry_run:
         click.echo(batch.script, nl=False)
     else:
@@ -177,7 +174,7 @@ def k8s(
     """On Kubernetes. It applies manifests and waits, or with --dry_run prints them."""
     from shardwalk.launch.kubernetes import Kubectl, manifests_for, show
 
-    manifests = manifests_for(*_job_from(given), memory, image, volume, secret_names)
+    manifests = manifests_for(_job_from(given), memory, image, volume, secret_names)
     if dry_run:
         click.echo(show(manifests))
     else:
@@ -190,20 +187,13 @@ def k8s(
 @_workers
 @_memory
 @_command
-def srun(
-    conf: str,
-    overrides: tuple[str, ...],
-    ip_config: Path,
-    workers: int | None,
-    memory: int,
-    command: str,
-) -> None:
+def srun(workers: int | None, memory: int, command: str, **shared: Any) -> None:
     """Run the job inside a Slurm allocation. The batch script calls this."""
     from shardwalk.launch.slurm import plan_in_allocation
     from shardwalk.pipeline import launched
 
-    flags = Flags(conf, overrides, ip_config)
-    planned = plan_in_allocation(flags, _config(flags), workers, memory)
+    flags = Flags(**shared)
+    planned = plan_in_allocation(flags, job_config(flags), workers, memory)
     launched(planned.job.config, command, planned.run)
 
 
@@ -218,5 +208,5 @@ def finish(run_id: str, command: str, **shared: Any) -> None:
     from shardwalk.pipeline import launched
 
     flags = Flags(**shared)
-    config = _config(flags)
+    config = job_config(flags)
     launched(config, command, partial(finish_after, run_id, flags.network(config)))

@@ -2,17 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from shardwalk.cli.flags import graph_counts, json_flag, print_result, role_counts
+from shardwalk.cli.flags import graph_counts, job_config, json_flag, print_result, role_counts
 from shardwalk.cli.launch import launch
 from shardwalk.command import CONTEXT, PATH, Flags, cluster_flags, config_flags, run_command
 from shardwalk.units import parse_size
-
-if TYPE_CHECKING:
-    from shardwalk.config.settings import Config
 
 _LIST_LENGTH = click.IntRange(1, 10_000)
 
@@ -28,13 +25,7 @@ def shardwalk() -> None:
 @role_counts()
 @cluster_flags()
 @json_flag
-def run_job(
-    graph_servers: int | None,
-    param_servers: int | None,
-    workers: int | None,
-    as_json: bool,
-    **shared: Any,
-) -> None:
+def run_job(as_json: bool, **given: Any) -> None:
     """Train, write embeddings, and score them if the config names held-out data.
 
     By default this is one process. With counts of roles it starts that cluster on this machine.
@@ -42,8 +33,8 @@ def run_job(
     """
     from shardwalk.cli.run import run
 
-    result = run(Flags(**shared), graph_servers, param_servers, workers)
-    print_result(result, as_json, quiet=True)
+    counts = [given.pop(role) for role in ("graph_servers", "param_servers", "workers")]
+    print_result(run(Flags(**given), *counts), as_json, quiet=True)
 
 
 @shardwalk.command()
@@ -83,13 +74,13 @@ def infer(
     from shardwalk.cli.infer import InferRunner, infer
     from shardwalk.formats.folders import named_folder
 
-    task = _config(Flags(**shared)) if output_dir else None
+    task = job_config(Flags(**shared)) if output_dir else None
     chosen = {"output_dir": output_dir, "output_format": output_format}
     shared["overrides"] += tuple(
         f"{key}={json.dumps(value)}" for key, value in chosen.items() if value
     )
     flags = Flags(**shared)
-    config = _config(flags)
+    config = job_config(flags)
     runner = InferRunner(
         config,
         flags.command_line("shardwalk infer"),
@@ -113,7 +104,7 @@ def evaluate(as_json: bool, **shared: Any) -> None:
     from shardwalk.pipeline import score_output
 
     flags = Flags(**shared)
-    config = _config(flags)
+    config = job_config(flags)
     scores = score_output(config, flags.resolve_cluster(config))
     print_result(scores.as_json() if as_json else scores, as_json)
 
@@ -158,34 +149,11 @@ def similar(
     "--approximate/--exact", default=None, help="Through FAISS or not. By default, by the size."
 )
 @json_flag
-def recommend(
-    output: Path,
-    k: int,
-    etype: str | None,
-    seen: tuple[str, ...],
-    keep_seen: bool,
-    only: str | None,
-    without: str | None,
-    approximate: bool | None,
-    as_json: bool,
-    **shared: Any,
-) -> None:
+def recommend(conf: str, overrides: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Write each source's best items, without those that it has an edge to."""
-    from shardwalk.cli.recommend import Filters, recommend
+    from shardwalk.cli.recommend import recommend
 
-    print_result(
-        recommend(
-            _config(Flags(**shared)),
-            etype,
-            k,
-            seen,
-            approximate,
-            output,
-            Filters(only, without, keep_seen),
-        ),
-        as_json,
-        quiet=True,
-    )
+    print_result(recommend(job_config(Flags(conf, overrides)), **options), as_json, quiet=True)
 
 
 @shardwalk.command()
@@ -196,7 +164,7 @@ def rollback(**shared: Any) -> None:
     from shardwalk.cli.infer import roll_back
 
     flags = Flags(**shared)
-    roll_back(flags, _config(flags))
+    roll_back(flags, job_config(flags))
 
 
 @shardwalk.command()
@@ -207,17 +175,11 @@ def rollback(**shared: Any) -> None:
 @click.option("--encoding", default="utf-8", show_default=True, help="Of the data files.")
 @click.option("--columns", help="The source, the destination and perhaps a weight: user,item.")
 @click.option("--format", "file_format", help="The files' format, such as adjacency.")
-def init(
-    paths: tuple[str, ...],
-    output: Path,
-    encoding: str,
-    columns: str | None,
-    file_format: str | None,
-) -> None:
+def init(**options: Any) -> None:
     """Look at data files, or a folder of them, and write a commented config."""
     from shardwalk.cli.init import init
 
-    init(paths, output, encoding, columns, file_format)
+    init(**options)
 
 
 @shardwalk.command()
@@ -261,8 +223,7 @@ def estimate(as_json: bool, **given: Any) -> None:
     """Say how much memory each process of a job needs, from a config or from counts."""
     from shardwalk.estimate.calculator import estimate
 
-    result = estimate(**given)
-    print_result(result, as_json)
+    print_result(estimate(**given), as_json)
 
 
 @shardwalk.command()
@@ -287,12 +248,6 @@ def stop(**shared: Any) -> None:
 
 
 shardwalk.add_command(launch)
-
-
-def _config(flags: Flags) -> "Config":
-    from shardwalk.models.registry import validate
-
-    return flags.config(check=validate)
 
 
 def main() -> NoReturn:

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,15 +52,6 @@ class Recommended(msgspec.Struct, frozen=True):
     """The share of the exact lists that an approximate search found, on a sample."""
 
 
-@dataclass(frozen=True)
-class Filters:
-    """Which items may be listed. `only` and `without` are files of ids."""
-
-    only: str | None = None
-    without: str | None = None
-    keep_seen: bool = False
-
-
 class _SeenItems:
     """The items that sources have an edge to, whether or not that edge was held out."""
 
@@ -99,33 +89,27 @@ class _SeenItems:
 
 def recommend(
     config: Config,
-    etype: str | None,
-    k: int,
-    seen: Sequence[str],
-    approximate: bool | None,
     output: Path,
-    filters: Filters,
+    k: int,
+    etype: str | None = None,
+    seen: Sequence[str] = (),
+    keep_seen: bool = False,
+    only: str | None = None,
+    without: str | None = None,
+    approximate: bool | None = None,
 ) -> Recommended:
-    relation = _relation(config, etype)
+    """Takes the command's flags. `only` and `without` are files of ids."""
+    relation, is_csv = _relation(config, etype), output.suffix.lower() == ".csv"
     with EmbeddingsReader(output_folder(config)) as stored:
-        items = _allowed(stored.read(relation.destination), filters, config.encoding)
+        items = _allowed(stored.read(relation.destination), only, without, config.encoding)
         total = stored.manifest.nodes.get(relation.source, 0)
         if approximate is None:
-            approximate = (
-                len(items.ids) > _MAX_EXACT_ITEMS
-                and total * items.values.size > _MAX_EXACT_PRODUCTS
-            )
-            if approximate and importlib.util.find_spec("faiss") is None:
-                log.info(
-                    "This exact search will be slow. `pip install faiss-cpu` would shorten it."
-                )
-                approximate = False
+            approximate = _needs_index(total, items)
         seen_items, done, recall = None, 0, None
-        if not filters.keep_seen:
+        if not keep_seen:
             new = NewData.open(config, stored.manifest.new_data)
             seen_items = _SeenItems(config, relation, seen, items.ids, new)
         own_places = IdIndex(items.ids) if relation.source == relation.destination else None
-        is_csv = output.suffix.lower() == ".csv"
         item_cells = _cells(items.ids, is_csv)
         with Pool(config.thread_count) as pool, _replacing(output) as file:
             index = Index(items.values, k, pool) if approximate else None
@@ -134,47 +118,45 @@ def recommend(
             for sources in _in_batches(stored.pieces(relation.source), max(1, _LINES_AT_ONCE // k)):
                 lists = seen_items.by(sources.ids) if seen_items else empty_lists(len(sources.ids))
                 if own_places:
-                    lists = lists.with_pairs(
-                        np.arange(len(lists)), own_places.positions_of(sources.ids)
-                    )
+                    themselves = own_places.positions_of(sources.ids)
+                    lists = lists.with_pairs(np.arange(len(lists)), themselves)
                 if index and recall is None:
                     recall = index.calibrate(sources.values, lists)
-                    log.info(
-                        "The FAISS index finds %s of the exact top %d, on a sample.",
-                        f"{recall:.1%}",
-                        k,
-                    )
-                best = (
-                    index.top_k(sources.values, lists)
-                    if index
-                    else top_k(sources.values, items.values, lists, k, pool)
-                )
+                    found = f"{recall:.1%} of the exact top {k}"
+                    log.info("The FAISS index finds %s, on a sample.", found)
+                if index:
+                    best = index.top_k(sources.values, lists)
+                else:
+                    best = top_k(sources.values, items.values, lists, k, pool)
                 file.write(_lines(sources, items, item_cells, best, is_csv))
                 done += len(best)
                 progress.update(done / total, plural(done, "list"))
             progress.end()
-        log.info(
-            "Wrote the top %d %s for each of %s to %s",
-            k,
-            relation.destination,
-            f"{done:,} {relation.source}",
-            output.absolute(),
-        )
-        return Recommended(str(output.absolute()), done, recall)
+    written = f"the top {k} {relation.destination} for each of {done:,} {relation.source}"
+    log.info("Wrote %s to %s", written, output.absolute())
+    return Recommended(str(output.absolute()), done, recall)
 
 
-def _allowed(items: Vectors, filters: Filters, encoding: str) -> Vectors:
+def _needs_index(sources: int, items: Vectors) -> bool:
+    if len(items.ids) <= _MAX_EXACT_ITEMS or sources * items.values.size <= _MAX_EXACT_PRODUCTS:
+        return False
+    if not (has_faiss := importlib.util.find_spec("faiss") is not None):
+        log.info("This exact search will be slow. `pip install faiss-cpu` would shorten it.")
+    return has_faiss
+
+
+def _allowed(items: Vectors, only: str | None, without: str | None, encoding: str) -> Vectors:
     nodes = Nodes(items.node_type, IdList(items.ids), items.values)
-    only, without = (
+    allowed, denied = (
         id_list(locate_input(path), encoding, flag, items.node_type) if path else None
-        for flag, path in (("--only", filters.only), ("--without", filters.without))
+        for flag, path in (("--only", only), ("--without", without))
     )
-    rows = candidates_of(nodes, only, without or ())
+    rows = candidates_of(nodes, allowed, denied or ())
     if rows is None:
         return items
     if not len(rows):
         remedy = f"Check that the file holds {items.node_type} ids, as the edge files spell them."
-        raise UserError(filters.only or filters.without, "no item with a vector is left", remedy)
+        raise UserError(only or without, "no item with a vector is left", remedy)
     log.info("Ranking %s of the %s", f"{len(rows):,}", plural(len(nodes), items.node_type))
     return Vectors(items.node_type, items.ids.take(rows), items.values[rows])
 
@@ -183,11 +165,8 @@ def _relation(config: Config, etype: str | None) -> Relation:
     schema = Schema.of(config)
     name = etype or config.target or (config.eval.etype if config.eval else "")
     if not name and len({(one.source, one.destination) for one in schema.relations}) > 1:
-        raise UserError(
-            "--etype",
-            "the relations join several pairs of types",
-            nearest_hint("", map(str, schema.directions)),
-        )
+        hint = nearest_hint("", map(str, schema.directions))
+        raise UserError("--etype", "the relations join several pairs of types", hint)
     return schema.relation(name or str(schema.relations[0]), "--etype")
 
 
@@ -210,11 +189,8 @@ def _replacing(output: Path) -> Iterator[BinaryIO]:
 def _in_batches(pieces: Iterator[Vectors], size: int) -> Iterator[Vectors]:
     for piece in pieces:
         for span in chunks(0, len(piece.ids), size):
-            yield Vectors(
-                piece.node_type,
-                piece.ids.slice(span.start, span.stop),
-                piece.values[span.start : span.stop],
-            )
+            ids = piece.ids.slice(span.start, span.stop)
+            yield Vectors(piece.node_type, ids, piece.values[span.start : span.stop])
 
 
 def _lines(

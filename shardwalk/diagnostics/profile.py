@@ -114,7 +114,7 @@ def _profile(config: Config, mistakes: list[str]) -> DataProfile:
     graph = open_local_graph(msgspec.structs.replace(config, symmetry=False), inputs_of(config))
     check_output(config, graph)
     Catalogues.read(config).check(graph)
-    ids = {rows.name: graph.all_ids(rows.rows) for rows in graph.summary.types}
+    ids = {rows.name: graph.ids_of(rows.name) for rows in graph.summary.types}
     relations = {}
     ends: dict[NodeType, dict[str, Counts]] = {name: {} for name in ids}
     for counted in graph.summary.relations:
@@ -289,9 +289,7 @@ def _held_out(
     lists = test.lists(relation)
     positions = []
     for node_type, rows in ((relation.source, lists.rows), (relation.destination, lists.indices)):
-        positions.append(
-            ids[node_type].positions_of(test.all_ids(test.summary.type(node_type).rows))[rows]
-        )
+        positions.append(ids[node_type].positions_of(test.ids_of(node_type))[rows])
         if (unknown := np.mean(positions[-1] == NO_ROW)) > 0.5:
             cause = "Columns may be swapped, or ids spelt in two ways."
             if config.eval.hold_out:

@@ -17,6 +17,7 @@ from shardwalk.durable import checksum, sync_file, write_synced
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.job import JobSpec, Position, WorkerRecord
+from shardwalk.formats.manifest import require_known_format
 from shardwalk.ids import Ids
 
 FORMAT_VERSION = 1
@@ -126,9 +127,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def decode_manifest(data: bytes, place: object) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            cause = f"it has format {version}, and this release reads up to {FORMAT_VERSION}"
-            raise UserError(place, cause, "Upgrade Shardwalk.")
+        require_known_format(place, version, FORMAT_VERSION)
         return msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
         cause = f"this is not a whole checkpoint manifest ({error})"

@@ -43,10 +43,6 @@ class Vectors:
     relation: str = ""
     """Set for the further vectors that a model such as GATNE gives for each relation."""
 
-    @property
-    def stem(self) -> str:
-        return ".".join(filter(None, [self.node_type, self.relation]))
-
 
 def write_embeddings(
     draft: Path, manifest: EmbeddingsManifest, pieces: Iterable[Vectors], pool: Pool
@@ -61,7 +57,7 @@ def write_embeddings(
                 cause = f"some {piece.node_type} vectors are not finite"
                 raise GateFailed("gate", cause, "Nothing was published. Train with a lower lr.")
             form = _format_of(manifest, piece.relation)
-            names = vector_files.file_names(form, piece.stem)
+            names = vector_files.file_names(form, piece.node_type, piece.relation)
             if names[0] not in writers:
                 writer = vector_files.open_writer(
                     form, [draft / n for n in names], manifest.dim, pool
@@ -133,7 +129,7 @@ class EmbeddingsReader(contextlib.ExitStack):
             remedy = f"It has: {', '.join(manifest.nodes)}."
             raise UserError(self.folder, f"there are no {node_type} vectors here", remedy)
         form = _format_of(manifest, relation)
-        names = vector_files.file_names(form, ".".join(filter(None, [node_type, relation])))
+        names = vector_files.file_names(form, node_type, relation)
         is_wanted = np.repeat(
             [name == node_type for name, _ in manifest.runs], [n for _, n in manifest.runs]
         )
@@ -147,7 +143,7 @@ class EmbeddingsReader(contextlib.ExitStack):
         """Reads all of one type's vectors. A large npy file is mapped, and not copied."""
         size = 4 * self.manifest.nodes.get(node_type, 0) * self.manifest.dim
         if self.manifest.format == "npy" and size >= MIN_MAPPED_BYTES:
-            names = vector_files.file_names("npy", ".".join(filter(None, [node_type, relation])))
+            names = vector_files.file_names("npy", node_type, relation)
             return Vectors(
                 node_type, *vector_files.map_npy([*map(self.path, names)]), relation=relation
             )

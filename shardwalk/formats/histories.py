@@ -37,10 +37,8 @@ class EdgeLists:
 
     def reversed(self) -> "EdgeLists":
         lists = self.lists
-        order, sizes = (
-            np.argsort(lists.indices),
-            np.bincount(lists.indices, minlength=len(self.destinations)),
-        )
+        order = np.argsort(lists.indices)
+        sizes = np.bincount(lists.indices, minlength=len(self.destinations))
         weights = None if lists.weights is None else lists.weights[order]
         return EdgeLists(
             self.destinations, self.sources, Csr.of_sizes(sizes, lists.rows[order], weights)

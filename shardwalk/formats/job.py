@@ -75,10 +75,7 @@ class JobSpec(msgspec.Struct, frozen=True):
         return digest([self.settings, self.graph.fingerprint])
 
     def differences(self, other: "JobSpec", where: str) -> str:
-        ours, theirs = (
-            self.settings | self.graph.contents(),
-            other.settings | other.graph.contents(),
-        )
+        ours, theirs = (job.settings | job.graph.contents() for job in (self, other))
         return differences(ours, theirs, where)
 
 

@@ -57,6 +57,12 @@ class EmbeddingsManifest(msgspec.Struct, frozen=True, kw_only=True):
         return [name for name in self.files if "/" not in name and name not in ("", ".", "..")]
 
 
+def require_known_format(place: object, version: int, newest_known: int) -> None:
+    if version > newest_known:
+        cause = f"it has format {version}, and this release reads up to {newest_known}"
+        raise UserError(place, cause, "Upgrade Shardwalk.")
+
+
 def manifest_in(folder: Path) -> EmbeddingsManifest | None:
     """Reads the manifest of exactly this folder, or returns None if it has none of ours."""
     data = read_file(folder / MANIFEST)
@@ -64,7 +70,5 @@ def manifest_in(folder: Path) -> EmbeddingsManifest | None:
         manifest = msgspec.json.decode(data or b"", type=EmbeddingsManifest)
     except msgspec.DecodeError:
         return None
-    if manifest.format_version > FORMAT_VERSION:
-        cause = f"it has format {manifest.format_version}, which is newer than this release"
-        raise UserError(folder, cause, "Upgrade Shardwalk.")
+    require_known_format(folder, manifest.format_version, FORMAT_VERSION)
     return manifest

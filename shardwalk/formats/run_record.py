@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from shardwalk.durable import locked, write_synced, writing_to
 from shardwalk.errors import UserError
-from shardwalk.formats.manifest import EmbeddingsManifest
+from shardwalk.formats.manifest import EmbeddingsManifest, require_known_format
 
 FORMAT_VERSION = 1
 HELD_BACK = "held-back"
@@ -157,9 +157,7 @@ def decode_record(data: bytes, place: object) -> RunRecord:
     except msgspec.DecodeError as error:
         remedy = "Delete it. It is then rebuilt from the manifests of the outputs."
         raise UserError(place, f"the record of runs is damaged ({error})", remedy) from None
-    if record.format_version > FORMAT_VERSION:
-        cause = f"it has format {record.format_version}, which is newer than this release"
-        raise UserError(place, cause, "Upgrade Shardwalk.")
+    require_known_format(place, record.format_version, FORMAT_VERSION)
     return record
 
 

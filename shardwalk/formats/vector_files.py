@@ -29,9 +29,10 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def file_names(form: OutputFormat, stem: str) -> list[str]:
+def file_names(form: OutputFormat, node_type: str, relation: str) -> list[str]:
     if form == "graph4rec":
         return ["embedding.txt"]
+    stem = f"{node_type}.{relation}" if relation else node_type
     suffixes = {"npy": ["npy", "ids.txt"], "word2vec": ["txt"]}.get(form, [form])
     return [f"{stem}.{suffix}" for suffix in suffixes]
 
@@ -53,10 +54,8 @@ def read_pieces(form: OutputFormat, paths: list[Path], dim: int) -> Iterator[Pie
             np.lib.format.read_magic(files[0])
             np.lib.format.read_array_header_1_0(files[0])
             for ids, _ in _read_text(files[1], 0, "\t", 4 * _READ_FLOATS // dim):
-                yield (
-                    ids,
-                    np.frombuffer(files[0].read(4 * dim * len(ids)), np.float32).reshape(-1, dim),
-                )
+                values = np.frombuffer(files[0].read(4 * dim * len(ids)), np.float32)
+                yield ids, values.reshape(-1, dim)
         elif form == "word2vec":
             files[0].readline()
             yield from _read_text(files[0], dim, " ", _READ_BYTES)
@@ -94,10 +93,8 @@ def _read_parquet(file: BinaryIO, dim: int) -> Iterator[Piece]:
             np.frombuffer(text, np.uint8),
             np.frombuffer(offsets, np.uint64, ids.offset + len(ids) + 1),
         )
-        yield (
-            whole.slice(ids.offset, len(whole)),
-            batch["vector"].flatten().to_numpy().reshape(-1, dim),
-        )
+        values = batch["vector"].flatten().to_numpy()
+        yield whole.slice(ids.offset, len(whole)), values.reshape(-1, dim)
 
 
 class _Text:

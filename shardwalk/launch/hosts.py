@@ -19,9 +19,8 @@ from shardwalk.events import Event, log
 from shardwalk.launch.agent import READY
 from shardwalk.launch.remote_process import RemoteProcess
 from shardwalk.launch.spec import LaunchSpec, Task
-from shardwalk.launch.supervised import run_supervised
-from shardwalk.launch.supervisor import CONNECTION_FAILED
-from shardwalk.launch.task import TaskSpec
+from shardwalk.launch.supervisor import Supervisor
+from shardwalk.launch.task import CONNECTION_FAILED, TaskSpec
 from shardwalk.pipeline import Runner
 from shardwalk.result import RunResult
 from shardwalk.rpc.security import TOKEN_VARIABLE
@@ -84,7 +83,7 @@ class OnHosts:
         log.info("%s", self._ports_to_open())
         with ThreadPoolExecutor(32) as calls:
             list(calls.map(self._check_with_retries, dict.fromkeys(self._hosts.values())))
-        return run_supervised(self.job, runner, self._network, self._start, self._hosts)
+        return Supervisor(self.job, self._network, self._start, self._hosts).run_job(runner)
 
     def _ports_to_open(self) -> str:
         addresses = ", ".join(str(member.address) for member in self._network.cluster.servers)

@@ -17,7 +17,7 @@ from shardwalk.errors import GateFailed, JobError, ShardwalkError, UserError
 from shardwalk.events import log
 from shardwalk.graph.connect import connect_graph
 from shardwalk.launch.manifests import JOB_LABEL, Manifests, Object
-from shardwalk.launch.resources import GraphCounts, requests_for
+from shardwalk.launch.resources import requests_for
 from shardwalk.launch.spec import LaunchSpec
 from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.params.checkpoint_client import CheckpointClient
@@ -38,19 +38,14 @@ _FINAL = {kind.exit_code: kind for kind in (UserError, GateFailed)}
 
 
 def manifests_for(
-    job: LaunchSpec,
-    counts: GraphCounts,
-    memory: int,
-    image: str,
-    claim: str,
-    secret_names: tuple[str, ...],
+    job: LaunchSpec, memory: int, image: str, claim: str, secret_names: tuple[str, ...]
 ) -> Manifests:
     """Size the job's pods. Nothing here depends on the launcher's own machine."""
     cores, threads = job.config.threads or 1, job.config.threads or _DEFAULT_THREADS
     job = dataclasses.replace(job, config=replace(job.config, threads=threads))
     if not secret_names and re.search(r"s3a?://", job.remote_config()[0]):
         log.warning("pods do not get this machine's S3 credentials. Pass them with --secret NAME.")
-    requests = requests_for(job, counts, threads, memory)
+    requests = requests_for(job, threads, memory)
     return Manifests(job, requests, image, claim, secret_names, cores)
 
 
@@ -115,11 +110,7 @@ class Kubectl:
         return self._call(*arguments)
 
     def _call(self, *arguments: str, text: str = "") -> str:
-        argv = [
-            "kubectl",
-            *([f"--namespace={self.namespace}"] if self.namespace else []),
-            *arguments,
-        ]
+        argv = ["kubectl", *[f"--namespace={self.namespace}"] * bool(self.namespace), *arguments]
         try:
             done = subprocess.run(argv, input=text, capture_output=True, text=True, check=False)
         except FileNotFoundError:
@@ -149,9 +140,7 @@ def _has_succeeded(items: list[Object]) -> bool:
         return True
     has_failed = any(state == "Failed" for _, state in states)
     for pod, container in _containers(items):
-        ended = container["state"].get("terminated") or container.get("lastState", {}).get(
-            "terminated"
-        )
+        ended = (container.get("lastState", {}) | container["state"]).get("terminated")
         is_final = has_failed or container["restartCount"] > MAX_RESTARTS
         if ended and ended["exitCode"] and (is_final or ended["exitCode"] in _FINAL):
             said = " ".join((ended.get("message") or "").strip().splitlines()[-1:]).rstrip(".")

@@ -13,7 +13,7 @@ from shardwalk.config.settings import PATH_KEYS
 from shardwalk.errors import GateFailed, UserError
 from shardwalk.formats.summary import digest
 from shardwalk.launch.resources import ResourceRequests
-from shardwalk.launch.spec import LaunchSpec, Task, list_text
+from shardwalk.launch.spec import LaunchSpec, list_text
 from shardwalk.launch.supervisor import MAX_RESTARTS
 from shardwalk.rpc.security import TOKEN_VARIABLE
 from shardwalk.signals import LAST_SAVE_SECONDS
@@ -87,13 +87,10 @@ class Manifests:
         return {"apiVersion": version, "kind": kind, "metadata": metadata, **content}
 
     def _files(self) -> Object:
-        addresses = {
-            Task(
-                role, number
-            ): f"{self.name}-{role.word}-{number}.{self.name}-{role.word}:{role.port}"
-            for role in _SERVERS
-            for number in range(self.job.counts[role])
-        }
+        addresses = {}
+        for task in self.job.servers:
+            service = f"{self.name}-{task.role.word}"
+            addresses[task] = f"{service}-{task.number}.{service}:{task.role.port}"
         files = {
             "job.yaml": self.job.remote_config(PATH_KEYS)[0],
             "ip_list.txt": list_text(addresses),

@@ -14,10 +14,9 @@ from msgspec.structs import replace
 from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.errors import JobError
 from shardwalk.events import log
-from shardwalk.launch.resources import GraphCounts, requests_for
+from shardwalk.launch.resources import requests_for
 from shardwalk.launch.spec import LaunchSpec, Task, list_text
-from shardwalk.launch.supervised import run_supervised
-from shardwalk.launch.supervisor import MAX_RESTARTS
+from shardwalk.launch.supervisor import MAX_RESTARTS, Supervisor
 from shardwalk.launch.task import TaskSpec, release, require_same_release
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.paths import missing_extra
@@ -33,9 +32,9 @@ Bundles = dict[Task, dict[str, float]]
 _SERVERS_SHARE, _WORKERS_MEMORY = 0.25, 0.5
 
 
-def describe(job: LaunchSpec, counts: GraphCounts) -> str:
+def describe(job: LaunchSpec) -> str:
     """Show the plan without asking Ray, as if this machine were the whole cluster."""
-    bundles = _bundles(job, counts, [{"CPU": allowed_cores(), "memory": allowed_memory()}])
+    bundles = _bundles(job, [{"CPU": allowed_cores(), "memory": allowed_memory()}])
     lines = ["One placement group. The CPUs are for a cluster of just this machine."]
     for task, bundle in bundles.items():
         command = shlex.join(job.argv(task.role, task.number))
@@ -43,14 +42,14 @@ def describe(job: LaunchSpec, counts: GraphCounts) -> str:
     return "\n".join([*lines, "", "# The config that each is sent", job.remote_config()[0].strip()])
 
 
-def run(job: LaunchSpec, counts: GraphCounts, address: str | None, runner: Runner) -> RunResult:
+def run(job: LaunchSpec, address: str | None, runner: Runner) -> RunResult:
     with _connected(address) as ray:
         from shardwalk.launch.ray_actor import ServerMoved, TaskActor
 
         nodes = [
             one["Resources"] for one in ray.nodes() if one["Alive"] and "CPU" in one["Resources"]
         ]
-        bundles = _bundles(job, counts, nodes or [{"CPU": 1, "memory": allowed_memory()}])
+        bundles = _bundles(job, nodes or [{"CPU": 1, "memory": allowed_memory()}])
         group = ray.util.placement_group(list(bundles.values()), strategy="SPREAD")
         if not group.wait(job.config.wait_seconds):
             asked = "; ".join(f"{task}: {_bundle_text(one)}" for task, one in bundles.items())
@@ -112,11 +111,7 @@ def _run_in(
     places = {task: ray.get(actor.address.remote()) for task, actor in actors.items()}
     for task, actor in actors.items():
         require_same_release(places[task][0], ray.get(actor.release.remote()), release())
-    servers = {
-        task: f"{host}:{port}"
-        for task, (host, port) in places.items()
-        if task.role is not Role.WORKER
-    }
+    servers = {task: "{}:{}".format(*places[task]) for task in job.servers}
     security = Security(secrets.token_hex(16))
     network = ClusterConnector(
         Cluster.parse(list_text(servers), "Ray"), security, job.config.wait_seconds
@@ -136,21 +131,19 @@ def _run_in(
         )
 
     hosts = {task: host for task, (host, _) in places.items()}
-    return run_supervised(job, runner, network, start, hosts)
+    return Supervisor(job, network, start, hosts).run_job(runner)
 
 
-def _bundles(job: LaunchSpec, counts: GraphCounts, nodes: list[dict[str, float]]) -> Bundles:
+def _bundles(job: LaunchSpec, nodes: list[dict[str, float]]) -> Bundles:
     """Divide the smallest node's cores among the tasks that each node will have."""
     cores, memory = (min(node[key] for node in nodes) for key in ("CPU", "memory"))
     workers = math.ceil(job.counts[Role.WORKER] / len(nodes))
-    servers = math.ceil((len(job.tasks) - job.counts[Role.WORKER]) / len(nodes))
+    servers = math.ceil(len(job.servers) / len(nodes))
     for_server = _reservable(_SERVERS_SHARE * cores / servers)
     for_worker = _reservable(
         min((cores - servers * for_server) / workers, job.config.threads or cores)
     )
-    requests = requests_for(
-        job, counts, math.ceil(for_worker), int(_WORKERS_MEMORY * memory / workers)
-    )
+    requests = requests_for(job, math.ceil(for_worker), int(_WORKERS_MEMORY * memory / workers))
     return {
         task: {
             "CPU": for_worker if task.role is Role.WORKER else for_server,

@@ -11,8 +11,7 @@ from typing import Any
 import ray
 
 from shardwalk.launch.local import free_ports
-from shardwalk.launch.supervisor import LocalProcess
-from shardwalk.launch.task import TaskSpec, release, started
+from shardwalk.launch.task import LocalProcess, TaskSpec, release, started
 
 _POLL_SECONDS = 1.0
 

@@ -8,8 +8,7 @@ import msgspec
 
 from shardwalk.errors import UserError
 from shardwalk.launch.agent import SIGNALLED, SILENCE_SECONDS
-from shardwalk.launch.supervisor import CONNECTION_FAILED, LocalProcess
-from shardwalk.launch.task import TaskSpec
+from shardwalk.launch.task import CONNECTION_FAILED, LocalProcess, TaskSpec
 
 _PARTING_SECONDS = 5.0
 

@@ -22,14 +22,6 @@ _GLANCE_EDGES = 500_000
 
 
 @dataclass(frozen=True)
-class GraphCounts:
-    """The graph's size as the user states it, for edge files that this machine cannot see."""
-
-    edges: int | None = None
-    nodes: int | None = None
-
-
-@dataclass(frozen=True)
 class ResourceRequests:
     """The MiB to reserve for one process."""
 
@@ -41,12 +33,10 @@ class ResourceRequests:
     """What infer writes there, for output that goes to an object store."""
 
 
-def requests_for(job: LaunchSpec, counts: GraphCounts, cores: int, memory: int) -> ResourceRequests:
+def requests_for(job: LaunchSpec, cores: int, memory: int) -> ResourceRequests:
     """Size a job whose processes have `cores` each, and whose workers may use up to `memory`."""
     try:
-        size, _ = graph_size(
-            job.config, not (counts.edges and counts.nodes), counts.edges, counts.nodes
-        )
+        size, _ = graph_size(job.config, not (job.edges and job.nodes), job.edges, job.nodes)
     except UserError as error:
         remedy = f"{error.remedy} If only the cluster has the files, pass --edges and --nodes."
         raise UserError(error.place, error.cause, remedy) from None
@@ -100,8 +90,8 @@ def require_room_here(job: LaunchSpec) -> None:
 
 
 def _deployment(job: LaunchSpec, cores: int, memory: int, one_machine: bool) -> Deployment:
-    counts = (job.counts[role] for role in (Role.GRAPH, Role.PARAMETERS, Role.WORKER))
-    return Deployment(next(counts), next(counts), next(counts), cores, memory, one_machine)
+    graph, parameters = job.counts[Role.GRAPH], job.counts[Role.PARAMETERS]
+    return Deployment(graph, parameters, job.counts[Role.WORKER], cores, memory, one_machine)
 
 
 def _peaks(job: JobFootprint) -> dict[Role, int]:

@@ -43,21 +43,27 @@ class LaunchSpec:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     command: str = "shardwalk infer"
     """The command that publishes this job's result, which the gate's message names."""
-
-    def __post_init__(self) -> None:
-        if (workers := self.counts[Role.WORKER]) > 1 and not self.counts[Role.PARAMETERS]:
-            raise second_worker("the cluster", f"{workers} are asked for")
+    edges: int | None = None
+    nodes: int | None = None
+    """The graph's size as the user states it, for edge files that this machine cannot see."""
 
     @staticmethod
     def of(config: Config, graph_servers: int, param_servers: int, workers: int) -> "LaunchSpec":
+        if workers > 1 and not param_servers:
+            raise second_worker("--param_servers 0", f"--workers is {workers}")
         counts = {Role.GRAPH: graph_servers, Role.PARAMETERS: param_servers, Role.WORKER: workers}
         return LaunchSpec(config, counts)
 
     @staticmethod
     def of_list(config: Config, cluster: Cluster, workers: int) -> "LaunchSpec":
-        return LaunchSpec(
-            config, {role: len(cluster.of(role)) for role in Role} | {Role.WORKER: workers}
-        )
+        if workers > 1 and not cluster.of(Role.PARAMETERS):
+            raise second_worker(cluster.path or "the cluster", f"{workers} are asked for")
+        counts = {role: len(cluster.of(role)) for role in Role}
+        return LaunchSpec(config, counts | {Role.WORKER: workers})
+
+    @property
+    def servers(self) -> list[Task]:
+        return [task for task in self.tasks if task.role is not Role.WORKER]
 
     @property
     def tasks(self) -> list[Task]:

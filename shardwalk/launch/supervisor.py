@@ -1,8 +1,7 @@
-"""Starts processes, watches them, and leaves none behind."""
+"""Runs a job's tasks wherever they are placed, restarts those that die, and leaves none behind."""
 
 import contextlib
 import logging
-import os
 import signal
 import subprocess
 import threading
@@ -10,20 +9,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shardwalk.command import LIFELINE_VARIABLE
+from shardwalk.cluster.ip_list import Role
+from shardwalk.command import log_path
 from shardwalk.errors import JobError, ShardwalkError, UserError
 from shardwalk.events import Event, keep_in_file, log
+from shardwalk.launch.spec import LaunchSpec, Task
+from shardwalk.launch.task import CONNECTION_FAILED
+from shardwalk.pipeline import Runner, finish_on_cluster
+from shardwalk.result import RunResult
+from shardwalk.rpc.client import ClusterConnector
 from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
+from shardwalk.training.locate import share_record_with
 
 Result = TypeVar("Result")
 
 MAX_RESTARTS = 3
-# ssh exits with this code when its own connection fails.
-CONNECTION_FAILED = 255
 _POLL_SECONDS = 0.02
 _TAIL_LINES = 5
 _GRACE_SECONDS = 2.0
@@ -44,61 +48,23 @@ class Running(Protocol):
     def kill(self) -> None: ...
 
 
-class LocalProcess(subprocess.Popen[bytes]):
-    """A child on this machine, which exits if this process dies."""
-
-    def __init__(
-        self, argv: list[str], environment: dict[str, str], folder: Path | None = None
-    ) -> None:
-        super().__init__(
-            argv,
-            # The child exits when this pipe closes, which it does even if we are killed.
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd=folder,
-            env=os.environ | environment | {LIFELINE_VARIABLE: "1"},
-            # Ctrl-C reaches us alone, and we end the children in order.
-            start_new_session=True,
-        )
-
-    def lines(self) -> Iterable[bytes]:
-        assert self.stderr is not None
-        return self.stderr
-
-
-@dataclass(frozen=True)
-class Process:
-    """How to start one child, and how to treat it."""
-
-    name: str
-    start: Callable[[], Running]
-    log: Path
-    is_worker: bool = False
-    is_shown: bool = False
-    """Whether its messages are shown as they come."""
-    stops_first: bool = False
-    """Whether it may need the others while it stops."""
-    is_remote: bool = False
-    """Whether its log must be written here, from its standard error."""
-
-
 class _Child:
-    """A running child, and a thread that reads its log lines."""
+    """A running task, and a thread that reads its log lines."""
 
-    def __init__(self, process: Process, restarts: int = 0) -> None:
-        self.process, self.restarts = process, restarts
-        self.muted = not process.is_shown
-        self._tail: deque[Event] = deque(maxlen=_TAIL_LINES)
-        self.running = process.start()
-        self._reader = threading.Thread(target=self._read, daemon=True)
+    def __init__(self, task: Task, name: str, log: Path, running: Running, is_remote: bool) -> None:
+        self.task, self.name, self.running = task, name, running
+        self.is_worker, self.restarts = task.role is Role.WORKER, 0
+        self.muted = task != Task(Role.WORKER, 0)
+        self._log, self._tail = log, deque[Event](maxlen=_TAIL_LINES)
+        self._reader = threading.Thread(target=self._read, args=[is_remote], daemon=True)
         self._reader.start()
 
-    def _read(self) -> None:
-        gathered = logging.Logger(self.process.name)
+    def _read(self, is_remote: bool) -> None:
+        gathered = logging.Logger(self.name)
         gathered.addHandler(logging.NullHandler())
-        if self.process.is_remote:
-            keep_in_file(self.process.log, gathered)
+        # A local task writes its own log file.
+        if is_remote:
+            keep_in_file(self._log, gathered)
         for data in self.running.lines():
             event = Event.decode(data)
             event.emit(gathered)
@@ -132,7 +98,7 @@ class _Child:
         )
 
     def failure(self) -> ShardwalkError:
-        name, see_log = self.process.name, f"Its log is {self.process.log}"
+        name, see_log = self.name, f"Its log is {self._log}"
         if self.errors:
             kind = UserError if self.running.poll() == UserError.exit_code else JobError
             return kind(name, self.errors[0].rstrip("."), see_log)
@@ -143,24 +109,40 @@ class _Child:
         return JobError(name, cause, f"See `shardwalk estimate` for its memory. {see_log}")
 
 
+@dataclass
 class Supervisor:
-    """Restarts a child that dies. A child that ends with an error of its own ends the job."""
+    """Restarts a task that dies. A task that ends with an error of its own ends the job."""
 
-    def __init__(self) -> None:
-        self._children: list[_Child] = []
+    job: LaunchSpec
+    network: ClusterConnector
+    start: Callable[[Task], Running]
+    hosts: dict[Task, str] | None = None
+    """Where each task runs, if that is on other machines."""
+    _children: list[_Child] = field(default_factory=list)
 
     def __enter__(self) -> "Supervisor":
         return self
 
-    def start(self, process: Process) -> None:
-        self._children.append(_Child(process))
+    def run_job(self, runner: Runner) -> RunResult:
+        """Start the servers, train, and publish the result from this process."""
+        config = self.job.config
+        log.info("Each process keeps a log in %s", log_path(config, "run").parent)
+        with self:
+            for task in self.job.servers:
+                self._children.append(self._started(task))
+            # A warm start must know of any rollback that was made while no server ran.
+            self._keeping_servers_up(lambda: share_record_with(config, self.network))
+            self.train()
+            return self._keeping_servers_up(lambda: finish_on_cluster(runner, self.network))
 
-    def wait_for_workers(self) -> None:
-        """Return once the job is done. A worker that is still stuck then is stopped on exit."""
+    def train(self) -> None:
+        """Run the workers until the job is done. One that is stuck then is stopped on exit."""
+        for number in range(self.job.counts[Role.WORKER]):
+            self._children.append(self._started(Task(Role.WORKER, number)))
         workers_done: float | None = None
         while True:
             self._restart_dead()
-            codes = [child.running.poll() for child in self._children if child.process.is_worker]
+            codes = [child.running.poll() for child in self._children if child.is_worker]
             # A worker exits with 0 only once the job's last checkpoint is whole.
             if workers_done is None and 0 in codes:
                 workers_done = time.monotonic()
@@ -173,7 +155,14 @@ class Supervisor:
             if child.running.poll() == 0:
                 child.drain()
 
-    def keeping_servers_up(self, work: Callable[[], Result]) -> Result:
+    def _started(self, task: Task) -> _Child:
+        name = f"{task} on {self.hosts[task]}" if self.hosts else str(task)
+        if task.role is not Role.WORKER:
+            name = str(self.network.cluster.server(task.role, task.number))
+        path = log_path(self.job.config, task.log_name)
+        return _Child(task, name, path, self.start(task), is_remote=bool(self.hosts))
+
+    def _keeping_servers_up(self, work: Callable[[], Result]) -> Result:
         """Run `work` on a thread, and restart any server that dies meanwhile."""
         outcome: Future[Result] = Future()
 
@@ -193,23 +182,26 @@ class Supervisor:
             child
             for child in self._children
             if child.running.poll() is not None
-            and not (child.process.is_worker and (servers_only or child.running.poll() == 0))
+            and not (child.is_worker and (servers_only or child.running.poll() == 0))
         ]
         if failed := [child for child in ended if child.errors or child.restarts == MAX_RESTARTS]:
             # A server's error is shown first, because a worker's is likely to follow from it.
-            raise min(failed, key=lambda child: child.process.is_worker).failure()
+            raise min(failed, key=lambda child: child.is_worker).failure()
         for child in ended:
             restarts = child.restarts + 1
             count = f"{restarts} of at most {MAX_RESTARTS}"
-            log.warning("%s: %s. Restarting it (%s).", child.process.name, child.death, count)
-            self._children[self._children.index(child)] = _Child(child.process, restarts)
+            log.warning("%s: %s. Restarting it (%s).", child.name, child.death, count)
+            self._children[self._children.index(child)] = again = self._started(child.task)
+            again.restarts = restarts
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Only a job that is pre-empted has a checkpoint worth waiting for.
         grace = LAST_SAVE_SECONDS if kind is Terminated else _GRACE_SECONDS
         deadline = time.monotonic() + grace
         try:
-            first = [child for child in self._children if child.process.stops_first]
+            # The workers and the coordinator may need the others while they stop.
+            coordinator = Task(Role.PARAMETERS, 0)
+            first = [one for one in self._children if one.is_worker or one.task == coordinator]
             for group in (first, self._children):
                 for child in group:
                     child.muted = True

@@ -1,18 +1,46 @@
-"""A task as a launcher sends it to another machine, and how it is started there."""
+"""Starts a task as a child process, here or from the spec that a launcher has sent."""
 
 import contextlib
 import importlib.metadata
+import os
 import resource
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
+from shardwalk.command import LIFELINE_VARIABLE
 from shardwalk.errors import UserError
-from shardwalk.launch.supervisor import LocalProcess
 from shardwalk.rpc.calls import PROTOCOL_VERSION
+
+# ssh exits with this code when its own connection fails.
+CONNECTION_FAILED = 255
+
+
+class LocalProcess(subprocess.Popen[bytes]):
+    """A child on this machine, which exits if this process dies."""
+
+    def __init__(
+        self, argv: list[str], environment: dict[str, str], folder: Path | None = None
+    ) -> None:
+        super().__init__(
+            argv,
+            # The child exits when this pipe closes, which it does even if we are killed.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=os.environ | environment | {LIFELINE_VARIABLE: "1"},
+            # Ctrl-C reaches us alone, and we end the children in order.
+            start_new_session=True,
+        )
+
+    def lines(self) -> Iterable[bytes]:
+        assert self.stderr is not None
+        return self.stderr
 
 
 def release() -> str:

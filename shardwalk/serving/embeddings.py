@@ -93,10 +93,11 @@ class Embeddings:
             raise TypeError("pass either ids or a history")
         relation = run.ranking(node_type, among)
         candidates = candidates_of(run.of(relation.destination), only, without)
+        recommender = queries.Recommender(run, relation, k, candidates, keep_seen)
         if history is not None:
-            return queries.recommend_for_history(run, relation, history, k, candidates, keep_seen)
+            return recommender.for_history(history)
         asked, is_one = _one_or_many(ids)
-        lists = queries.recommend_for_ids(run, relation, asked, k, candidates, keep_seen)
+        lists = recommender.for_ids(asked)
         return lists[0] if is_one else lists
 
     def similar(
@@ -150,10 +151,10 @@ class Embeddings:
         run = self._run
         for node_type, table in (features or {}).items():
             run = with_features(run, node_type, table)
+        if edges is not None:
+            run = run.with_edges(read_edges(edges, run.manifest, reading))
         folded = copy.copy(self)
-        folded._run = (
-            run if edges is None else run.with_edges(read_edges(edges, run.manifest, reading))
-        )
+        folded._run = run
         return folded
 
     def reload(self) -> bool:

@@ -17,7 +17,7 @@ from shardwalk import _native
 from shardwalk.arrays import Floats
 from shardwalk.csr import Csr
 from shardwalk.data.catalogue import Catalogue, Column, FeatureSpec
-from shardwalk.errors import UserError
+from shardwalk.formats.manifest import require_known_format
 from shardwalk.machine import instruction_set
 from shardwalk.parallel import chunks
 from shardwalk.serving.terms import Numbers, Terms, binned, cut
@@ -82,12 +82,8 @@ class View:
 
     def _tf_idf(self, terms: Terms) -> Csr:
         """An unknown term has no feature, but it counts in the row's length as a rare one does."""
-        keys, idf, rows, count = (
-            self.arrays["keys"],
-            self.arrays["idf"],
-            terms.rows,
-            len(terms.counts),
-        )
+        keys, idf = self.arrays["keys"], self.arrays["idf"]
+        rows, count = terms.rows, len(terms.counts)
         places = np.searchsorted(keys, terms.keys).clip(max=len(keys) - 1)
         is_known = keys[places] == terms.keys
         known = Csr.of_pairs(rows[is_known], places[is_known], count)
@@ -160,9 +156,7 @@ class FeatureModel:
     def decode(data: bytes) -> "FeatureModel":
         stored = safetensors.numpy.load(data)
         header = msgspec.json.decode(stored["header"].tobytes(), type=_Header)
-        if header.format_version > FORMAT_VERSION:
-            cause = f"it has format {header.format_version}, which is newer than this release"
-            raise UserError("the model of the features", cause, "Upgrade Shardwalk.")
+        require_known_format("the model of the features", header.format_version, FORMAT_VERSION)
         views = [View(parts, {}) for parts in header.views]
         for key, array in stored.items():
             number, _, name = key.partition("/")

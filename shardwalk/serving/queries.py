@@ -1,6 +1,7 @@
 """Answers `recommend`, `similar` and `explain` from a loaded run."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,36 +36,51 @@ def candidates_of(
     return np.flatnonzero(is_allowed[:-1]).astype(np.uint32)
 
 
-def recommend_for_ids(
-    run: LoadedRun,
-    relation: Relation,
-    ids: Ids,
-    k: int,
-    candidates: RowArray | None,
-    keep_seen: bool,
-) -> RankedLists:
-    sources = run.nodes[relation.source]
-    rows = sources.rows_of(ids)
-    seen = empty_lists(len(rows)) if keep_seen else _known_history(run, relation, ids, rows)
-    if relation.source == relation.destination:
-        seen = seen.with_pairs(np.arange(len(rows)), rows)
-    queries = sources.take(rows)
-    return _ranked(run, relation, queries, rows == NO_ROW, seen, k, candidates, ids)
+@dataclass(frozen=True)
+class Recommender:
+    """The options of one call of `recommend`."""
 
+    run: LoadedRun
+    relation: Relation
+    k: int
+    candidates: RowArray | None
+    keep_seen: bool
 
-def recommend_for_history(
-    run: LoadedRun,
-    relation: Relation,
-    history: History,
-    k: int,
-    candidates: RowArray | None,
-    keep_seen: bool,
-) -> RankedList:
-    lists = _session(run.nodes[relation.destination], history)
-    query, seen = run.solver(relation).vectors(lists), empty_lists(1) if keep_seen else lists
-    return _ranked(run, relation, query, np.array([not query.any()]), seen, k, candidates, [None])[
-        0
-    ]
+    def for_ids(self, ids: Ids) -> RankedLists:
+        run, relation = self.run, self.relation
+        sources = run.nodes[relation.source]
+        rows = sources.rows_of(ids)
+        seen = empty_lists(len(ids)) if self.keep_seen else _known_history(run, relation, ids, rows)
+        if relation.source == relation.destination:
+            seen = seen.with_pairs(np.arange(len(rows)), rows)
+        return self._ranked(sources.take(rows), rows == NO_ROW, seen, ids)
+
+    def for_history(self, history: History) -> RankedList:
+        lists = _session(self.run.nodes[self.relation.destination], history)
+        query = self.run.solver(self.relation).vectors(lists)
+        seen = empty_lists(1) if self.keep_seen else lists
+        return self._ranked(query, np.array([not query.any()]), seen, [None])[0]
+
+    def _ranked(
+        self, queries: Floats, is_unknown: NDArray[np.bool_], seen: Csr, names: Iterable[str | None]
+    ) -> RankedLists:
+        """An unknown query gets the most popular items."""
+        items, candidates = self.run.nodes[self.relation.destination], self.candidates
+        k, seen = min(self.k, len(items)), Csr.of_pairs(seen.rows, seen.indices, len(seen))
+        best, scores = np.empty((len(seen), k), np.uint32), np.empty((len(seen), k), np.float32)
+        known, unknown = np.flatnonzero(~is_unknown), np.flatnonzero(is_unknown)
+        if len(known):
+            found = search(queries[known], items.values, k, seen.take(known), candidates=candidates)
+            best[known], scores[known] = found
+        if len(unknown):
+            ones = np.ones((len(unknown), 1), np.float32)
+            weights = self.run.popularity(self.relation)[:, None]
+            found = search(ones, weights, k, seen.take(unknown), candidates=candidates)
+            best[unknown], scores[unknown] = found
+        lists = RankedLists.of(items.type, items.ids, best, scores, names)
+        for at in unknown:
+            lists[at].is_popular = True
+        return lists
 
 
 def similar(
@@ -136,30 +152,3 @@ def _session(items: Nodes, history: Any) -> Csr:
         weights = weights[rows != NO_ROW]
     rows = rows[rows != NO_ROW]
     return Csr(np.array([0, len(rows)]), rows, weights)
-
-
-def _ranked(
-    run: LoadedRun,
-    relation: Relation,
-    queries: Floats,
-    is_unknown: NDArray[np.bool_],
-    seen: Csr,
-    k: int,
-    candidates: RowArray | None,
-    names: Iterable[str | None],
-) -> RankedLists:
-    items, seen = run.nodes[relation.destination], Csr.of_pairs(seen.rows, seen.indices, len(seen))
-    k = min(k, len(items))
-    best, scores = np.empty((len(queries), k), np.uint32), np.empty((len(queries), k), np.float32)
-    known, unknown = np.flatnonzero(~is_unknown), np.flatnonzero(is_unknown)
-    if len(known):
-        found = search(queries[known], items.values, k, seen.take(known), candidates=candidates)
-        best[known], scores[known] = found
-    if len(unknown):
-        ones, weights = np.ones((len(unknown), 1), np.float32), run.popularity(relation)[:, None]
-        found = search(ones, weights, k, seen.take(unknown), candidates=candidates)
-        best[unknown], scores[unknown] = found
-    lists = RankedLists.of(items.type, items.ids, best, scores, names)
-    for at in unknown:
-        lists[at].is_popular = True
-    return lists

@@ -13,7 +13,7 @@ from harness import TOY, config_of, manifests, read_tsv, shardwalk, write_config
 from jobs import infer_here, run_alone
 
 from shardwalk.cli.infer import roll_back
-from shardwalk.cli.recommend import Filters, recommend
+from shardwalk.cli.recommend import recommend
 from shardwalk.command import Flags
 from shardwalk.config.settings import Gate
 from shardwalk.errors import GateFailed, JobError, UserError
@@ -280,7 +280,7 @@ def test_new_users_lists_leave_out_their_own_items_and_keep_odd_ids_as_text(name
     with Path("today.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("user", "item"), *((u, item) for u in odd for item in own)])
     infer_here(config(), new_edges=["today.csv"])
-    recommend(config(), None, 5, [], False, Path(name), Filters())
+    recommend(config(), Path(name), 5)
     with Path(name).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file, delimiter=mark))[mark == "," :]
     assert len(rows) == 5 * (480 + len(odd))

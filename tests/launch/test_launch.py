@@ -1,5 +1,6 @@
 """What the launchers print, and ids from the environment. tests/engines runs the real things."""
 
+import dataclasses
 import http.server
 import os
 import re
@@ -36,7 +37,7 @@ from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
 from shardwalk.estimate.calculator import footprint_of, graph_size
 from shardwalk.launch.manifests import Manifests
-from shardwalk.launch.resources import GraphCounts, requests_for
+from shardwalk.launch.resources import requests_for
 from shardwalk.launch.spec import LaunchSpec
 from shardwalk.launch.task import TaskSpec, started
 from shardwalk.sizing.job_footprint import Deployment
@@ -147,7 +148,6 @@ def test_a_task_sizes_itself_by_the_memory_that_was_reserved_for_it():
 
 
 SHOP = Config(model="metapath2vec", etype2files={"u2i": "s3://shop/clicks/"}, task_name="shop")
-BILLION = GraphCounts(10**9, 10**7)
 
 
 @given(st.lists(st.text("aZ9-_ é", min_size=1, max_size=80), min_size=2, max_size=2, unique=True))
@@ -189,10 +189,10 @@ def test_pods_get_limits_spill_space_and_secrets_whatever_the_launcher_s_machine
 
 
 def test_a_request_covers_an_estimate_that_is_a_fifth_too_low():
-    job = LaunchSpec.of(SHOP, 2, 2, 4)
-    size, _ = graph_size(SHOP, False, BILLION.edges, BILLION.nodes)
+    job = dataclasses.replace(LaunchSpec.of(SHOP, 2, 2, 4), edges=10**9, nodes=10**7)
+    size, _ = graph_size(SHOP, False, job.edges, job.nodes)
     estimate = footprint_of(SHOP, size, Deployment(2, 2, 4, 8, 16 << 30, False))
-    asked = requests_for(job, BILLION, 8, 16 << 30).memory
+    asked = requests_for(job, 8, 16 << 30).memory
     assert 0.8 * (asked[Role.GRAPH] << 20) > estimate.graph_server
     assert 0.8 * (asked[Role.PARAMETERS] << 20) > estimate.param_server
 

@@ -48,12 +48,8 @@ class ColdStart:
         node_type: NodeType,
         encode_features: Callable[[RowArray], Floats],
     ) -> None:
-        self._graph, self._outputs, self._type, self._encode_features = (
-            graph,
-            outputs,
-            node_type,
-            encode_features,
-        )
+        self._graph, self._outputs, self._type = graph, outputs, node_type
+        self._encode_features = encode_features
         rows = graph.summary.type(node_type).rows
         trained = rows.start + np.flatnonzero(~outputs.is_new[rows.start : rows.stop])
         self._examples = np.sort(

@@ -171,10 +171,8 @@ class _Inference:
         )
         for chunk, vectors in chain([first], linked):
             at = slice(chunk.rows.start, chunk.rows.stop)
-            outputs.vectors[at], outputs.is_new[at] = (
-                vectors.reshape(len(vectors), -1),
-                chunk.is_new,
-            )
+            outputs.vectors[at] = vectors.reshape(len(vectors), -1)
+            outputs.is_new[at] = chunk.is_new
             outputs.units[at] = unit_rows(main_vectors(vectors))
         for_type = cache(lambda name: ColdStart(graph, outputs, name, self._feature_vectors))
         for chunk in self._export.chunks(graph, tables_of(self._export)):
