@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +20,8 @@ from shardwalk.config.settings import Config
 from shardwalk.data.column_names import names_one_type
 from shardwalk.data.frames import Matrix, Network, as_edges
 from shardwalk.data.sources import edge_source, head_of
-from shardwalk.data.staging import Staging, explained
-from shardwalk.errors import ShardwalkError, UserError
+from shardwalk.data.staging import Staging, explained, staged
+from shardwalk.errors import UserError
 from shardwalk.events import log, show_on_console
 from shardwalk.formats.folders import named_folder
 from shardwalk.formats.histories import EdgeLists
@@ -46,21 +45,13 @@ def fit(edges: Any, model: str = "auto", *, verbose: bool = True, **settings: An
     """
     if "etype2files" in settings:
         raise UserError("fit", "etype2files is set", "Pass it as the first argument.")
-    with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
-        staging = Staging(Path(scratch))
-        defaults = {
-            key: os.path.join(scratch, key) for key in ("save_dir", "output_dir", "log_dir")
-        }
-        if settings.get("output_dir") is None:
+    with staged() as staging, _logging(verbose, staging):
+        defaults = {key: str(staging.folder / key) for key in ("save_dir", "output_dir", "log_dir")}
+        given = {key: value for key, value in settings.items() if value is not None}
+        if "output_dir" not in given:
             defaults["output_format"] = "npy"
-        try:
-            with _logging(verbose, staging):
-                given = {key: value for key, value in settings.items() if value is not None}
-                settings = {"model": model, "gate": None} | defaults | staging.with_paths(given)
-                return _fit(edges, settings, staging)
-        except ShardwalkError as error:
-            parts = map(staging.in_users_words, (error.place, error.cause, error.remedy))
-            raise type(error)(*parts) from None
+        settings = {"model": model, "gate": None} | defaults | staging.with_paths(given)
+        return _fit(edges, settings, staging)
 
 
 def _fit(edges: Any, settings: dict[str, Any], staging: Staging) -> Embeddings:

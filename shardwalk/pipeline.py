@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import shlex
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -114,7 +113,7 @@ def run_job(
             with _holding_back_on_failure(runner, exporter):
                 if config.holds_out and judge.needs_scores:
                     # The scores must come from vectors that have not seen the held-out edges.
-                    with _exported_for_scoring(exporter, draft) as unseen:
+                    with exporter.for_scoring(draft) as unseen:
                         judge.score(unseen, graphs.training, pool)
                 manifest = exporter.for_publishing(draft, sampler.watch)
 
@@ -179,7 +178,7 @@ def _score_checkpoint(config: Config, checkpoint: Checkpoint, graphs: Graphs, po
     exporter = Exporter(config, Trained(checkpoint), graphs, Catalogues.read(config), pool)
     with (
         tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch,
-        _exported_for_scoring(exporter, Path(scratch)) as unseen,
+        exporter.for_scoring(Path(scratch)) as unseen,
     ):
         return evaluate(config, unseen, graphs.training, pool)
 
@@ -207,13 +206,6 @@ def launched(config: Config, command: str, run: Callable[[Runner], RunResult]) -
     result.seconds = time.monotonic() - started
     log.info("Done in %s", duration_text(result.seconds))
     return result
-
-
-@contextlib.contextmanager
-def _exported_for_scoring(exporter: Exporter, parent: Path) -> Iterator[Path]:
-    exporter.for_scoring(folder := parent / ".scored")
-    yield folder
-    shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

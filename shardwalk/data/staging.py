@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from shardwalk.config.schema import Relation
 from shardwalk.data import frames
 from shardwalk.data.files import is_data, list_files
 from shardwalk.durable import writing_to
-from shardwalk.errors import UserError
+from shardwalk.errors import ShardwalkError, UserError
 from shardwalk.paths import is_url
 
 
@@ -19,7 +20,7 @@ class Staging:
     """A scratch folder, and what each file in it stands for."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._names: dict[str, str] = {}
         # A table that serves several relations is written once. Holding it keeps its id unique.
         self._tables: dict[tuple[int, str | None], tuple[Any, str]] = {}
@@ -29,8 +30,8 @@ class Staging:
         if _is_path(source):
             return os.fspath(source)
         if (id(source), node_type) not in self._tables:
-            path = self._folder / f"input-{len(self._tables)}"
-            with explained(source, key), writing_to(self._folder, "TMPDIR"):
+            path = self.folder / f"input-{len(self._tables)}"
+            with explained(source, key), writing_to(self.folder, "TMPDIR"):
                 self._tables[id(source), node_type] = (
                     source,
                     self._write(source, key, node_type, path),
@@ -74,7 +75,7 @@ class Staging:
 
     def in_users_words(self, text: str) -> str:
         """Replaces each scratch path in a message with what it stands for."""
-        if f"{self._folder}/input-" in text:
+        if f"{self.folder}/input-" in text:
             for path in sorted(self._names, key=len, reverse=True):
                 text = text.replace(path, self._names[path])
         return text
@@ -117,6 +118,18 @@ class Staging:
             else:
                 part.symlink_to(file.key)
             self._names[str(part)] = file.path
+
+
+@contextlib.contextmanager
+def staged() -> Iterator[Staging]:
+    """Gives tables a path for a while, and keeps those paths out of errors."""
+    with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
+        staging = Staging(Path(scratch))
+        try:
+            yield staging
+        except ShardwalkError as error:
+            parts = map(staging.in_users_words, (error.place, error.cause, error.remedy))
+            raise type(error)(*parts) from None
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
 from shardwalk.models.features.catalogues import Catalogues
 from shardwalk.redaction import without_secrets
-from shardwalk.training.infer import check_output
+from shardwalk.training.export import check_output
 from shardwalk.units import plural
 
 Counts = NDArray[np.int64]

@@ -1,8 +1,6 @@
 """Reads the edges and feature tables that callers pass to `load` and `fold_in`."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +16,8 @@ from shardwalk.data.batches import EdgeSource
 from shardwalk.data.catalogue import read_catalogue
 from shardwalk.data.frames import as_edges
 from shardwalk.data.sources import later_source
-from shardwalk.data.staging import Staging, explained
-from shardwalk.errors import ShardwalkError, UserError, excerpt, nearest_hint
+from shardwalk.data.staging import explained, staged
+from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats.histories import EdgeLists
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.ids import Ids
@@ -32,7 +30,7 @@ def read_edges(
 ) -> dict[str, EdgeLists]:
     """Reads anything that `fit` takes, with the columns and conditions that training used."""
     found = {}
-    with _staging() as staging:
+    with staged() as staging:
         for name, given in _by_relation(edges, manifest).items():
             with explained(given, name):
                 table = as_edges(given, has_columns="columns" in overrides)
@@ -51,7 +49,7 @@ def with_features(run: LoadedRun, node_type: str, table: Any) -> LoadedRun:
         cause = f"{node_type} was trained with no features"
         raise UserError("features", cause, f"Train with `features: {{{node_type}: TABLE}}`.")
     model = FeatureModel.decode(stored)
-    with _staging() as staging:
+    with staged() as staging:
         path = locate_input(staging.path_of(table, f"features.{node_type}"))
         options = ReadOptions(
             etype2files={}, encoding=run.manifest.reading.get("encoding", "utf-8")
@@ -59,18 +57,6 @@ def with_features(run: LoadedRun, node_type: str, table: Any) -> LoadedRun:
         catalogue = read_catalogue(path, node_type, options, like=model.specs)
     new = np.flatnonzero(nodes.rows_of(catalogue.ids) == NO_ROW)
     return run.with_vectors(node_type, catalogue.ids.take(new), model.vectors(catalogue)[new])
-
-
-@contextlib.contextmanager
-def _staging() -> Iterator[Staging]:
-    """Gives tables a path for a while, and keeps those paths out of errors."""
-    with tempfile.TemporaryDirectory(prefix="shardwalk-") as scratch:
-        staging = Staging(Path(scratch))
-        try:
-            yield staging
-        except ShardwalkError as error:
-            parts = map(staging.in_users_words, (error.place, error.cause, error.remedy))
-            raise type(error)(*parts) from None
 
 
 def _by_relation(edges: Any, manifest: EmbeddingsManifest) -> dict[str, Any]:

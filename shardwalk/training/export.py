@@ -1,6 +1,8 @@
 """Writes an embeddings folder from a checkpoint: the model's vectors, and what serving needs."""
 
-from collections.abc import Callable
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ from shardwalk.formats.histories import (
     Popular,
     encode_histories,
 )
+from shardwalk.formats.id_check import IdCheck
 from shardwalk.formats.manifest import EmbeddingsManifest
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.export import Export, GraphOpener
@@ -90,13 +93,16 @@ class Exporter:
             fold_ins=msgspec.to_builtins(history.fold_ins),
         )
 
-    def for_scoring(self, folder: Path) -> None:
-        """Writes vectors that have not seen the held-out edges."""
+    @contextlib.contextmanager
+    def for_scoring(self, parent: Path) -> Iterator[Path]:
+        """Gives a folder of vectors that have not seen the held-out edges, and then removes it."""
         export = self._export(self._graphs.training, self._trained.files_changed)
         # Parquet is slower, but only it can hold an id with a line end.
         form = "parquet" if self.config.output_format == "parquet" else "npy"
-        folder.mkdir()
+        (folder := parent / ".scored").mkdir()
         self._write(folder, replace(self.describe(), format=form), export, lambda piece: piece)
+        yield folder
+        shutil.rmtree(folder)
 
     def for_publishing(
         self, draft: Path, watch: Callable[[Vectors], Vectors]
@@ -137,6 +143,15 @@ class Exporter:
         manifest = write_embeddings(folder, described, map(watch, pieces), self._pool)
         has_changed = export.has_changed or export.open_whole_graph
         return seal(folder, replace(manifest, graph="") if has_changed else manifest)
+
+
+def check_output(config: Config, graph: GraphClient) -> None:
+    """Refuses, before any training, an output format that cannot hold the graph's ids."""
+    check = IdCheck(config.output_format)
+    for rows in graph.summary.types:
+        for ids in graph.ids(rows.rows):
+            check.add(rows.name, ids)
+    check.finish()
 
 
 def histories_in(graph: GraphClient) -> dict[str, EdgeLists]:

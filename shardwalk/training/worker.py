@@ -24,7 +24,7 @@ from shardwalk.rpc.services import CoordinatorApi
 from shardwalk.signals import LAST_SAVE_SECONDS, Terminated
 from shardwalk.training import stats
 from shardwalk.training.compression import choose_compression
-from shardwalk.training.infer import check_output
+from shardwalk.training.export import check_output
 from shardwalk.training.locate import share_record
 from shardwalk.training.loop import run_leases
 from shardwalk.training.partition_buffer import PartitionBuffer

@@ -13,7 +13,7 @@ from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import read_vectors
 from shardwalk.graph.connect import open_local_graph
-from shardwalk.training.infer import check_output
+from shardwalk.training.export import check_output
 
 WALKS = {
     "task_name": "walks.0712",
