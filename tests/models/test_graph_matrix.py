@@ -12,7 +12,7 @@ from shardwalk import _native
 from shardwalk.config.schema import Relation
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.lightgcn.method import LightGcn
-from shardwalk.models.ranking import matrix
+from shardwalk.models.ranking import matrix, softmax
 from shardwalk.models.ranking.edges import Edges, filtered
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import RankingState
@@ -135,7 +135,9 @@ def test_a_step_reads_no_more_than_its_sample_of_a_dense_graph(monkeypatch):
     assert 4 * graph.nodes / 2 < sum(read) < 0.1 * sum(graph.pairs.values())
 
 
-def test_shares_of_the_sources_need_only_their_windows_of_the_destinations():
+@pytest.mark.parametrize("span", [0, 0.15])
+def test_shares_of_the_sources_need_only_their_windows_of_the_destinations(monkeypatch, span):
+    monkeypatch.setattr(softmax, "_MIN_SPAN", span)
     graph = graph_of(0, users=1500, items=900, edges=9000)
     factors, rng = factors_of(graph), np.random.default_rng(0)
     loss = SoftmaxLoss(graph, factors, dict.fromkeys(factors, Negatives(40)), graph, 0.5)
@@ -145,7 +147,7 @@ def test_shares_of_the_sources_need_only_their_windows_of_the_destinations():
     total = loss.positives(table, found)
     for direction, draw in loss.draw(np.random.default_rng(1)).items():
         ends = graph.types[direction.source], graph.types[direction.destination]
-        for sources in chunks(0, len(ends[0]), 384):
+        for sources in chunks(0, len(ends[0]), 4 * draw.group):
             first, length = draw.window(sources)
             assert length < 0.6 * len(ends[1])
             rows = ends[1].start + (first + np.arange(length)) % len(ends[1])
@@ -157,3 +159,21 @@ def test_shares_of_the_sources_need_only_their_windows_of_the_destinations():
             found[rows] += pushes
     assert total == pytest.approx(whole)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("span", [0, 0.15])
+def test_negatives_fall_evenly_and_a_source_s_own_neighbours_are_left_out(monkeypatch, span):
+    monkeypatch.setattr(softmax, "_MIN_SPAN", span)
+    graph = graph_of(0, users=1500, items=900, edges=30_000)
+    factors, rng = factors_of(graph), np.random.default_rng(0)
+    loss = SoftmaxLoss(graph, factors, {TARGET: Negatives(40)}, graph, 1.0)
+    draw, lists = loss.draw(rng)[TARGET], graph.lists(TARGET, range(len(graph.types["u"])))
+    assert np.mean(np.bincount(draw.rows.ravel(), minlength=draw.destinations) == 1) > 0.85
+    # Between vectors of zeros, a denominator counts the negatives that are not left out.
+    users, items = (np.zeros((len(graph.types[end]), 16), np.float32) for end in "ui")
+    sources = np.arange(len(users))
+    counts = (~lists.holds(sources[:, None], draw.rows[sources // draw.group])).sum(axis=1)
+    found = loss.denominators(TARGET, draw, range(len(users)), users, users, items, items)
+    assert found == pytest.approx(
+        np.average(np.log(counts), weights=graph.row_sums(TARGET, factors))
+    )

@@ -42,6 +42,8 @@ _TEMPERATURES = [0.04 * 1.1**step for step in range(20)]
 # The softmax over cosines leaves popularity out. It comes back through a vector's own length,
 # or through its node's degree, raised to the default powers or one of these pairs.
 _POWERS = ((0.1, 0.0), (0.2, 0.08), (0.2, 0.2))
+# Lengths say more after a whole job than after a trial, so a small gain over them does not last.
+_MIN_POWERS_GAIN = 1.025
 
 
 class LightGcn(AdamMethod):
@@ -87,8 +89,11 @@ class LightGcn(AdamMethod):
         search = cls._trained(trial, whitens)
         if whitens != (search.state.temperature < _MAX_WHITENED_TEMPERATURE):
             search = max(search, cls._trained(trial, not whitens), key=lambda one: one.recall)
+        state, recall = search.state, search.recall
         for length_power, degree_power in _POWERS:
             search.improves(length_power=length_power, degree_power=degree_power)
+        if search.recall < _MIN_POWERS_GAIN * recall:
+            search.state, search.recall = state, recall
         if trial.is_timed:
             # A logit is a cosine over the temperature, and the best cosines are about a half.
             search.tune_time(trend_unit=2 * search.state.temperature)

@@ -25,6 +25,8 @@ from shardwalk.serving.ranking import empty_lists
 _MIN_GROUP, _MAX_GROUP = 48, 384
 # The gradients of this many negatives are still in the cache when they are added up.
 _BLOCK_NEGATIVES = 4096
+# Within a virtual shard, rows are sorted by id. So a run is spread over this share of its type.
+_MIN_SPAN = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class Draw:
     group: int
     rows: RowArray
     destinations: int
-    is_runs: bool
-    """Whether each row is a run of destinations, which starts further on than the one before.
-    After the last destination comes the first."""
+    span: int
+    """Each row lies within this many destinations from its first, and starts further on than the
+    row before. After the last destination comes the first."""
 
     def of(self, sources: range) -> RowArray:
         """The sources must start on a multiple of `group`."""
@@ -55,9 +57,8 @@ class Draw:
         firsts = self.of(sources)[:, 0].astype(np.int64)
         if not len(firsts):
             return 0, 0
-        length = int((np.diff(firsts) % self.destinations).sum()) + self.rows.shape[1]
-        is_part = self.is_runs and length < self.destinations
-        return (int(firsts[0]), length) if is_part else (0, self.destinations)
+        length = int((np.diff(firsts) % self.destinations).sum()) + self.span
+        return (int(firsts[0]), length) if length < self.destinations else (0, self.destinations)
 
 
 class SoftmaxLoss:
@@ -131,20 +132,26 @@ class SoftmaxLoss:
             ends = direction.source, direction.destination
             sources, count = (len(self._seen.types[end]) for end in ends)
             size = min(negatives.size, count)
-            # Where they can, the groups between them draw every destination.
-            group = min(_MAX_GROUP, max(_MIN_GROUP, sources * size // count))
-            group -= group % _MIN_GROUP
-            places = np.arange(0, sources, group)[:, None] / sources
+            # Where they can, the groups between them draw every destination equally often.
+            group = max(_MIN_GROUP, sources * size // count)
+            group //= math.ceil(group / _MAX_GROUP)
+            numbers, span = np.arange(math.ceil(sources / group))[:, None], count
             if negatives.chances is None:
                 turn = rng.random() if ends[0] == ends[1] else turns[ends[1]] - turns[ends[0]]
+                # This many groups take turns along one run.
+                stride = max(1, int(_MIN_SPAN * count / size))
+                places = (numbers // stride * stride * group / sources + turn) % 1
                 # One of two directions looks further on, so that it scores other pairs.
-                firsts = (places + turn) % 1 * count + _MAX_GROUP * (direction > direction.reversed)
-                rows = (firsts.astype(np.int64) + np.arange(size)) % count
+                firsts = (places * count).astype(np.int64) + _MAX_GROUP * (
+                    direction > direction.reversed
+                )
+                rows = (firsts + numbers % stride + stride * np.arange(size)) % count
+                span = stride * size
             else:
                 bounds = np.cumsum(negatives.chances, dtype=np.float64)
-                points = (np.arange(size) + rng.random(places.shape)) * (bounds[-1] / size)
+                points = (np.arange(size) + rng.random(numbers.shape)) * (bounds[-1] / size)
                 rows = np.searchsorted(bounds[:-1], points, "right")
-            draws[direction] = Draw(group, rows.astype(np.uint32), count, negatives.chances is None)
+            draws[direction] = Draw(group, rows.astype(np.uint32), count, span)
         return draws
 
     def denominators(
@@ -203,7 +210,7 @@ class SoftmaxLoss:
     def _seen_in(self, direction: Relation, draw: Draw, sources: range) -> Csr:
         """Return the sources' neighbours, or at least those among their negatives."""
         windows = None
-        if draw.is_runs:
+        if draw.span < draw.destinations:
             starts = draw.of(sources)[:, 0].repeat(draw.group)[: len(sources)]
-            windows = starts, np.full_like(starts, draw.rows.shape[1])
+            windows = starts, np.full_like(starts, draw.span)
         return self._seen.lists(direction, sources, weights=False, times=False, windows=windows)
