@@ -10,10 +10,10 @@ import click
 from generator import Shop
 from measure import PEERS, print_header, print_machine, print_ratio, print_row, spread, timed
 
+from shardwalk.cli.walk import CHUNK_NODES
 from shardwalk.config.settings import Config
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.registry import model_of
-from shardwalk.models.skipgram.planning import LOCAL_CHUNK_NODES
 from shardwalk.models.walks import WalkConfig
 from shardwalk.parallel import Pool, chunks
 from shardwalk.units import parse_count
@@ -30,7 +30,7 @@ def ours(path: Path, threads: int, q: float) -> dict[str, float]:
     loaded = time.perf_counter()
     plan, batches = (
         WalkConfig.of(config, graph.summary, model_of(config).walks).plan,
-        chunks(0, WALKS, LOCAL_CHUNK_NODES // WALK_LEN),
+        chunks(0, WALKS, CHUNK_NODES // WALK_LEN),
     )
     with Pool(threads) as pool:
         made = list(pool.stream(lambda numbers: graph.walks(plan, numbers), batches))

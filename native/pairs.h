@@ -1,7 +1,9 @@
-// Finds the (input, output) pairs of a block of walks, one bucket at a time.
+// Cuts walks into (input, output) pairs, sorted so that each worker gets only its own.
 //
-// A pair is a centre, which is the output, and a node near it in the walk, which is the input.
-// Row r lies in partition r % count, at index r / count within it.
+// A pair is a centre, which is the input, and a node near it in the walk, which is the output.
+// Row r lies in partition r % count, at index r / count within it. Each type's rows are also cut
+// into slices, so that the rows of one slice in one partition fit in a cache. A cell holds the
+// pairs from one such group of inputs to one such group of outputs.
 #pragma once
 
 #include <span>
@@ -14,102 +16,68 @@
 namespace shardwalk {
 
 // The output table has the input table's partitions, each cut again 2^output_shift ways.
+// Slice k of type t is range t * slices + k, which has the rows from its bound up to the next.
 struct Grid {
-  uint32_t inputs = 1;
-  uint32_t output_shift = 0;
+  Grid(uint32_t inputs, uint32_t output_shift, uint32_t slices, std::vector<Row> bounds);
+  bool operator==(const Grid&) const = default;
 
   uint32_t outputs() const { return inputs << output_shift; }
-};
-
-struct Bucket {
-  uint32_t input = 0;
-  uint32_t output = 0;
-};
-
-class WalkBlock {
- public:
-  static constexpr uint32_t kWidestWindow = 255;
-
-  // Each centre's window shrinks at random, as in word2vec, and is then the same in all buckets.
-  WalkBlock(std::span<const Row> nodes, std::span<const uint16_t> lengths, Row node_count,
-            Grid grid, uint32_t window, uint64_t key);
-
-  size_t size() const { return reaches_.size(); }
-  Row node_count() const { return node_count_; }
-  Grid grid() const { return grid_; }
-
-  // For each centre in [begin, end) with its output in the bucket, calls `sink.open(output)`.
-  // That returns room for kMostInputs inputs, and `sink.close(count)` says how many there were.
-  // Both inputs and outputs are indexes within their partitions.
-  void scan(Bucket bucket, size_t begin, size_t end, auto& sink) const {
-    const size_t first_word = (begin - std::min<size_t>(begin, kWidestWindow)) / 64;
-    const size_t last_word = divide_up(std::min(end + kWidestWindow, size()), 64);
-    std::vector<uint64_t> is_input(last_word - first_word + 1);
-    for (size_t word = first_word; word < last_word; ++word) {
-      is_input[word - first_word] = matching(word, bucket.input, input_planes_);
-    }
-    const auto* input_bits = reinterpret_cast<const uint8_t*>(is_input.data());
-    const uint32_t output_label = label(bucket.output);
-    for (size_t word = begin / 64; word * 64 < end; ++word) {
-      uint64_t centres = matching(word, output_label, planes_);
-      if (word * 64 < begin) centres &= ~low_mask(begin % 64);
-      if (word * 64 + 64 > end) centres &= low_mask(end % 64);
-      for (; centres != 0; centres &= centres - 1) {
-        const size_t centre = word * 64 + static_cast<unsigned>(std::countr_zero(centres));
-        const auto [left, right] = reaches_[centre];
-        uint32_t* const inputs = sink.open(indexes_[centre] >> grid_.output_shift);
-        uint32_t* next = inputs;
-        for (size_t from = centre - left; from <= centre + right; from += kBitsPerLoad) {
-          const auto width = std::min<size_t>(kBitsPerLoad, centre + right + 1 - from);
-          uint64_t near = read_bits(input_bits, from - first_word * 64, unsigned(width));
-          if (centre - from < kBitsPerLoad) near &= ~(uint64_t{1} << (centre - from));
-          next = copy_marked(&indexes_[from], near, next);
-        }
-        sink.close(static_cast<size_t>(next - inputs));
-      }
-    }
+  size_t ranges() const { return bounds.size() - 1; }
+  size_t types() const { return ranges() / slices; }
+  size_t cells() const { return ranges() * ranges() * outputs(); }
+  size_t cell(size_t input_range, size_t type, size_t partition, size_t slice) const {
+    return ((input_range * types() + type) * outputs() + partition) * slices + slice;
   }
+  // A pair stores each index as its distance from this one, which takes few bits.
+  uint32_t output_base(size_t range) const { return bounds[range] / outputs(); }
+  uint32_t input_base(size_t range) const { return output_base(range) << output_shift; }
 
-  // How many entries scan() may write for one centre, the ones it then discards included.
-  static constexpr size_t kMostInputs = 2 * kWidestWindow + 8;
+  uint32_t inputs, output_shift, slices;
+  std::vector<Row> bounds;
+  unsigned input_bits = 0, output_bits = 0;
+};
+
+// How many of the first `rows` rows lie in a partition.
+constexpr uint32_t rows_in(uint32_t partition, uint32_t partitions, Row rows) {
+  return static_cast<uint32_t>((uint64_t{rows} + partitions - 1 - partition) / partitions);
+}
+
+inline constexpr uint32_t kWidestWindow = 255;
+
+// Returns the bytes of a PairBlock for each input partition. Each centre's window shrinks at
+// random, as in word2vec, and depends on the key alone. A cell keeps the order of the walks.
+std::vector<LargeVector<uint8_t>> cut_pairs(std::span<const Row> nodes,
+                                            std::span<const uint16_t> lengths, const Grid& grid,
+                                            uint32_t window, uint64_t key);
+
+// One input partition's pairs from one batch of walks. The bytes belong to the caller: the count of
+// pairs in 32 bits, the bit-packed pairs cell by cell, padding, and each cell's size as a varint.
+class PairBlock {
+ public:
+  // Refuses bytes that do not fit the grid. It does not check the indexes in the pairs.
+  PairBlock(std::span<const uint8_t> bytes, const Grid& grid);
+
+  size_t size() const { return starts_.back(); }
+  bool fits(const Grid& grid) const {
+    return starts_.size() == grid.cells() + 1 && input_bits_ == grid.input_bits &&
+           output_bits_ == grid.output_bits;
+  }
+  // A cell has the pairs from its start up to the next cell's.
+  uint32_t start(size_t cell) const { return starts_[cell]; }
+  uint32_t input(size_t pair) const {
+    return static_cast<uint32_t>(read_bits(pairs_, position(pair), input_bits_));
+  }
+  // Unpacks consecutive pairs, and adds the bases of their ranges.
+  void read(size_t first, size_t count, uint32_t input_base, uint32_t output_base, uint32_t* inputs,
+            uint32_t* outputs) const;
+  void prefetch(size_t pair) const { __builtin_prefetch(pairs_ + position(pair) / 8); }
 
  private:
-  struct Reach {
-    uint8_t left, right;
-  };
+  uint64_t position(size_t pair) const { return pair * (input_bits_ + output_bits_); }
 
-  // The bits of an input partition, and above them those that tell its outputs apart.
-  uint32_t label(uint32_t output) const {
-    return output % grid_.inputs | output / grid_.inputs << input_planes_;
-  }
-
-  // Of 64 positions, those whose label agrees with `wanted` in its lowest `planes` bits.
-  uint64_t matching(size_t word, uint32_t wanted, unsigned planes) const {
-    uint64_t matches = ~uint64_t{0};
-    for (unsigned plane = 0; plane < planes; ++plane) {
-      matches &= label_planes_[word * planes_ + plane] ^ (uint64_t{wanted >> plane & 1} - 1);
-    }
-    return matches;
-  }
-
-  // Copies in fours whether or not that many are marked: the counts are random, and a wrong
-  // guess at a branch costs more than the spare copies.
-  static uint32_t* copy_marked(const uint32_t* values, uint64_t marks, uint32_t* out) {
-    uint32_t* const end = out + std::popcount(marks);
-    do {
-      for (int i = 0; i < 4; ++i, marks &= marks - 1) {
-        *out++ = values[std::countr_zero(marks | uint64_t{1} << 63)];
-      }
-    } while (marks != 0);
-    return end;
-  }
-
-  Row node_count_;
-  Grid grid_;
-  unsigned input_planes_, planes_;
-  LargeVector<uint32_t> indexes_;  // Within the input partition, padded for copy_marked().
-  LargeVector<Reach> reaches_;
-  std::vector<uint64_t> label_planes_;  // For each 64 positions, a word for each bit of the label.
+  const uint8_t* pairs_;
+  unsigned input_bits_, output_bits_;
+  LargeVector<uint32_t> starts_;
 };
 
 }  // namespace shardwalk

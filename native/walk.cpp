@@ -64,7 +64,7 @@ class Walkers {
   Walkers(const Graph& graph, const WalkPlan& plan) : graph_(graph), plan_(plan), order_(plan) {}
 
   void run(uint64_t first, uint32_t count, Walks& walks) {
-    count_ = count;
+    first_ = first, count_ = count;
     trail_.resize(size_t{count} * plan_.length);
     lengths_.assign(count, 1);
     keys_.resize(count);
@@ -80,6 +80,7 @@ class Walkers {
     const bool second_order = plan_.p != 1 || plan_.q != 1;
     for (uint32_t step = 1; step < plan_.length && !moving_.empty(); ++step) {
       choose_directions(step);
+      first_ticket_ = static_cast<uint32_t>(first_ + random_at(~mix(plan_.seed), step));
       second_order&& step > 1 ? step_by_rejection(step) : step_freely(step);
       std::erase_if(moving_, [&](uint32_t walker) { return at(step)[walker] == kNoRow; });
       for (uint32_t walker : moving_) ++lengths_[walker];
@@ -113,9 +114,11 @@ class Walkers {
     }
   }
 
+  // A step's tickets rise with the walk's number, so they travel as small gaps. The shard hashes
+  // each with its node.
   void propose(size_t i, uint32_t walker, uint32_t step, uint64_t trial) {
     draws_.set(i, at(step - 1)[walker], directions_[paths_[walker]],
-               static_cast<uint32_t>(bits(walker, step, trial) >> 32));
+               first_ticket_ + walker + static_cast<uint32_t>(trial * (kGolden >> 32)));
   }
 
   void step_freely(uint32_t step) {
@@ -175,7 +178,8 @@ class Walkers {
   const Graph& graph_;
   const WalkPlan& plan_;
   StartOrder order_;
-  uint32_t count_ = 0;
+  uint64_t first_ = 0;
+  uint32_t count_ = 0, first_ticket_ = 0;
   std::vector<Row> trail_;  // Step by step, so that one step's nodes lie together.
   std::vector<uint16_t> lengths_;
   std::vector<uint64_t> keys_;

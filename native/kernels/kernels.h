@@ -28,6 +28,8 @@ struct SkipGramBatches {
   size_t pairs;  // The last batch may be short. Its spare entries must still name real rows.
   float rate;
   float bias;  // Added to every score.
+  // Null, or kBatchPairs a batch. The positives then go alone, and these meet the negatives.
+  const uint32_t* drawn_inputs = nullptr;
   // Null, or a flag for each row of each table. A flagged row's moves go to `sink`, a spare row.
   const bool *frozen_inputs = nullptr, *frozen_outputs = nullptr;
   float* sink = nullptr;

@@ -26,10 +26,10 @@ inline void score(const BatchRows& rows, const BatchRows& next, const SkipGramBa
     Floats sums[kColumns][2] = {};
     const float* coming = next.negatives[pair / 2 < kNegatives ? pair / 2 : 0];
     for (size_t at = 0; at < job.width; at += kLineFloats) {
-      __builtin_prefetch(coming + at, 1);
-      for (size_t j = 0; kPositives && j < 2; ++j) {
+      if (pair / 2 < kNegatives) __builtin_prefetch(coming + at, 1);
+      for (size_t j = 0; j < 2; ++j) {
         __builtin_prefetch(next.inputs[pair + j] + at, 1);
-        __builtin_prefetch(next.outputs[pair + j] + at, 1);
+        if (kPositives) __builtin_prefetch(next.outputs[pair + j] + at, 1);
       }
     }
     for (size_t at = 0; at < job.width; at += kLanes) {
@@ -60,7 +60,7 @@ template <size_t kNegatives, bool kPositives>
 [[gnu::always_inline]] inline void update(const BatchRows& rows, const BatchRows& to, size_t pairs,
                                           size_t width, const Gradients& gradients) {
   for (size_t at = 0; at < width; at += kLanes) {
-    Floats negatives[kNegatives], moves[kNegatives] = {};
+    Floats negatives[kNegativeGroup], moves[kNegativeGroup] = {};
     for (size_t k = 0; k < kNegatives; ++k) negatives[k] = load(rows.negatives[k] + at);
     for (size_t pair = 0; pair < pairs; ++pair) {
       const float* const input_at = rows.inputs[pair] + at;
@@ -120,37 +120,40 @@ void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, siz
   }
 }
 
-inline void find_negatives(const SkipGramBatches& job, size_t batch, size_t first,
-                           BatchRows& rows) {
-  for (size_t k = 0; k < kNegativeGroup && first + k < job.negative_count; ++k) {
-    const size_t row = job.negatives[batch * job.negative_count + first + k];
-    rows.negatives[k] = job.output_table + row * job.width;
-  }
+inline void find(float* table, size_t width, const uint32_t* indexes, size_t count, float** rows) {
+  for (size_t i = 0; i < count; ++i) rows[i] = table + indexes[i] * width;
 }
 
-inline void find_rows(const SkipGramBatches& job, size_t batch, BatchRows& rows) {
-  for (size_t pair = 0; pair < kBatchPairs; ++pair) {
-    rows.inputs[pair] = job.input_table + job.inputs[batch * kBatchPairs + pair] * job.width;
-    rows.outputs[pair] = job.output_table + job.outputs[batch * kBatchPairs + pair] * job.width;
-  }
-  find_negatives(job, batch, 0, rows);
+// Finds the rows of one batch, with its negatives from number `first` on.
+inline void find_rows(const SkipGramBatches& job, const uint32_t* inputs, size_t batch,
+                      size_t first, BatchRows& rows) {
+  const size_t left = job.negative_count - first;
+  find(job.input_table, job.width, inputs + batch * kBatchPairs, kBatchPairs, rows.inputs);
+  find(job.output_table, job.width, job.outputs + batch * kBatchPairs, kBatchPairs, rows.outputs);
+  find(job.output_table, job.width, job.negatives + batch * job.negative_count + first,
+       left < kNegativeGroup ? left : kNegativeGroup, rows.negatives);
 }
 
 void skip_gram(const SkipGramBatches& job) {
   if (job.pairs == 0) return;
-  BatchRows both[2];
-  find_rows(job, 0, both[0]);
+  const uint32_t* const against_negatives = job.drawn_inputs ? job.drawn_inputs : job.inputs;
+  BatchRows both[2], alone, ahead;
+  find_rows(job, job.inputs, 0, 0, both[0]);
   for (size_t batch = 0; batch * kBatchPairs < job.pairs; ++batch) {
-    const size_t left = job.pairs - batch * kBatchPairs;
+    const size_t left = job.pairs - batch * kBatchPairs, following = batch + (left > kBatchPairs);
     const size_t pairs = left < kBatchPairs ? left : kBatchPairs;
     BatchRows &rows = both[batch % 2], &next = both[1 - batch % 2];
-    find_rows(job, batch + (left > kBatchPairs), next);
-    train_group<true>(rows, next, pairs, job.negative_count, job);
-    for (size_t first = kNegativeGroup; first < job.negative_count; first += kNegativeGroup) {
-      BatchRows ahead;
-      find_negatives(job, batch, first, rows);
-      find_negatives(job, batch + (left > kBatchPairs), first, ahead);
-      train_group<false>(rows, ahead, pairs, job.negative_count - first, job);
+    find_rows(job, job.inputs, following, 0, next);
+    if (job.drawn_inputs) {
+      train_group<true, 0>(rows, next, pairs, 0, job);
+    } else {
+      train_group<true>(rows, next, pairs, job.negative_count, job);
+    }
+    for (size_t first = job.drawn_inputs ? 0 : kNegativeGroup; first < job.negative_count;
+         first += kNegativeGroup) {
+      find_rows(job, against_negatives, batch, first, alone);
+      find_rows(job, against_negatives, following, first, ahead);
+      train_group<false>(alone, ahead, pairs, job.negative_count - first, job);
     }
   }
 }

@@ -71,14 +71,17 @@ void sums_are_those_of_the_neighbours(const SmallGraph& graph, size_t dim, const
 void skip_gram_lowers_its_loss(const SmallGraph& graph, size_t dim, const Kernels& kernels) {
   const Row nodes = graph.nodes();
   const Walks walks = walk(graph.shard(), {{{0, nodes, {kAnyDirection}}}, 10, 5}, 0, nodes * 4, 64);
-  const WalkBlock block(walks.nodes, walks.lengths, nodes, {}, 3, 0);
-  const NegativeSampler sampler(std::vector<float>(nodes, 1), {0, nodes});
+  const Grid grid(1, 0, 1, {0, nodes});
+  const auto bytes = cut_pairs(walks.nodes, walks.lengths, grid, 3, 0);
+  const PairBlock block(bytes[0], grid);
+  const NegativeSampler sampler(std::vector<float>(nodes, 1.0f / float(nodes)), grid, 0);
   const size_t padded = divide_up(dim, kRowAlignment) * kRowAlignment;
   Table inputs(nodes, padded, 2, 0.1f), outputs(nodes, padded);
   std::vector<double> losses;
   for (uint64_t pass = 0; pass < 4; ++pass) {
-    const SkipGramResult result = train_skip_gram(
-        {block, 0, block.size(), {}, inputs.rows, outputs.rows, sampler, 5, 0.05f, pass}, kernels);
+    const SkipGramTask task{{&block}, 0, 1, 0, {0}, sampler, 5, pass % 2 == 1, pass};
+    const SkipGramResult result =
+        train_skip_gram(task, {inputs.rows, outputs.rows}, 0.05f, kernels);
     losses.push_back(result.loss_sum / double(result.loss_pairs));
   }
   CHECK(losses.back() < losses.front());

@@ -21,21 +21,23 @@ namespace {
 
 constexpr size_t kThreads = 8, kDim = 32;
 // Each exempt race costs the sanitizer a stack trace.
-constexpr size_t kTrainedWalks = 12;
+constexpr double kTrainedPairs = 40;
 
 // The threads share the tables without locks, which races.txt exempts.
 void walk_and_train(const SmallGraph& graph, const Kernels& kernels) {
   const Row nodes = graph.nodes();
   const WalkPlan plan{{{0, nodes, {kAnyDirection}}}, 10, 5, 0.5f, 2};
   const Walks all = walk(graph.shard(), plan, 0, nodes, 64);
-  const WalkBlock block(all.nodes, all.lengths, nodes, {}, 3, 0);
-  const NegativeSampler sampler(std::vector<float>(nodes, 1), {0, nodes});
+  const Grid grid(1, 0, 1, {0, nodes});
+  const auto bytes = cut_pairs(all.nodes, all.lengths, grid, 3, 0);
+  const PairBlock block(bytes[0], grid);
+  const NegativeSampler sampler(std::vector<float>(nodes, 1.0f / float(nodes)), grid, 0);
   Table inputs(nodes, kDim, 1, 0.1f), outputs(nodes, kDim);
   on_threads(kThreads, [&](size_t thread) {
     CHECK(walk(graph.shard(), plan, 0, nodes, 64).nodes == all.nodes);
-    const SkipGramTask task{block,   0, kTrainedWalks, {},    inputs.rows, outputs.rows,
-                            sampler, 5, 0.01f,         thread};
-    CHECK(train_skip_gram(task, kernels).pairs > 0);
+    const double share = kTrainedPairs / double(block.size());
+    const SkipGramTask task{{&block}, 0, share, 0, {0}, sampler, 5, thread % 2 == 1, thread};
+    CHECK(train_skip_gram(task, {inputs.rows, outputs.rows}, 0.01f, kernels).pairs > 0);
   });
 }
 

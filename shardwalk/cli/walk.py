@@ -6,11 +6,12 @@ from shardwalk import _native
 from shardwalk.command import Flags
 from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.models.registry import model_of, validate
-from shardwalk.models.skipgram.planning import LOCAL_CHUNK_NODES
 from shardwalk.models.walks import WalkConfig
 from shardwalk.parallel import Pool, chunks
 from shardwalk.rpc.calls import Unreachable
 from shardwalk.rpc.client import ClusterConnector
+
+CHUNK_NODES = 1 << 19
 
 
 def _is_training(network: ClusterConnector) -> bool:
@@ -37,7 +38,7 @@ def print_walks(flags: Flags) -> None:
             nodes, lengths = graph.walks(walks.plan, numbers)
             return _native.format_walks(nodes, lengths, ids.text, ids.offsets, names, starts).data
 
-        pieces = chunks(0, walks.walks_per_epoch, LOCAL_CHUNK_NODES // config.walk_len)
+        pieces = chunks(0, walks.walks_per_epoch, CHUNK_NODES // config.walk_len)
         for text in pool.stream(as_text, pieces):
             sys.stdout.buffer.write(text)
         sys.stdout.flush()

@@ -56,6 +56,7 @@ class LeaseScheduler:
         self.must_commit = False
         """Whether the rows of `last_group` are still staged. No lease is granted meanwhile."""
         self._last_number = 0
+        self._first_units: dict[str, tuple[int, int]] = {}
 
     @property
     def total(self) -> int:
@@ -114,8 +115,16 @@ class LeaseScheduler:
         if len(at.units_done) == at.units:
             return None if self.held else self._grant(worker, pb.Lease.VALIDATE, request)
         taken = at.units_done | {other.unit for other in self.held.values()}
-        free = next((unit for unit in range(at.units) if unit not in taken), None)
-        return None if free is None else self._grant(worker, pb.Lease.TRAIN, request, free)
+        free = [unit for unit in range(at.units) if unit not in taken]
+        if not free:
+            return None
+        # A worker has fetched ahead for the unit that it took first in the last episode.
+        episode, own = self._first_units.get(worker, (None, None))
+        awaited = {unit for _, unit in self._first_units.values()}
+        unit = min(free, key=lambda unit: (unit != own, unit in awaited))
+        if episode != at.first:
+            self._first_units[worker] = at.first, unit
+        return self._grant(worker, pb.Lease.TRAIN, request, unit)
 
     def claim(
         self, worker: str, lease: int, released: Sequence[int], wanted: Sequence[int]

@@ -158,16 +158,14 @@ class GraphClient:
             pieces.append(unpack(self.servers[0].weighted_degrees(request).degrees, np.float32))
         return np.concatenate(pieces)
 
-    def walks(self, plan: pb.WalkPlan, numbers: range, readers: int = 1) -> RawWalks:
+    def walks(self, plan: pb.WalkPlan, numbers: range) -> RawWalks:
         request = pb.WalksRequest(
             graph=self.fingerprint,
             plan=plan,
             first=numbers.start,
             count=len(numbers),
-            readers=readers,
             packed=self.packs_nodes,
         )
-        # Every worker picks the same server for the same walks.
         server = self.servers[numbers.start // len(numbers) % len(self.servers)]
         reply = server.walks(request)
         return decode_numbers(reply.nodes, request.packed), unpack(reply.lengths, np.uint16)

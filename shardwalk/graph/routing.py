@@ -1,4 +1,4 @@
-"""Sends the native router's neighbour queries to the servers that own the nodes."""
+"""Sends the router's neighbour queries to the servers that own the nodes, and answers them."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import RowArray, pack
+from shardwalk.arrays import RowArray, unpack
 from shardwalk.graph.ownership import Ownership
 from shardwalk.rpc import graph_pb2 as pb
+from shardwalk.rpc.calls import checking_request
 from shardwalk.rpc.codecs import decode_numbers, encode_numbers
 from shardwalk.rpc.services import GraphApi
 
@@ -35,7 +36,8 @@ def make_router(
             packed=packed,
             nodes=encode_numbers(nodes, packed),
             directions=encode_numbers(directions, packed),
-            arguments=pack(arguments),
+            arguments=encode_numbers(_gaps(arguments) if packed else arguments, packed),
+            first_argument=arguments[0],
         )
         return decode_numbers(server.query(request).answers, packed)
 
@@ -56,3 +58,23 @@ def make_router(
         return answers
 
     return _native.Router(ownership.run_starts, ownership.run_owners, exchange)
+
+
+@checking_request()
+def answer_query(shard: _native.Shard, request: pb.QueryRequest) -> pb.QueryReply:
+    packed = request.packed
+    nodes, arguments = (decode_numbers(one, packed) for one in (request.nodes, request.arguments))
+    if packed:
+        directions = decode_numbers(request.directions, True).astype(np.uint16)
+        arguments = np.cumsum(arguments, dtype=np.uint32) + np.uint32(request.first_argument)
+    else:
+        directions = unpack(request.directions, np.uint16)
+    answers = shard.answer(_native.Ask(request.kind), nodes, directions, arguments)
+    return pb.QueryReply(answers=encode_numbers(answers, packed))
+
+
+def _gaps(arguments: RowArray) -> RowArray:
+    """The tickets of one step of the walks rise slowly, so their gaps take few bits."""
+    gaps = np.zeros_like(arguments)
+    np.subtract(arguments[1:], arguments[:-1], out=gaps[1:])
+    return gaps

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwalk import _native
-from shardwalk.arrays import Floats
+from shardwalk.arrays import Floats, RawWalks, RowArray
 from shardwalk.config.schema import Metapath, Schema
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import GraphSummary
@@ -81,6 +81,13 @@ def walk_times(config: Config, stored_edges: int, starts: int) -> int:
     """Return how many walks start at each of the `starts` nodes in an epoch."""
     wanted = max(_CROSSINGS * stored_edges, _SMALL_JOB_NODES) / (starts * config.walk_len)
     return config.walk_times or round(min(max(wanted, _MIN_WALKS), _MAX_WALKS))
+
+
+def pairs_of(walks: RawWalks, nodes: int, window: int, key: int) -> tuple[RowArray, RowArray]:
+    """Return the inputs and the outputs of the walks' pairs."""
+    grid = _native.Grid(1, 0, 1, [0, nodes])
+    (packed,) = _native.cut_pairs(*walks, grid, window, key)
+    return _native.PairBlock(packed, grid).rows(grid, 0)
 
 
 def visit_rates(graph: GraphClient, metapaths: tuple[Metapath, ...]) -> Floats:

@@ -4,16 +4,21 @@ A job is a number of items, such as walks or steps, that are trained in episodes
 cut into one part for each worker. Checkpoints, validation and the time limit act between parts.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.params.group import Group
 from shardwalk.params.tables import AdamStep
 
 Rows = RowArray | range
+Touched = Callable[[int], NDArray[np.bool_] | None]
+"""Flags the rows of an output partition that will be used, or gives None for all of them."""
 Versions = dict[int, int]
 """How many updates the dense weights had had when they were read. A model only passes it on."""
 
@@ -116,9 +121,12 @@ class Tables(Protocol):
     ) -> None:
         """Apply the dense weights' gradients, unless they have grown too stale since `read_at`."""
 
-    def buckets(self, inputs: str, outputs: str) -> Iterator[tuple[TablePartition, TablePartition]]:
+    def buckets(
+        self, inputs: str, outputs: str, touched: Touched, in_8_bits: bool
+    ) -> Iterator[tuple[TablePartition, TablePartition]]:
         """Lend this part's partition of `inputs` with each partition of `outputs` in turn.
 
         No other worker holds the same rows meanwhile, so they are changed in place. Both tables
-        must be padded. All changes are in the tables once the iterator is exhausted.
+        must be padded. All changes are in the tables once the iterator is exhausted. Of `outputs`,
+        only the touched rows are valid, and with `in_8_bits` they may be rounded that far.
         """

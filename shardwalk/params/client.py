@@ -21,7 +21,14 @@ from shardwalk.params.aggregator_client import AggregatorClient, nearest_aggrega
 from shardwalk.params.service import ParameterService
 from shardwalk.params.tables import AdamStep
 from shardwalk.rpc import params_pb2 as pb
-from shardwalk.rpc.codecs import CompressionOptions, decode_rows, encode_numbers, encode_rows
+from shardwalk.rpc.codecs import (
+    CompressionOptions,
+    decode_rows,
+    decode_slice,
+    encode_numbers,
+    encode_rows,
+    encode_slice,
+)
 from shardwalk.rpc.services import AggregatorApi, ParametersApi
 
 if TYPE_CHECKING:
@@ -43,6 +50,8 @@ class Partition:
     first_row: int = 0
     partitions: int = 1
     encoding: pb.Encoding = pb.FLOAT32
+    picked: NDArray[np.bool_] | None = None
+    """A flag for each of the rows, if only some are to travel."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +139,7 @@ class ParameterClient:
     def pull(self, partition: Partition, nodes: int, into: Floats) -> None:
         def pull_slice(piece: tuple[ParametersApi, pb.Slice, Floats]) -> None:
             server, wanted, rows = piece
-            decode_rows(server.pull(wanted).values, wanted.encoding, rows)
+            decode_slice(server.pull(wanted).values, wanted, rows)
 
         self._calls.each(pull_slice, self._slices(partition, nodes, into))
 
@@ -139,7 +148,7 @@ class ParameterClient:
     ) -> None:
         def write_slice(piece: tuple[ParametersApi, pb.Slice, Floats]) -> None:
             server, wanted, rows = piece
-            packed = encode_rows(rows, wanted.encoding)
+            packed = encode_slice(rows, wanted)
             server.overwrite(pb.OverwriteRequest(slice=wanted, values=packed, is_staged=is_staged))
 
         self._calls.each(write_slice, self._slices(partition, nodes, values))
@@ -307,5 +316,7 @@ class ParameterClient:
                     fencing_token=partition.fencing_token,
                     min_valid_token=partition.lease.min_valid_token,
                 )
+                if partition.picked is not None:
+                    wanted.picked = pack(np.packbits(partition.picked[run.start : run.stop]))
                 pieces.append((turn, (server, wanted, values[run.start : run.stop])))
         return [piece for _, piece in sorted(pieces, key=lambda entry: entry[0])]

@@ -21,7 +21,15 @@ from shardwalk.parallel import Pool, chunks, even_split
 from shardwalk.params.relay import Relay
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
-from shardwalk.rpc.codecs import decode_numbers, decode_rows, encode_rows, row_bytes
+from shardwalk.rpc.codecs import (
+    decode_numbers,
+    decode_rows,
+    decode_slice,
+    encode_rows,
+    encode_slice,
+    picked_rows,
+    row_bytes,
+)
 
 _ROWS_PER_TASK = 1 << 12
 
@@ -79,16 +87,16 @@ class Tables:
         rows = self._rows(wanted)
         with self._lock_of(wanted):
             self._fence(wanted)
-            return encode_rows(rows, wanted.encoding)
+            return encode_slice(rows, wanted)
 
     def overwrite(self, wanted: pb.Slice, values: bytes) -> None:
         rows = self._rows(wanted, values)
         with self._lock_of(wanted):
             self._fence(wanted)
-            decode_rows(values, wanted.encoding, rows)
+            decode_slice(values, wanted, rows)
 
     def stage(self, wanted: pb.Slice, values: bytes) -> None:
-        write = partial(decode_rows, values, wanted.encoding, self._rows(wanted, values))
+        write = partial(decode_slice, values, wanted, self._rows(wanted, values))
         self.relay.stage(wanted.min_valid_token, (wanted.table, wanted.first_row), write)
 
     def gather(self, wanted: pb.GatherRequest) -> pb.Rows:
@@ -202,7 +210,9 @@ class Tables:
         rows = self._table(wanted.table)[first :: wanted.partitions][: wanted.count]
         require(len(rows) == wanted.count, "not this server's rows")
         require(rows.nbytes < MAX_MESSAGE_BYTES, "too many rows for one call")
-        size = row_bytes(len(rows), rows.shape[1], wanted.encoding)
+        size = row_bytes(
+            len(picked_rows(wanted)) if wanted.picked else len(rows), rows.shape[1], wanted.encoding
+        )
         require(values is None or len(values) == size, "the values do not fit")
         return rows
 

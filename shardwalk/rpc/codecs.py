@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, pack, unpack
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, checking_request, require
-from shardwalk.rpc.params_pb2 import BFLOAT16, FLOAT32, INT8, LOW_RANK, Encoding
+from shardwalk.rpc.params_pb2 import BFLOAT16, FLOAT32, INT8, LOW_RANK, Encoding, Slice
 
 _POWER_RANK = 4
 
@@ -72,6 +72,24 @@ def decode_rows(data: bytes, encoding: Encoding, into: Floats) -> None:
     else:
         require(encoding == FLOAT32, "no such encoding")
         into[...] = unpack(data, np.float32).reshape(into.shape)
+
+
+def picked_rows(wanted: Slice) -> NDArray[np.intp]:
+    require(len(wanted.picked) == (wanted.count + 7) // 8, "the flags do not fit the rows")
+    return np.flatnonzero(np.unpackbits(unpack(wanted.picked, np.uint8), count=wanted.count))
+
+
+def encode_slice(rows: Floats, wanted: Slice) -> bytes:
+    return encode_rows(rows[picked_rows(wanted)] if wanted.picked else rows, wanted.encoding)
+
+
+def decode_slice(data: bytes, wanted: Slice, into: Floats) -> None:
+    if not wanted.picked:
+        decode_rows(data, wanted.encoding, into)
+    elif len(places := picked_rows(wanted)):
+        values = np.empty((len(places), into.shape[1]), np.float32)
+        decode_rows(data, wanted.encoding, values)
+        into[places] = values
 
 
 def encode_numbers(numbers: NDArray[Any], packed: bool) -> bytes:

@@ -96,6 +96,9 @@ class GraphApi(Service):
     def walks(self, request: graph.WalksRequest, /) -> graph.WalksReply: ...
 
     @abstractmethod
+    def pairs(self, request: graph.PairsRequest, /) -> graph.PairsReply: ...
+
+    @abstractmethod
     def features(self, request: graph.FeaturesRequest, /) -> graph.FeaturesReply: ...
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import math
 
-WALK_CACHE_BYTES = 128 << 20
 # An aggregator's cached rows and summed gradients together.
 AGGREGATOR_POOL_BYTES = 512 << 20
 # Each thread holds this many edges at a time while packing, and more for a large graph.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.formats.job import TableLayout
-from shardwalk.models.work import TablePartition
+from shardwalk.models.work import TablePartition, Touched
 from shardwalk.params.client import ParameterClient, Partition
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.training.session import Session
@@ -36,7 +36,12 @@ class PartitionBuffer:
         self._spare_buffers: list[Floats] = []
 
     def buckets(
-        self, lease: pb.Lease, input_table: str, output_table: str
+        self,
+        lease: pb.Lease,
+        input_table: str,
+        output_table: str,
+        touched: Touched,
+        in_8_bits: bool,
     ) -> Iterator[tuple[TablePartition, TablePartition]]:
         session, encoding = self._session, self._parameters.compression.write_backs
         count, held_at_once = lease.units << lease.output_shift, 1 << lease.output_shift
@@ -52,7 +57,10 @@ class PartitionBuffer:
                 returned[turn - held_at_once].result()
             claim = session.claim(lease, wanted=left)
             left.remove(claim.partition)
-            wanted = Partition(output_table, lease, claim.number, claim.partition, count, encoding)
+            rounded, picked = pb.INT8 if in_8_bits else encoding, touched(claim.partition)
+            wanted = Partition(
+                output_table, lease, claim.number, claim.partition, count, rounded, picked
+            )
             return self._pull(wanted, buffers[1 + turn % held_at_once])
 
         def give_back(loaded: _LoadedPartition) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.formats.job import TableLayout
-from shardwalk.models.work import DenseRows, Rows, TablePartition, Tables, Versions
+from shardwalk.models.work import DenseRows, Rows, TablePartition, Tables, Touched, Versions
 from shardwalk.parallel import Pool
 from shardwalk.params.client import ParameterClient, Partition, Route
 from shardwalk.params.group import Group, cut
@@ -114,9 +114,11 @@ class _RemoteTables:
             access.dense[dense] = DenseGradients(self._parameters, dense, *shape)
         access.dense[dense].push(table, self._lease, gradients, step, read_at)
 
-    def buckets(self, inputs: str, outputs: str) -> Iterator[tuple[TablePartition, TablePartition]]:
+    def buckets(
+        self, inputs: str, outputs: str, touched: Touched, in_8_bits: bool
+    ) -> Iterator[tuple[TablePartition, TablePartition]]:
         assert self._access.buffer is not None
-        return self._access.buffer.buckets(self._lease, inputs, outputs)
+        return self._access.buffer.buckets(self._lease, inputs, outputs, touched, in_8_bits)
 
     def _gather(self, table: str, rows: Rows, route: Route) -> tuple[Floats, Versions]:
         values = np.empty((len(rows), self._access.specs[table].columns), np.float32)
@@ -154,10 +156,12 @@ class _LocalTables(_RemoteTables):
     ) -> None:
         self.push(table, dense.rows, gradients, step)
 
-    def buckets(self, inputs: str, outputs: str) -> Iterator[tuple[TablePartition, TablePartition]]:
+    def buckets(
+        self, inputs: str, outputs: str, touched: Touched, in_8_bits: bool
+    ) -> Iterator[tuple[TablePartition, TablePartition]]:
         if self._lease.units > 1:
             # A checkpoint from a cluster can leave an episode that is cut into several parts.
-            return super().buckets(inputs, outputs)
+            return super().buckets(inputs, outputs, touched, in_8_bits)
         whole = self._held.padded
         return iter([(TablePartition(0, 1, whole[inputs]), TablePartition(0, 1, whole[outputs]))])
 

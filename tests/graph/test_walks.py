@@ -2,16 +2,12 @@ import random
 from collections import Counter
 from itertools import pairwise
 
-import numpy as np
 import pytest
 from graphs import walks_of
-from harness import config_of, shardwalk, shardwalk_json, write_config, write_edges
+from harness import shardwalk, shardwalk_json, write_config, write_edges
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-
-from shardwalk.graph.connect import open_local_graph
-from shardwalk.models.walks import WalkConfig, WalkStyle
 
 small_edges = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=30)
 
@@ -128,13 +124,3 @@ def test_another_seed_gives_other_walks():
     assert (
         walks_of(walk_times=1, seed=1) == walks_of(walk_times=1, seed=1) != walks_of(walk_times=1)
     )
-
-
-@pytest.mark.parametrize("first_packs", [False, True])
-def test_readers_of_the_same_walks_may_each_choose_their_own_packing(first_packs):
-    config = config_of()
-    graph = open_local_graph(config)
-    plan = WalkConfig.of(config, graph.summary, WalkStyle()).plan
-    alone, _ = graph.walks(plan, range(50))
-    for graph.packs_nodes in (first_packs, not first_packs):
-        np.testing.assert_array_equal(graph.walks(plan, range(50), readers=2)[0], alone)

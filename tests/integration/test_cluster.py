@@ -271,15 +271,15 @@ def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_on
     assert set(read_tsv("user")) == {"new"}
 
 
-def test_workers_that_wait_for_whole_partitions_find_the_communities_too():
-    # So wide a table is out of cache, where one-thread workers do not halve their partitions.
+def test_workers_that_halve_their_partitions_find_the_communities_too():
+    # So wide a table takes long enough to move that its partitions are halved.
     padding = write_edges("padding.tsv", [(n, n + 1) for n in range(0, 9000, 2)])
     files = {"user2item": TOY_EDGES["user2click2item"], "pad2pad": padding}
     walked = {"meta_path": "user2item-item2user", "walk_times": 20}
     conf = write_config(etype2files=files, embed_size=1024, threads=1, **walked)
     shardwalk("run", "--conf", conf, "--workers", 2)
     manifest = json.loads(max(Path("checkpoints/job").glob("*/manifest.json")).read_text())
-    assert manifest["job"]["plan"]["output_shift"] == 0
+    assert manifest["job"]["plan"]["output_shift"] == 1
     assert community_hit_rate() > 0.9
 
 

@@ -196,7 +196,6 @@ def test_malformed_requests_get_errors_and_change_nothing(processes):
         known = {
             "graph": graph.fingerprint,
             "generation": "g",
-            "readers": 1,
             "source": "t",
             "target": "t",
         }

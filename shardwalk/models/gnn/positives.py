@@ -17,7 +17,7 @@ from shardwalk.models.gnn.hyperparams import GROUP_PAIRS
 from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.models.seeds import derive_seed
-from shardwalk.models.walks import WalkConfig, WalkStyle
+from shardwalk.models.walks import WalkConfig, WalkStyle, pairs_of
 from shardwalk.parallel import even_split
 
 Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
@@ -172,9 +172,8 @@ class Positives:
         summary, plan, window = self._graph.summary, self._walks.plan, self._walks.window
         first, key = (int(value) for value in rng.integers(1 << 48, size=2))
         # A few pairs from each of many walks make a better batch than all the pairs of a few.
-        nodes, lengths = self._graph.walks(plan, range(first, first + 1 + pairs // plan.length))
-        block = _native.WalkBlock(nodes, lengths, summary.nodes, 1, 0, window, key)
-        sources, targets = block.pairs(0, 0)
+        walks = self._graph.walks(plan, range(first, first + 1 + pairs // plan.length))
+        sources, targets = pairs_of(walks, summary.nodes, window, key)
         picked = rng.permutation(len(sources))[:pairs]
         sources, targets = sources[picked], targets[picked]
         kept = np.ones(len(sources), bool)

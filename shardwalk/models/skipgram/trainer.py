@@ -1,12 +1,13 @@
 """Trains skip-gram with the native kernel.
 
 A worker takes one partition of the input table against each partition of the output table in
-turn. Such a pair of partitions is a bucket, as in PyTorch-BigGraph. No two workers ever hold the
-same rows, so the result is that of one process that takes the pairs in another order.
+turn, and gets only the pairs whose input it holds. Such a pair of partitions is a bucket, as in
+PyTorch-BigGraph. No two workers ever hold the same rows.
 """
 
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,7 +21,9 @@ from shardwalk.machine import allowed_memory, instruction_set
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.meter import Meter
 from shardwalk.models.seeds import derive_seed
-from shardwalk.models.skipgram import planning
+from shardwalk.models.skipgram.negatives import DEFAULT_NEGATIVES, Samplers
+from shardwalk.models.skipgram.pair_loader import PairLoader
+from shardwalk.models.skipgram.planning import DENSE_PAIRS_PER_ROW, FEW_PARTS, WalkJob
 from shardwalk.models.skipgram.tables import (
     INPUT,
     OUTPUT,
@@ -28,21 +31,18 @@ from shardwalk.models.skipgram.tables import (
     SkipGramWarmStart,
     published_tables,
 )
-from shardwalk.models.skipgram.thread_blocks import run_round, split_for_threads
-from shardwalk.models.skipgram.walk_loader import WalkBatch, WalkLoader
+from shardwalk.models.skipgram.tasks import Task, cut_bucket, run_apart
 from shardwalk.models.walks import WalkConfig, WalkStyle, visit_rates
 from shardwalk.models.warm_start import frozen_nodes
 from shardwalk.models.work import PhaseResult, TablePartition, Tables, Work
-from shardwalk.parallel import chunks
 
-DEFAULT_NEGATIVES = 5
-# This is below word2vec's 0.75, so that scores keep more of a node's popularity.
-NEGATIVE_POWER = 0.4
 # A task is long enough to make the hand-over to a thread cheap, and short enough to share evenly.
-_PAIRS_PER_TASK = 100_000
-_TASKS_PER_ROUND = 24
-# A small job is cut finer, so that its blocks still mix and its learning rate falls smoothly.
-_MIN_ROUNDS = 16
+_TASK_PAIRS, _MIN_TASK_PAIRS = 1 << 17, 1 << 10
+_TASKS_PER_THREAD = 4
+# A small job is cut finer, so that its slices still mix and its learning rate falls smoothly.
+_MIN_TASKS = 400
+# Among many partitions, updates spread through the graph later. A higher rate makes up for it.
+_MANY_PARTS_BOOST = 1.3
 
 
 class SkipGramTrainer(Trainer):
@@ -56,11 +56,16 @@ class SkipGramTrainer(Trainer):
         self._walks = walks = WalkConfig.of(config, graph.summary, style)
         # A wider window updates each row more often in a row, so it takes a lower rate.
         self._rate = config.lr or min(0.05, max(0.025, 0.2 / (walks.window + 1)))
-        self._blocks = planning.thread_blocks_for(
-            graph.summary.nodes, config.embed_size, context.pool.threads
+        self._job = WalkJob(
+            tuple(of_type.count for of_type in graph.summary.types),
+            config.embed_size,
+            walks.walks_per_epoch * (config.epochs or 1),
+            config.walk_len,
+            walks.window,
+            0 if graph.is_local else len(graph.servers),
         )
-        self._loader = WalkLoader(graph, context.pool, walks, self._blocks)
-        self._samplers: dict[tuple[int, int], _native.NegativeSampler] = {}
+        self._loader = PairLoader(graph, context.pool, walks.plan, self._job)
+        self._samplers: Samplers | None = None
         self._frozen: dict[str, NDArray[np.bool_]] = {}
         self._kernels = instruction_set()
         log.info(
@@ -74,13 +79,11 @@ class SkipGramTrainer(Trainer):
         )
 
     def plan(self) -> Plan:
-        config, nodes, threads = self._config, self._summary.nodes, self.context.pool.threads
-        walks = self._walks.walks_per_epoch * (config.epochs or 1)
-        if not self.context.is_shared:
-            return planning.local_walk_plan(walks, config.walk_len, nodes, threads)
-        shape = (config.walk_len, self._walks.window, nodes, config.embed_size)
-        workers = self.context.expected_workers
-        return planning.shared_walk_plan(walks, *shape, workers, threads, allowed_memory())
+        context = self.context
+        if not context.is_shared:
+            return self._job.local_plan(context.pool.threads)
+        workers, threads = context.expected_workers, context.pool.threads
+        return self._job.shared_plan(workers, threads, allowed_memory())
 
     def initialise(self, work: Work, tables: Tables) -> PhaseResult:
         tables.write(VISITS, range(self._summary.nodes), self._visits[:, None])
@@ -88,19 +91,31 @@ class SkipGramTrainer(Trainer):
 
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
         with meter.timing("sampling"):
-            batches = self._loader.batches(work)
+            grid, blocks = self._loader.load(work)
+        if self._samplers is None or self._samplers.grid != grid:
+            self._samplers = Samplers(self._summary, self._visits, grid)
+        prepare = partial(self._prepare, work, blocks, self._samplers)
         if self._config.freeze and not self._frozen:
             self._frozen = self._frozen_rows(tables)
         buckets = work.parts << work.output_shift
-        for bucket, (input_rows, output_rows) in enumerate(tables.buckets(INPUT, OUTPUT)):
-            with (
-                meter.timing("arithmetic"),
-                split_for_threads(input_rows, self._blocks) as inputs,
-                split_for_threads(output_rows, self._blocks) as outputs,
-            ):
-                rate_at = partial(self._rate_at, work, bucket, buckets)
-                for share in self._train_bucket(work, batches, inputs, outputs, rate_at, meter):
-                    meter.share_done = (bucket + share) / buckets
+        pairs = sum(map(len, blocks)) / buckets
+        tasks = cut_bucket(grid.slices, pairs, self._task_pairs(work, pairs))
+
+        def touched(partition: int) -> NDArray[np.bool_] | None:
+            rows = len(range(partition, self._summary.nodes, buckets))
+            if pairs > DENSE_PAIRS_PER_ROW * rows:
+                return None
+            flags = np.zeros(rows, np.bool_)
+            for task in tasks:
+                prepare(partition, task).mark_outputs(flags)
+            return flags
+
+        # Frozen rows must not drift with the rounding.
+        may_round = self._config.compression == "auto" and not self._config.freeze
+        in_8_bits = may_round and self._job.needs_8_bits(work.parts, work.count)
+        for turn, bucket in enumerate(tables.buckets(INPUT, OUTPUT, touched, in_8_bits)):
+            with meter.timing("arithmetic"):
+                self._train_bucket(work, prepare, tasks, bucket, turn, meter)
 
     def close(self) -> None:
         self._loader.close()
@@ -119,79 +134,72 @@ class SkipGramTrainer(Trainer):
                 frozen[table][rows] = nodes[rows]
         return frozen
 
-    def _sampler(self, first: int, count: int) -> _native.NegativeSampler:
-        """Return the sampler of negatives for output partition `first` of `count`."""
-        if (first, count) not in self._samplers:
-            self._samplers = {key: kept for key, kept in self._samplers.items() if key[1] == count}
-            ends = [0, *(rows.rows.stop for rows in self._summary.types)]
-            weights = self._visits[first::count] ** np.float32(NEGATIVE_POWER)
-            starts = [len(range(first, end, count)) for end in ends]
-            self._samplers[first, count] = _native.NegativeSampler(weights, starts)
-        return self._samplers[first, count]
+    def _task_pairs(self, work: Work, bucket_pairs: float) -> float:
+        threads = self.context.pool.threads
+        to_share = bucket_pairs / (_TASKS_PER_THREAD * threads) if threads > 1 else math.inf
+        to_mix = work.total * self._job.pairs_per_walk / _MIN_TASKS
+        return max(_MIN_TASK_PAIRS, min(_TASK_PAIRS, to_share, to_mix))
 
-    def _rate_at(self, work: Work, bucket: int, buckets: int, walk: float) -> float:
-        """Return the learning rate for one walk in one bucket.
+    def _prepare(
+        self,
+        work: Work,
+        blocks: list[_native.PairBlock],
+        samplers: Samplers,
+        partition: int,
+        task: Task,
+    ) -> _native.SkipGramTask:
+        """The same arguments give the same negatives, so their rows can be fetched ahead."""
+        walk = int(work.first + work.count * task.begin)
+        slices = task.input_slice, task.output_slices[0]
+        return _native.SkipGramTask(
+            blocks,
+            task.begin,
+            task.end,
+            task.input_slice,
+            task.output_slices,
+            samplers[partition],
+            self._config.neg_num or DEFAULT_NEGATIVES,
+            self._job.draws_inputs(samplers.grid),
+            derive_seed(self._config.seed, walk, work.part, partition, *slices),
+        )
+
+    def _rate_at(self, work: Work, task: Task, share_done: float) -> float:
+        """Return the learning rate for a task, when that share of the work is done.
 
         Each bucket goes through the episode's walks again. If the rate fell with the walk's number
         alone, the last bucket would undo the others. If it fell with time alone, that bucket would
         hardly learn. So it falls with the mean of the two.
         """
-        in_time = work.first + (bucket * work.count + walk - work.first) / buckets
-        return self._rate * (1 - (walk + in_time) / 2 / work.total)
+        share = ((task.begin + task.end) / 2 + share_done) / 2
+        boost = _MANY_PARTS_BOOST if work.parts > FEW_PARTS and not self._config.lr else 1
+        return boost * self._rate * (1 - (work.first + share * work.count) / work.total)
 
     def _train_bucket(
         self,
         work: Work,
-        batches: list[WalkBatch],
-        inputs: list[TablePartition],
-        outputs: list[TablePartition],
-        rate_at: Callable[[float], float],
+        prepare: Callable[[int, Task], _native.SkipGramTask],
+        tasks: list[Task],
+        bucket: tuple[TablePartition, TablePartition],
+        turn: int,
         meter: Meter,
-    ) -> Iterator[float]:
-        """Train one bucket in rounds, and yield the share of it that is done after each."""
-        config, pool = self._config, self.context.pool
-        samplers = {block.number: self._sampler(block.number, block.count) for block in outputs}
-        frozen = {
-            (table, block.number): self._frozen[table][block.number :: block.count].copy()
-            for table, blocks in ((INPUT, inputs), (OUTPUT, outputs))
-            for block in (blocks if self._frozen else [])
-        }
+    ) -> None:
+        (inputs, outputs), counting = bucket, threading.Lock()
+        frozen = [
+            self._frozen[table][rows.number :: rows.count].copy() if self._frozen else None
+            for table, rows in ((INPUT, inputs), (OUTPUT, outputs))
+        ]
+        prepared = [prepare(outputs.number, task) for task in tasks]
 
-        def train(
-            batch: WalkBatch, span: range, source: TablePartition, target: TablePartition
-        ) -> tuple[int, float, int]:
-            walk = batch.numbers.start + len(batch.numbers) * span.start / len(batch.block)
-            return _native.train_skip_gram(
-                batch.block,
-                span.start,
-                span.stop,
-                (source.number, target.number),
-                source.rows,
-                target.rows,
-                samplers[target.number],
-                config.neg_num or DEFAULT_NEGATIVES,
-                rate_at(walk),
-                derive_seed(
-                    config.seed, batch.numbers.start, span.start, source.number, target.number
-                ),
-                self._kernels,
-                frozen.get((INPUT, source.number)),
-                frozen.get((OUTPUT, target.number)),
+        def train(number: int) -> None:
+            task, share_done = tasks[number], (turn + (number + 0.5) / len(tasks)) / outputs.count
+            rate = self._rate_at(work, task, share_done)
+            pairs, loss_sum, loss_count = prepared[number].train(
+                inputs.rows, outputs.rows, rate, self._kernels, frozen[0], frozen[1]
             )
+            if not math.isfinite(loss_sum):
+                raise Diverged
+            with counting:
+                meter.count(pairs, loss_sum, loss_count)
+                meter.share_done = max(meter.share_done, share_done)
 
-        per_round = _TASKS_PER_ROUND * math.ceil(pool.threads / self._blocks)
-        step = _PAIRS_PER_TASK * inputs[0].count * outputs[0].count // (self._walks.window + 1)
-        step = max(256, min(step, work.total * config.walk_len // (_MIN_ROUNDS * per_round)))
-        spans = [(batch, span) for batch in batches for span in chunks(0, len(batch.block), step)]
-        for first in range(0, len(spans), per_round):
-            of_round = spans[first : first + per_round]
-            for turn in range(self._blocks):
-                tasks = [
-                    [partial(train, batch, span, source, target) for batch, span in of_round]
-                    for source, target in zip(inputs, outputs[turn:] + outputs[:turn], strict=True)
-                ]
-                for pairs, loss_sum, loss_count in run_round(tasks, pool):
-                    if not math.isfinite(loss_sum):
-                        raise Diverged
-                    meter.count(pairs, loss_sum, loss_count)
-            yield min(1.0, (first + per_round) / len(spans))
+        run_apart(tasks, train, self.context.pool)
