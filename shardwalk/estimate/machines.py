@@ -34,7 +34,11 @@ class Placement:
         return Placement(job, {_HERE: +roles})
 
     def peak(self, roles: Roles) -> int:
-        return sum(count * getattr(self.job, role) for role, count in roles.items())
+        peaks = {role: count * getattr(self.job, role) for role, count in roles.items()}
+        if roles["worker"] and self.job.fewest_workers != 1:
+            # Such workers fill their machines, and have ended by the time that infer runs.
+            peaks["worker"] = max(peaks["worker"], peaks.pop("infer", 0))
+        return sum(peaks.values())
 
     @property
     def ip_list(self) -> str:
@@ -67,12 +71,16 @@ def listed_machines(job: JobFootprint, cluster: Cluster) -> Placement:
 def smallest_placement(job: JobFootprint, memory: int) -> Placement | None:
     """Find the fewest machines of this size, or None if some process can never fit on one."""
     job = replace(job, on=replace(job.on, workers=1, one_machine=False))
-    most = job.config.shard_num
+    if (workers := job.fewest_workers) is None:
+        return None
+    job, most = job.with_workers(workers), job.config.shard_num
     graph_servers = fewest(lambda n: job.on_servers(n, 1).graph_server, memory, most)
     param_servers = fewest(lambda n: job.on_servers(1, n).param_server, memory, most)
     if not (graph_servers and param_servers):
         return None
     apart = _place(job, range(graph_servers), range(graph_servers, graph_servers + param_servers))
+    if workers > 1:
+        return apart if apart.job.infer <= memory else None
     if apart.job.worker + apart.job.infer > memory:
         return None
     for machines in range(max(graph_servers, param_servers), len(apart.hosts)):
@@ -94,16 +102,16 @@ def _side_by_side(job: JobFootprint, machines: int) -> Iterator[Placement]:
 def _place(
     job: JobFootprint, graph: range, parameters: range, worker: int | None = None
 ) -> Placement:
-    """Put the servers on the machines with these numbers. By default the worker has the next."""
+    """Put the servers on the machines with these numbers. By default the workers have the next."""
     worker = parameters.stop if worker is None else worker
     places = {
         "graph_server": graph,
         "param_server": parameters,
-        "worker": [worker],
+        "worker": range(worker, worker + job.on.workers),
         "infer": [worker],
     }
     hosts = {
         f"HOST{number + 1}": Counter(role for role, numbers in places.items() if number in numbers)
-        for number in range(worker + 1)
+        for number in range(worker + job.on.workers)
     }
     return Placement(job.on_servers(len(graph), len(parameters)), hosts)

@@ -119,7 +119,7 @@ class MemoryGuard:
                 "held in memory, so set cache_dir to a folder on a disk."
             )
         if self._trains and (remedy := self._job(size, 1, 1, mapped).worker_remedy):
-            # More servers would not help a worker that must hold every row.
+            # More servers would not help a worker that has a part of every row.
             remedies.append(remedy)
         elif graph_servers := fewest(lambda n: self._server_memory(size, n, mapped), limit, shards):
             servers = plural(graph_servers, "graph server")
@@ -127,6 +127,8 @@ class MemoryGuard:
                 count := fewest(lambda n: self._job(size, 1, n, mapped).param_server, limit, shards)
             ):
                 servers += f" and {plural(count, 'parameter server')}"
+                if (workers := self._job(size, 1, count, mapped).fewest_workers or 1) > 1:
+                    servers += f", for {workers} workers"
             remedies.append(f"It fits on {servers}, with this much memory for each.")
         else:
             floor = size_text(self._server_memory(size, shards, mapped))

@@ -97,11 +97,12 @@ class Tables(Protocol):
         """Replace the rows. Several workers may write different rows at the same time."""
 
     def edit(
-        self, table: str, rows: Sequence[range] | None = None
+        self, table: str, rows: Sequence[range] | None = None, may_round: bool = False
     ) -> AbstractContextManager[Floats]:
         """Lend some ranges of rows end to end, or all, with any padding, to be changed in place.
 
-        A group's changes reach the table together, once all its members have finished.
+        A group's changes reach the table together, once all its members have finished. With
+        `may_round`, the rows may travel in 16 bits.
         """
 
     def copy(self, source: str, target: str) -> None:

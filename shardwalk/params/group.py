@@ -3,6 +3,7 @@
 Workers listen on no port, so all that they send each other passes through the parameter servers.
 """
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence, Sized
@@ -24,9 +25,10 @@ Array = TypeVar("Array", bound=NDArray[Any])
 Arrays = Sequence[NDArray[Any]]
 
 # While one round is on the link, the one before it is decoded and the next is encoded.
-_ROUNDS_IN_FLIGHT = 3
+_ROUNDS_IN_FLIGHT, _MAX_ROUND_MESSAGES = 3, 3
 # Up to this size, one round in which all get everything is cheaper than two.
 _SMALL_BYTES = 1 << 18
+_SUBGROUP_ROUNDS = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Link:
     timing: Callable[[Literal["transfer"]], AbstractContextManager[None]]
 
     def swap(self, number: int, rounds_read: int, pieces: list[pb.Piece]) -> Sequence[pb.Piece]:
-        """Send a round's pieces, and wait for one from each other member.
+        """Send a round's pieces, and wait for one from each of their readers.
 
         Each member has its pieces left on one server, so a piece goes to a server at most once.
         """
@@ -52,7 +54,7 @@ class Link:
                 group=lease.min_valid_token,
                 member=lease.unit,
                 round=number,
-                senders=(lease.members - 1) * (server == home),
+                senders=sum(len(piece.readers) for piece in pieces) * (server == home),
                 rounds_read=rounds_read,
                 pieces=[
                     piece
@@ -78,7 +80,18 @@ class Group:
         self.rank, self.size = (link.lease.unit, link.lease.members) if link else (0, 1)
         self.encoding = link.parameters.compression.rows if link else pb.FLOAT32
         """The encoding that the config and the link call for, where rounding does no harm."""
-        self._rounds = 0
+        self._rounds = self._left_out = 0
+
+    def without_leader(self) -> "Group | None":
+        """Return a group of the others, or None to member 0. It serves until this is used again."""
+        others = copy.copy(self)
+        others.rank, others.size, others._left_out = (
+            self.rank - 1,
+            self.size - 1,
+            self._left_out + 1,
+        )
+        self._rounds += _SUBGROUP_ROUNDS
+        return others if self.rank else None
 
     def exchange(
         self,
@@ -102,7 +115,9 @@ class Group:
         readers: dict[int, list[int]] = {}
         for rank in others:
             readers.setdefault(id(going[rank]), []).append(rank)
-        first, rounds = self._rounds, 1 + size // MESSAGE_BYTES
+        # A round takes a call to each server, so with several it carries more.
+        most = MESSAGE_BYTES * min(_MAX_ROUND_MESSAGES, len(self._link.parameters.servers))
+        first, rounds = self._rounds, 1 + size // most
         self._rounds += rounds
 
         def parts(arrays: Arrays, number: int) -> Arrays:
@@ -111,7 +126,8 @@ class Group:
 
         def piece(ranks: list[int], number: int) -> pb.Piece:
             arrays = [_encode(one, encoding) for one in parts(going[ranks[0]], number)]
-            return pb.Piece(readers=ranks, arrays=arrays, encoding=encoding)
+            members = [rank + self._left_out for rank in ranks]
+            return pb.Piece(readers=members, arrays=arrays, encoding=encoding)
 
         calls, sent = ThreadPoolExecutor(_ROUNDS_IN_FLIGHT), 0
         pending: deque[Future[Sequence[pb.Piece]]] = deque()

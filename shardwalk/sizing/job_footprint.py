@@ -25,6 +25,7 @@ SERVER_BYTES = PROCESS_BYTES + NETWORK_BYTES
 # The disk holds the last job's result, two checkpoints of this job, and the one being written.
 _CHECKPOINTS_AT_ONCE = 4
 _TEXT_BYTES_PER_VALUE = 11
+_MAX_WORKERS = 64
 # One core's nanoseconds. Every server reads every edge, but packs only its own.
 _READ_NS_PER_EDGE, _PACK_NS_PER_STORED_EDGE = 220, 70
 
@@ -116,14 +117,25 @@ class JobFootprint:
         working = alone.shard.resident + max(training, alone.exporting, alone._predicting)
         return round(PROCESS_BYTES + self.catalogues + max(alone.shard.loading, working))
 
+    def with_workers(self, workers: int) -> Self:
+        on = replace(self.on, param_servers=max(1, self.on.param_servers), workers=workers)
+        return replace(self, on=on)
+
+    @property
+    def fewest_workers(self) -> int | None:
+        """Count the workers that it takes to hold the rows. Most models need only one."""
+        if self.with_workers(1).worker <= self.on.memory:
+            return 1
+        return fewest(lambda n: self.with_workers(n).worker, self.on.memory, _MAX_WORKERS)
+
     @property
     def worker_remedy(self) -> str:
-        """What to do if a worker is too large because it holds every row, or else nothing."""
-        worker = self.on_servers(self.on.graph_servers, max(1, self.on.param_servers)).worker
-        if worker <= self.on.memory or worker < self.table_bytes(1):
+        """What to do if a worker that has columns of every row is too large, or else nothing."""
+        worker, one = (self.with_workers(count).worker for count in (_MAX_WORKERS, 1))
+        if self.fewest_workers or one < self.table_bytes(1):
             return ""
         return (
-            f"With any number of servers, this model's worker holds every row, and needs "
+            f"With any number of workers, each has some columns of every row, and needs "
             f"{size_text(worker)}. Set `model: lightgcn` and `propagation: sampled`, whose workers "
             "hold only one step's rows. That needs torch."
         )

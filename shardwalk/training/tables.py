@@ -65,7 +65,9 @@ class _RemoteTables:
         self._parameters.assign(table, lease, self._access.rows, _as_array(rows), values)
 
     @contextlib.contextmanager
-    def edit(self, table: str, rows: Sequence[range] | None = None) -> Iterator[Floats]:
+    def edit(
+        self, table: str, rows: Sequence[range] | None = None, may_round: bool = False
+    ) -> Iterator[Floats]:
         access, lease, spec = self._access, self._lease, self._access.specs[table]
         ranges = [range(access.rows)] if rows is None else list(rows)
         version, own = access.edited.pop(table, (None, None))
@@ -78,8 +80,9 @@ class _RemoteTables:
         token = (
             lease.min_valid_token if lease.kind == lease.TRAIN or lease.members else lease.number
         )
+        encoding = min(self._gradient_route.encoding, pb.BFLOAT16 if may_round else pb.FLOAT32)
         pieces = [
-            (Partition(table, lease, token, run.start), values)
+            (Partition(table, lease, token, run.start, encoding=encoding), values)
             for run, values in zip(ranges, cut(own[:, : spec.columns], ranges), strict=True)
         ]
         for partition, values in () if is_current else pieces:
@@ -135,7 +138,9 @@ class _LocalTables(_RemoteTables):
         self._held = access.own.tables(lease.generation)
 
     @contextlib.contextmanager
-    def edit(self, table: str, rows: Sequence[range] | None = None) -> Iterator[Floats]:
+    def edit(
+        self, table: str, rows: Sequence[range] | None = None, may_round: bool = False
+    ) -> Iterator[Floats]:
         assert rows is None or sum(map(len, rows)) == self._access.rows, "it is lent only whole"
         yield self._held.padded[table]
 

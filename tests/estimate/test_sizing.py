@@ -100,14 +100,19 @@ def test_servers_divide_what_they_hold_and_weights_cost(model):
     assert extra == pytest.approx(8 * one.stored_edges, rel=0.01)
     table = 20_000_000 * 64 * 4
     if model in ("auto", "lightgcn"):
-        # The native LightGCN propagates whole tables, in infer too.
-        assert 3 * table < one.infer.peak_bytes < 4.5 * table
+        # The native LightGCN's infer propagates whole tables only if it has the room.
+        large, small = (estimate(**TEN_BILLION, model=model, memory=n * GIB) for n in (64, 8))
+        assert 3 * table < large.infer.peak_bytes < 4.5 * table
+        assert small.infer.peak_bytes < 1.2 * table
         one = estimate(**TEN_BILLION, model=model, overrides=SAMPLED)
     assert one.infer.peak_bytes < table / 2
 
 
-def test_a_worker_that_cannot_hold_every_row_is_told_to_sample():
-    said = estimate(**TEN_BILLION, model="auto", memory=16 * GIB)
+def test_workers_share_the_rows_or_are_told_to_sample():
+    proposal = estimate(**TEN_BILLION, model="auto", memory=16 * GIB).proposal
+    assert proposal.ip_list.count("worker") > 2
+    assert max(one.peak_bytes for one in proposal.machines) <= 16 * GIB
+    said = estimate(**TEN_BILLION, model="auto", memory=2 * GIB)
     assert said.proposal is None
     assert "`model: lightgcn` and `propagation: sampled`" in str(said)
     assert not estimate(**TEN_BILLION, model="auto", memory=512 * GIB).remedy

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, padded_width
+from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
@@ -54,6 +54,10 @@ class Als(Method):
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
         return graph.nodes * row
+
+    @classmethod
+    def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
+        return 2 * graph.nodes * row / members + min(graph.nodes * row, room / 2)
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
@@ -165,10 +169,9 @@ class Als(Method):
                 np.copyto(values[at], product(own, back), where=~fixed[nodes, None])
             return loss
 
-        needed = table.itemsize * table.shape[1] * sum(len(graph.types[one]) for one in others)
-        if not split.is_whole and needed > split.room / 2:
+        if not split.is_whole and table.itemsize * table.shape[1] * graph.nodes > split.room / 2:
             return sum(solve_block(*block) for block in self._fetched_blocks(node_type))
-        whole = {other: split.whole_type(self._rotated, other) for other in others}
+        whole = {other: split.whole_type(self._rotated, other, self._whole) for other in others}
 
         def solve_with_whole(rows: range) -> float:
             terms = [
@@ -177,7 +180,7 @@ class Als(Method):
             ]
             return solve_block(rows, terms)
 
-        blocks = split.blocks(graph.blocks(node_type), node_type)
+        blocks = graph.blocks(node_type, within=split.share[node_type])
         return sum(in_parallel(graph.pool, solve_with_whole, blocks))
 
     def _fetched_blocks(
@@ -228,6 +231,12 @@ class Als(Method):
     @cached_property
     def _rotated(self) -> Floats:
         return self.split.new_rows()
+
+    @cached_property
+    def _whole(self) -> Floats:
+        """Where a member receives the others' rotated rows."""
+        count = 0 if self.split.is_whole else self.graph.nodes
+        return aligned_zeros(count, self._rotated.shape[1], np.empty)
 
     @cached_property
     def _factors(self) -> Factors:

@@ -4,7 +4,7 @@ On small, dense logs EASE ranks better than any model of 64 dimensions that is f
 But 64 dimensions can hold the top of its lists, if they are trained on those instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, padded_width
-from shardwalk.config.schema import Relation
+from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.models.als.method import Als
@@ -40,8 +40,7 @@ _SOURCE_STEP, _ITEM_STEP, _WARM_SHARE = 0.24, 0.12, 0.5
 # Without it, noise would build up over many warm jobs in all that the lists leave open.
 _WEIGHT_DECAY = 0.03
 _UNIFORM_SHARE = 0.15
-# The lists take a few kilobytes for each source.
-_MAX_SOURCES = 500_000
+_LIST_BYTES, _MAX_SOURCES = 90 * LIST_LENGTH, 500_000
 # Each member that makes lists must invert the matrix for itself.
 _MAX_TEACHERS = 4
 _ALS_SHARES = (0.3, 1.0, 3.0)
@@ -58,7 +57,12 @@ class Ease(AdamMethod):
     def working_bytes(graph: GraphSize, row: int) -> float:
         sources, items = _ends(graph)
         inverse = 7 * item_count(graph.edges, sources, items) ** 2
-        return 2 * graph.nodes * row + max(inverse, 90 * LIST_LENGTH * sources)
+        return 2 * graph.nodes * row + max(inverse, _LIST_BYTES * sources)
+
+    @classmethod
+    def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
+        """Every member has all the lists, and ALS's whole table."""
+        return cls.working_bytes(graph, row) + super().member_bytes(graph, row, members, room)
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
@@ -70,8 +74,10 @@ class Ease(AdamMethod):
         ) * 0.09 * NEGATIVES * sources + teacher / Ease.steps
 
     @staticmethod
-    def suits(target: Relation, sources: int) -> bool:
-        return target.source != target.destination and sources <= _MAX_SOURCES
+    def suits(target: Relation, counts: Mapping[NodeType, int], row: int, memory: int) -> bool:
+        sources = counts[target.source]
+        fits = _LIST_BYTES * sources + 2 * row * sum(counts.values()) <= 0.7 * memory
+        return target.source != target.destination and sources <= _MAX_SOURCES and fits
 
     @classmethod
     def tune(cls, trial: Trial, rival: float) -> tuple[RankingState, float]:
@@ -102,8 +108,11 @@ class Ease(AdamMethod):
         if self.frozen is not None:
             decays[split.own(self.frozen)] = 0
         np.multiply(tables[0], 1 - decays[:, None], out=tables[0])
-        loss = split_gradient(self._loss, split, split.to_columns(tables[0]), self._gradient, rng)
-        self.apply(tables, split.to_rows(self._gradient), self._rates * shrink, number, total)
+        columns, gradient = self._slices
+        loss = split_gradient(
+            self._loss, split, split.to_columns(tables[0], columns), gradient, rng
+        )
+        self.apply(tables, split.to_rows(gradient), self._rates * shrink, number, total)
         return loss
 
     def vectors(self, table: Floats, is_new: NDArray[np.bool_]) -> Floats:
@@ -176,8 +185,9 @@ class Ease(AdamMethod):
         return self._teaching[1]
 
     @cached_property
-    def _gradient(self) -> Floats:
-        return self.split.new_slice()
+    def _slices(self) -> tuple[Floats, Floats]:
+        """Memory is only taken once it is written, so one process does not pay for the first."""
+        return self.split.new_slice(), self.split.new_slice()
 
     @cached_property
     def _loss(self) -> SoftmaxLoss:

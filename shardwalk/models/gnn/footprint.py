@@ -60,7 +60,7 @@ class GradientFootprint(JobFootprint):
         )
         batch = self._batch_nodes * self._row
         if self._is_full:
-            tables = (10 + activations) * graph.nodes * self._row
+            tables = (10 + activations) * graph.nodes * self._row / self.on.workers
             whole = ENTRY_BYTES * graph.stored_edges + tables + self._features(graph.nodes)
             return _TORCH_TRAINING_BYTES + by_node + batch + whole
         asked = self._distinct(self._batch_nodes)
@@ -120,7 +120,8 @@ class GradientFootprint(JobFootprint):
 
     @property
     def _step_pairs(self) -> int:
-        return self._sizes.step_pairs(self.on.workers, bool(self.on.param_servers))
+        is_asynchronous = bool(self.on.param_servers) and not self._is_full
+        return self._sizes.step_pairs(self.on.workers, is_asynchronous)
 
     @property
     def _steps(self) -> float:

@@ -17,7 +17,7 @@ from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.models.als.method import Als
-from shardwalk.models.ranking.dense import as_slice, empty_like, gram, normalise, product, transform
+from shardwalk.models.ranking.dense import as_slice, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample
 from shardwalk.models.ranking.method import AdamMethod
 from shardwalk.models.ranking.search import Search, Trial
@@ -51,11 +51,16 @@ class LightGcn(AdamMethod):
 
     name, steps, min_warm_steps, trial_steps = "lightgcn", 24, 6, 8
     momentum, square_decay, propagates = 0.5, 0.99, True
-    fold_in_ridge = 0.7
+    fold_in_ridge, starts_untuned = 0.7, True
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
         return 3 * graph.nodes * row
+
+    @classmethod
+    def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
+        starting = Als.member_bytes(graph, row, members - 1, room)
+        return max(starting, super().member_bytes(graph, row, members, room))
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
@@ -131,10 +136,11 @@ class LightGcn(AdamMethod):
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])
-        columns = self.split.to_columns(tables[0])
+        # The rows have been propagated by the time that their array is needed for the gradient.
+        columns = self.split.to_columns(tables[0], self._of_units)
         sample = self.graph.sample(self.config.seed, number) if columns.size else None
         gradient, loss = self.gradient(columns, rng, sample)
-        del columns, sample
+        del sample
         gradient, length = self.split.to_rows(gradient), self.state.row_length
         # A job of very few steps has no time to settle after large ones.
         step = _WARM_STEP * length if length else _COLD_STEP * min(1, total / self.trial_steps)
@@ -147,7 +153,7 @@ class LightGcn(AdamMethod):
         self, table: Floats, rng: "np.random.Generator", sample: Sample | None = None
     ) -> tuple[Floats, float]:
         """Return a slice's gradient, which lasts until the next call, and the mean loss."""
-        split, of_units = self.split, self._buffer(2, table)
+        split, of_units = self.split, self._of_units
         units, scales = self.unit_vectors(table, sample)
         loss = split_gradient(self._loss, split, units, of_units, rng, sample)
         if self.frozen is not None:
@@ -184,7 +190,7 @@ class LightGcn(AdamMethod):
         the whole step, and overshoot.
         """
         graph, split = self.graph, self.split
-        out = self._buffer(1, gradient) if split.is_whole else empty_like(gradient)
+        out = split.spare(1, *gradient.shape)
         grams = np.stack([gram(graph.pool, split.of_type(gradient, one)) for one in graph.types])
         for node_type, of_type in zip(graph.types, split.group.sum(grams), strict=True):
             sizes, basis = np.linalg.eigh(of_type)
@@ -203,10 +209,11 @@ class LightGcn(AdamMethod):
     def _propagate(self, rows: Floats, sample: Sample | None) -> Floats:
         """Evaluate the polynomial in the normalised adjacency matrix by Horner's rule."""
         state, alpha, total = self.state, self.config.res_alpha, rows
+        result = self.split.spare(2, *rows.shape)
         if not state.layers:
-            np.copyto(self._buffer(0, rows), rows)
+            np.copyto(result, rows)
         for layer in reversed(range(state.layers if rows.size else 0)):
-            out = self._buffer(layer % 2, rows)
+            out = self.split.spare(1, *rows.shape) if layer % 2 else result
             if alpha is not None:
                 base = np.multiply(rows, np.float32(alpha), out=out)
                 total = self.graph.multiply(self._adjacency(1 - alpha), total, out, base, sample)
@@ -216,20 +223,15 @@ class LightGcn(AdamMethod):
                 total = self.graph.multiply(
                     self._adjacency(1 / state.layers), total, out, None, sample
                 )
-        return self._buffer(0, rows)
+        return result
 
     def _adjacency(self, share: float) -> Factors:
         roots = np.reciprocal(np.sqrt(self.graph.total_degrees))
         return self.graph.factors(roots * np.float32(share), roots)
 
-    def _buffer(self, number: int, like: Floats) -> Floats:
-        if number not in self._buffers or self._buffers[number].shape != like.shape:
-            self._buffers[number] = empty_like(like)
-        return self._buffers[number]
-
     @cached_property
-    def _buffers(self) -> dict[int, Floats]:
-        return {}
+    def _of_units(self) -> Floats:
+        return self.split.new_slice()
 
     @cached_property
     def _loss(self) -> SoftmaxLoss:

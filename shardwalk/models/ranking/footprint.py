@@ -1,11 +1,14 @@
 """Estimates the memory, time and traffic of the ranking models."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwalk.arrays import padded_width
-from shardwalk.models.ranking.matrix import BLOCK_ENTRIES
-from shardwalk.models.ranking.method import Method
+from shardwalk.models.als.method import Als
+from shardwalk.models.ranking.matrix import BLOCK_ENTRIES, can_hold
+from shardwalk.models.ranking.method import AdamMethod, Method
+from shardwalk.models.ranking.split import TABLE_SHARE, columns_that_fit
 from shardwalk.models.ranking.validation import sample_edges
 from shardwalk.sizing.graph_size import GraphSize
 from shardwalk.sizing.job_footprint import JobFootprint
@@ -18,6 +21,8 @@ _SAMPLE_EDGE_BYTES = 40
 # What merging the repeats takes, for each entry.
 _UNPACKING_BYTES = 9
 _UNPACK_NANOSECONDS = 8
+# The messages of one worker's exchanges, with their copies.
+_ROUND_BYTES = 20 * MIB
 MAX_UNPACKED_ENTRIES = 1 << 25
 
 
@@ -30,32 +35,37 @@ class RankingFootprint(JobFootprint):
 
     @property
     def row_traffic(self) -> float:
-        return 32 * MIB
+        """An episode's rows are staged beside the old ones. Each worker has rounds under way."""
+        servers = max(1, self.on.param_servers)
+        return self.table_bytes(servers) + _ROUND_BYTES * math.ceil(self.on.workers / servers)
 
     def training(self, local_graph: bool) -> float:
-        # A worker of parameter servers works on its own copy of the tables.
-        copies = 1.3 * self.table_bytes(1) + 32 * MIB if self.on.param_servers else 0
+        graph, row, members = self.graph, self._row, self.on.workers
+        matrix = self._matrix(local_graph)
+        if self.on.param_servers and members > 1:
+            room = TABLE_SHARE * self.on.memory
+            arrays = max(one.member_bytes(graph, row, members, room) for one in self._suited)
+            return max(matrix + arrays + 2 * _ROUND_BYTES, self._trials)
+        # A lone worker of parameter servers works on its own copy of the tables.
+        copies = self.table_bytes(1) + 32 * MIB if self.on.param_servers else 0
         # A step's memory is still held while a checkpoint is written.
-        steps = max(one.working_bytes(self.graph, self._row) for one in self._suited)
+        steps = max(one.working_bytes(graph, row) for one in self._suited)
         saving = 0 if self.on.param_servers else self.parts / 2
-        return max(self._matrix + copies + steps + saving, self._trials)
+        return max(matrix + copies + steps + saving, self._trials)
 
     @property
     def exporting(self) -> float:
-        table = self.graph.nodes * self._row
+        nodes, width = self.graph.nodes, self._row // 4
+        matrix = self._matrix(local_graph=not self.on.param_servers)
         if self.config.eval and self.config.eval.hold_out:
             # The export trains on the held-out edges, in tables of its own.
             steps = max(one.working_bytes(self.graph, self._row) for one in self._suited)
-            return self._matrix + self.table_bytes(1) + max(self.parts, steps)
+            return matrix + self.table_bytes(1) + max(self.parts, steps)
         if any(one.propagates for one in self.methods) or self._is_timed:
-            return self._matrix + table + max(self.parts, 2.5 * table)
+            # Of a table that is too large, only a slice at a time is in memory.
+            table = 4 * nodes * columns_that_fit(nodes, width, self.on.memory)
+            return matrix + table + max(self.parts, 2.5 * table)
         return self.parts
-
-    @property
-    def train_seconds(self) -> float:
-        """One worker at a time makes the steps, so more workers do not shorten the job."""
-        seconds = self.train_nanoseconds / 1e9 / self.threads(self.on.workers)
-        return min(seconds, self.config.max_time or seconds)
 
     @property
     def train_nanoseconds(self) -> float:
@@ -70,13 +80,16 @@ class RankingFootprint(JobFootprint):
 
     @property
     def wire_bytes(self) -> int:
-        steps = self.config.epochs or max(one.steps for one in self.methods)
-        passes = max(one.step_cost(self.graph, self.config)[0] for one in self.methods)
-        is_held = self.graph.stored_edges <= MAX_UNPACKED_ENTRIES
-        edges = (
-            self._entry * self.graph.stored_edges * (self.on.workers if is_held else steps * passes)
-        )
-        return round(edges + 2 * (steps + 1) * self.checkpoint * bool(self.on.param_servers))
+        graph, workers, table = self.graph, self.on.workers, self.graph.nodes * self._row / 2
+        steps = self.config.epochs or max(one.steps_for(graph.edges) for one in self.methods)
+        # Each worker reads the edges once if it can hold them, and so does the export.
+        passes = (workers + 1) * (1 if can_hold(graph.stored_edges, self.on.memory) else 4 + steps)
+        # ALS sends each row to every worker. A step of Adam has four exchanges, in and out.
+        rows = Als.steps * workers * table * (workers > 1)
+        if any(issubclass(one, AdamMethod) for one in self.methods):
+            rows += steps * 8 * table * (1 - 1 / workers)
+        rows += 5 * self.checkpoint * bool(self.on.param_servers)
+        return round(self._entry * graph.stored_edges * passes + rows)
 
     @property
     def _validates(self) -> bool:
@@ -90,8 +103,8 @@ class RankingFootprint(JobFootprint):
     @property
     def _suited(self) -> list[type[Method]]:
         relation = next(iter(self.graph.relations))
-        sources = self.graph.types[relation.source]
-        return [one for one in self.methods if one.suits(relation, sources)] or list(self.methods)
+        given = relation, self.graph.types, self._row, self.on.memory
+        return [one for one in self.methods if one.suits(*given)] or list(self.methods)
 
     @property
     def _row(self) -> int:
@@ -103,18 +116,18 @@ class RankingFootprint(JobFootprint):
         is_weighted = self._is_timed or any(one.weighted for one in self.graph.relations.values())
         return 4 + 4 * is_weighted + self._is_timed
 
-    @property
-    def _matrix(self) -> float:
-        entries = self.graph.stored_edges
-        if entries > MAX_UNPACKED_ENTRIES:
-            entries = 4 * BLOCK_ENTRIES * self.threads(self.on.workers)
-        return (self._entry + _UNPACKING_BYTES) * entries + _NODE_BYTES * self.graph.nodes
+    def _matrix(self, local_graph: bool) -> float:
+        entries, nodes = self.graph.stored_edges, self.graph.nodes
+        blocks = min(entries, 4 * BLOCK_ENTRIES * self.threads(self.on.workers))
+        # One direction is there twice while its blocks are joined.
+        held = 1.5 * entries * (not local_graph and can_hold(entries, self.on.memory))
+        return (self._entry + _UNPACKING_BYTES) * blocks + self._entry * held + _NODE_BYTES * nodes
 
     @property
     def _sample(self) -> GraphSize:
         graph = self.graph
         edges = sample_edges(
-            graph.edges, self.config, self.threads(self.on.workers), self.on.memory
+            graph.edges, graph.nodes, self.config, self.threads(self.on.workers), self.on.memory
         )
         # The sample has fewer sources, but soon meets most of the items.
         return graph.scaled(edges, round(graph.nodes * (edges / graph.edges) ** 0.5))

@@ -45,9 +45,9 @@ def sampled_entries(nodes: int) -> int:
     return max(_MIN_SAMPLED, _SAMPLED_PER_NODE * nodes)
 
 
-def can_hold(entries: int) -> bool:
+def can_hold(entries: int, memory: int = 0) -> bool:
     """Tell whether there is room for lists that are not packed here, with weights and times."""
-    return 10 * entries <= allowed_memory() / 4
+    return 10 * entries <= (memory or allowed_memory()) / 4
 
 
 class GraphMatrix:
@@ -132,7 +132,9 @@ class GraphMatrix:
     def leaving(self, node_type: NodeType) -> list[Relation]:
         return [direction for direction in self.edges.sizes if direction.source == node_type]
 
-    def blocks(self, node_type: NodeType, multiple: int = 1, parts: int = 0) -> list[range]:
+    def blocks(
+        self, node_type: NodeType, multiple: int = 1, parts: int = 0, within: range | None = None
+    ) -> list[range]:
         """Cut a type into ranges, by default for the threads. Rows are in random order."""
         count = len(self.types[node_type])
         cost = 4 * count + sum(self.edges.sizes[one] for one in self.leaving(node_type))
@@ -140,7 +142,9 @@ class GraphMatrix:
             min(2 * self.pool.threads, cost // _MIN_BLOCK_ENTRIES), cost // BLOCK_ENTRIES
         )
         parts = max(parts or for_threads, math.ceil(cost / _MAX_BLOCK_ENTRIES), 1)
-        return list(chunks(0, count, multiple * max(1, math.ceil(count / parts / multiple))))
+        rows = range(count) if within is None else within
+        step = multiple * max(1, math.ceil(count / parts / multiple))
+        return list(chunks(rows.start, rows.stop, step))
 
     def lists(
         self,
@@ -199,13 +203,16 @@ class GraphMatrix:
         list(in_parallel(self.pool, add_up, self.blocks(direction.source)))
         return sums
 
-    def edge_counts(self) -> NDArray[np.int64]:
-        """Count each source's edges in the target, with their repeats."""
+    def edge_counts(self, rows: range | None = None) -> NDArray[np.int64]:
+        """Count the edges of the target's sources, or of some of them, with their repeats."""
+        source = self.target.source
+        rows = range(len(self.types[source])) if rows is None else rows
         if store := self.edges.store:
             starts = store.lists[store.summary.direction_number(self.target)].starts
-            return np.diff(starts[::2]).astype(np.int64)
-        blocks = self.blocks(self.target.source, parts=1)
-        return np.concatenate([self.edges.read(self.target, rows).sizes for rows in blocks])
+            return np.diff(starts[::2]).astype(np.int64)[as_slice(rows)]
+        blocks = self.blocks(source, parts=1, within=rows)
+        sizes = [self.edges.read(self.target, block).sizes for block in blocks]
+        return np.concatenate([np.empty(0, np.int64), *sizes])
 
     def sample(self, seed: int, step: int) -> Sample:
         """Cut each long list down to the neighbours in a random window of the columns.

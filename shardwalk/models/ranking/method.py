@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, aligned_zeros, padded_width
-from shardwalk.config.schema import Relation
+from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.formats.job import TableSpec
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import by_rows
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.search import Trial
-from shardwalk.models.ranking.split import Split
+from shardwalk.models.ranking.split import Split, column_slices, step_bytes
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.params.group import Group, cut
 from shardwalk.sizing.graph_size import GraphSize
@@ -52,6 +52,8 @@ class Method(ABC):
     """Whether a node's vector depends on other nodes' rows."""
     fold_in_ridge: ClassVar[float] = 0.3
     """The further its vectors are from a least-squares fit, the more a fold-in must be damped."""
+    starts_untuned: ClassVar[bool] = False
+    """Whether `start` has work to do that needs none of the settings that `tune` chooses."""
     learns_time: ClassVar[bool] = False
     """Whether training takes time into the rows, so that the export need not."""
 
@@ -77,6 +79,11 @@ class Method(ABC):
     def working_bytes(graph: GraphSize, row: int) -> float:
         """Estimate the memory of a step beside the tables. A vector takes `row` bytes."""
 
+    @classmethod
+    def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
+        """Estimate the arrays that one of several members holds. `room` is as in `Split`."""
+        return step_bytes(graph.nodes, column_slices(graph.nodes, row // 4, members, room), members)
+
     @staticmethod
     @abstractmethod
     def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
@@ -88,8 +95,8 @@ class Method(ABC):
         return cls.steps
 
     @staticmethod
-    def suits(target: Relation, sources: int) -> bool:
-        """Tell whether it is worth trying beside other models."""
+    def suits(target: Relation, counts: Mapping[NodeType, int], row: int, memory: int) -> bool:
+        """Tell whether it is worth trying beside other models, by workers with so much memory."""
         return True
 
     @classmethod

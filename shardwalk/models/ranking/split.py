@@ -23,15 +23,33 @@ from shardwalk.rpc.params_pb2 import BFLOAT16
 # narrowest is for tables that call for it by their size.
 _LINE_COLUMNS, NARROWEST = 16, 8
 # The most arrays that a step holds at once: of a member's columns, and of its rows.
-_SLICE_ARRAYS, _ROW_ARRAYS = 4.5, 4
+_SLICE_ARRAYS, _ROW_ARRAYS = 3.5, 3
 # The rest is for the graph, the messages and the interpreter.
-_TABLE_SHARE = 0.5
+TABLE_SHARE = 0.5
 
 
-def columns_that_fit(nodes: int, width: int) -> int:
+def columns_that_fit(nodes: int, width: int, memory: int = 0) -> int:
     """Return how many columns one process can propagate at a time, in three arrays."""
-    fitting = int(_TABLE_SHARE * allowed_memory() / (3 * 4 * nodes))
+    fitting = int(TABLE_SHARE * (memory or allowed_memory()) / (3 * 4 * nodes))
     return min(width, max(NARROWEST, fitting - fitting % NARROWEST))
+
+
+def column_slices(nodes: int, width: int, members: int, room: float) -> list[range]:
+    """Cut the columns for as many of the members as gain by it."""
+
+    def in_units_of(unit: int) -> list[range]:
+        count = min(members, width // unit)
+        runs = (even_split(width // unit, number, count) for number in range(count))
+        return [range(unit * run.start, unit * run.stop) for run in runs]
+
+    wide = in_units_of(_LINE_COLUMNS)
+    return wide if step_bytes(nodes, wide, members) <= room else in_units_of(NARROWEST)
+
+
+def step_bytes(nodes: int, slices: Sequence[range], members: int) -> float:
+    """Size the arrays that a member holds in a step of Adam."""
+    widest, width = max(map(len, slices)), slices[-1].stop
+    return 4 * nodes * (_SLICE_ARRAYS * widest + _ROW_ARRAYS * width / members)
 
 
 class Split:
@@ -40,7 +58,7 @@ class Split:
     def __init__(self, types: Mapping[NodeType, range], width: int, group: Group) -> None:
         self.group, self.is_whole = group, group.size == 1
         self.types, self._width, self._nodes = types, width, sum(map(len, types.values()))
-        self.room = _TABLE_SHARE * int(group.concatenate(np.array([allowed_memory()])).min())
+        self.room = TABLE_SHARE * int(group.concatenate(np.array([allowed_memory()])).min())
         """The bytes that any member has for tables."""
         self._shares = [
             {name: even_split(len(rows), rank, group.size) for name, rows in types.items()}
@@ -53,13 +71,9 @@ class Split:
         ]
         self.rows = self._rows[group.rank]
         """The same, as rows of the table."""
-        arrays = _SLICE_ARRAYS * _LINE_COLUMNS + _ROW_ARRAYS * width / group.size
-        unit = _LINE_COLUMNS if 4 * self._nodes * arrays <= self.room else NARROWEST
-        slices = min(group.size, width // unit)
-        units = (even_split(width // unit, rank, slices) for rank in range(slices))
-        self._columns = [slice(unit * run.start, unit * run.stop) for run in units]
-        self._columns += [slice(0, 0)] * (group.size - slices)
-        self.columns = self._columns[group.rank]
+        slices = column_slices(self._nodes, width, group.size, self.room)
+        self._columns = [*map(as_slice, slices), *[slice(0, 0)] * (group.size - len(slices))]
+        self._spares: dict[int, Floats] = {}
 
     def own(self, values: Array) -> Array:
         """Take this member's rows of an array that has one for each node."""
@@ -71,24 +85,27 @@ class Split:
         """Return a view of one type among this member's rows."""
         return cut(own, self.rows)[list(self.share).index(node_type)]
 
-    def blocks(self, blocks: Sequence[range], node_type: NodeType) -> list[range]:
-        """Cut a type's blocks down to this member's share."""
-        share = self.share[node_type]
-        runs = (range(max(one.start, share.start), min(one.stop, share.stop)) for one in blocks)
-        return [one for one in runs if one]
-
     def new_rows(self) -> Floats:
         return aligned_zeros(sum(map(len, self.rows)), self._width, np.empty)
 
     def new_slice(self) -> Floats:
-        return aligned_zeros(self._nodes, self.columns.stop - self.columns.start, np.empty)
+        own = self._columns[self.group.rank]
+        return aligned_zeros(self._nodes, own.stop - own.start, np.empty)
 
-    def to_columns(self, own: Floats) -> Floats:
-        """Trade this member's rows for its columns."""
+    def spare(self, number: int, rows: int, columns: int) -> Floats:
+        """Lend an array whose memory is kept, because new pages are slow. `gather` takes 0."""
+        size = rows * columns
+        if number not in self._spares or len(self._spares[number]) < size:
+            self._spares.pop(number, None)
+            self._spares[number] = aligned_zeros(1, size + size // 32, np.empty)[0]
+        return self._spares[number][:size].reshape(rows, columns)
+
+    def to_columns(self, own: Floats, out: Floats) -> Floats:
+        """Trade this member's rows for its columns, which are in `out` unless it is alone."""
         if self.is_whole:
             return own
-        self.scatter(own, self._rows, columns := self.new_slice())
-        return columns
+        self.scatter(own, self._rows, out)
+        return out
 
     def to_rows(self, columns: Floats) -> Floats:
         """Trade this member's columns for its rows."""
@@ -97,7 +114,7 @@ class Split:
     def gather(self, columns: Floats, wanted: Sequence[Sequence[range]]) -> Floats:
         """Give each member the whole rows that it wants, end to end."""
         own = wanted[self.group.rank]
-        rows = aligned_zeros(sum(map(len, own)), self._width, np.empty)
+        rows = self.spare(0, sum(map(len, own)), self._width)
         going = [[columns[as_slice(run)] for run in runs] for runs in wanted]
         coming = [cut(rows[:, theirs], own) for theirs in self._columns]
         self.group.exchange(going, coming, self._bytes_of(wanted), self.group.encoding)
@@ -115,13 +132,16 @@ class Split:
         """Return all the rows."""
         if self.is_whole:
             return own
-        return np.concatenate([self.whole_type(own, name) for name in self.types])
+        whole = aligned_zeros(self._nodes, self._width, np.empty)
+        for name in self.types:
+            self.whole_type(own, name, whole)
+        return whole
 
-    def whole_type(self, own: Floats, node_type: NodeType) -> Floats:
-        """Return all the rows of one type."""
+    def whole_type(self, own: Floats, node_type: NodeType, table: Floats) -> Floats:
+        """Return all the rows of one type, which are in their place in `table` unless alone."""
         if self.is_whole:
             return self.of_type(own, node_type)
-        whole = aligned_zeros(len(self.types[node_type]), self._width, np.empty)
+        whole = table[as_slice(self.types[node_type])]
         parts = [[whole[as_slice(share[node_type])]] for share in self._shares]
         parts[self.group.rank][0][:] = self.of_type(own, node_type)
         # ALS's columns differ too much in size to share one scale in 8 bits.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwalk.arrays import Floats, aligned_zeros
+from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.models.ranking.matrix import Sample
 from shardwalk.models.ranking.softmax import Draw, SoftmaxLoss
@@ -41,7 +41,8 @@ def split_gradient(
     wanted, own = [one.ranges for one in held], held[group.rank]
     rows = split.gather(vectors, wanted)
     total = loss.positives(vectors, out, sample) if vectors.size else 0.0
-    gradients = aligned_zeros(len(rows), rows.shape[1])
+    gradients = split.spare(1, *rows.shape)
+    gradients.fill(0)
     for direction, sources in tasks[group.rank]:
         draw = draws[direction]
         places = (

@@ -19,11 +19,12 @@ from shardwalk.errors import UserError
 from shardwalk.events import measure
 from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import Plan
+from shardwalk.machine import allowed_memory
 from shardwalk.models.als.method import Als
-from shardwalk.models.als.treatment import WEIGHTS, choose_treatment, open_choices, trial_of
+from shardwalk.models.als.treatment import TIME, WEIGHTS, choose_treatment, open_choices, trial_of
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.meter import Meter
-from shardwalk.models.ranking.dense import as_slice, lengths, typical_length
+from shardwalk.models.ranking.dense import lengths, typical_length
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
@@ -34,7 +35,9 @@ from shardwalk.models.ranking.validation import Validation
 from shardwalk.models.warm_start import WarmStartPolicy, frozen_nodes
 from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import even_split
+from shardwalk.params.group import Group
 from shardwalk.serving.fold_in import FoldIn, Weighting, WeightingKind
+from shardwalk.units import size_text
 
 # A cluster's rows go back to the servers after each episode, which costs as much as a step.
 _EPISODES = 4
@@ -74,40 +77,45 @@ class RankingTrainer(Trainer):
         self._graph: tuple[object, GraphMatrix] | None = None
 
     def plan(self) -> Plan:
-        steps, is_shared = max(one.steps for one in self._methods.values()), self.context.is_shared
-        size = math.ceil(steps / _EPISODES) if is_shared else 1
-        return Plan(self._config.epochs or steps, size, grouped=is_shared)
+        steps = max(one.steps for one in self._methods.values())
+        if not self.context.is_shared:
+            return Plan(self._config.epochs or steps, 1)
+        size, workers = math.ceil(steps / _EPISODES), self._fewest_workers()
+        return Plan(self._config.epochs or steps, size, least_units=workers, grouped=True)
 
     def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
-        config, self._method = self._config, None
+        config, group, self._method = self._config, tables.group, None
+        frozen = frozen_nodes(config, self.context.graph.summary, tables)
 
         def decide() -> bytes:
             return ((self._inherited() if is_warm else None) or self._search()).encode().encode()
 
-        state = RankingState.decode(tables.group.from_leader(decide).decode())
-        kind, graph = self._methods[state.model], self._graph_for(state)
-        if state.recalls and not tables.group.rank:
+        with contextlib.ExitStack() as early_rows:
+            started = None if is_warm else self._start_early(tables, early_rows)
+            state = RankingState.decode(group.from_leader(decide).decode())
+            kind = self._methods[state.model]
+            if kind is not started:
+                # Rows whose block never ends are never stored.
+                early_rows.pop_all()
+        if state.recalls and not group.rank:
             measure(1, validation_recall=state.recalls[state.model])
+        graph, steps = self._graph_for(state), kind.steps_for(self.context.graph.summary.edges)
         state = replace(
             kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
         )
-        frozen = frozen_nodes(config, self.context.graph.summary, tables)
-        steps = kind.steps_for(self.context.graph.summary.edges)
-        split = Split(graph.types, padded_width(config.embed_size), tables.group)
-        with tables.edit(EMBEDDING, split.rows) as table:
-            if is_warm:
+        split, source = self._split(graph, group), self._target.source
+        if is_warm:
+            with tables.edit(EMBEDDING, split.rows) as table:
                 state = _with_row_length(state, split, table, frozen, kind.propagates)
-                # Around frozen rows, the others have more to relearn.
-                least = kind.min_warm_steps * (2 if config.freeze else 1)
-                steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
-            method = kind(graph, config, state, frozen if config.freeze else None, split)
-            if not is_warm:
+            # Around frozen rows, the others have more to relearn.
+            least = kind.min_warm_steps * (2 if config.freeze else 1)
+            steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
+        method = kind(graph, config, state, frozen if config.freeze else None, split)
+        if not is_warm and kind is not started:
+            with tables.edit(EMBEDDING, split.rows) as table:
                 method.start(table)
         with tables.edit(DEGREE, split.rows) as degrees:
-            source = self._target.source
-            split.of_type(degrees, source)[:, 0] = graph.edge_counts()[
-                as_slice(split.share[source])
-            ]
+            split.of_type(degrees, source)[:, 0] = graph.edge_counts(split.share[source])
         self._method = method
         return PhaseResult(state.encode(), config.epochs or steps, " ".join(state.notes))
 
@@ -120,8 +128,10 @@ class RankingTrainer(Trainer):
             with meter.timing("sampling"):
                 method = self._take_method(RankingState.decode(work.state), tables)
             with meter.timing("transfer"):
-                specs, rows = method.tables(self._config), method.split.rows
-                arrays = [stack.enter_context(tables.edit(spec.name, rows)) for spec in specs]
+                arrays = [
+                    stack.enter_context(tables.edit(name, method.split.rows, name != EMBEDDING))
+                    for name in (spec.name for spec in method.tables(self._config))
+                ]
             for done, number in enumerate(range(work.first, work.first + work.count), 1):
                 with meter.timing("arithmetic"):
                     loss = method.step(arrays, number, work.total)
@@ -151,8 +161,41 @@ class RankingTrainer(Trainer):
         del method
         graph = self._graph_for(state)
         frozen = frozen_nodes(config, self.context.graph.summary, tables) if config.freeze else None
-        split = Split(graph.types, padded_width(config.embed_size), group)
-        return self._methods[state.model](graph, config, state, frozen, split)
+        return self._methods[state.model](graph, config, state, frozen, self._split(graph, group))
+
+    def _start_early(self, tables: Tables, stack: contextlib.ExitStack) -> type[Method] | None:
+        """While member 0 searches, have the others start the first method. Return it if they do."""
+        config, kind, group = self._config, next(iter(self._methods.values())), tables.group
+        if group.size == 1 or not kind.starts_untuned:
+            return None
+        if set(open_choices(self._edges, config, self._target)) - {TIME}:
+            return None
+        if others := group.without_leader():
+            state = self._configured(RankingState(kind.name, weighting="none"))
+            graph = self._graph_for(state)
+            method = kind(graph, config, state, None, self._split(graph, others))
+            method.start(stack.enter_context(tables.edit(EMBEDDING, method.split.rows)))
+        return kind
+
+    def _split(self, graph: GraphMatrix, group: Group) -> Split:
+        return Split(graph.types, padded_width(self._config.embed_size), group)
+
+    def _fewest_workers(self) -> int:
+        """Count the workers that it takes merely to hold the rows, and refuse fewer."""
+        specs, memory = next(iter(self._methods.values())).tables(self._config), allowed_memory()
+        # A step has at least one more array of their size.
+        need = 2 * 4 * self.context.graph.summary.nodes * sum(one.columns for one in specs)
+        if (fewest := math.ceil(need / memory)) > self.context.expected_workers:
+            cause = (
+                f"the workers together need more than {size_text(need)}, and this one may use "
+                f"{size_text(memory)}"
+            )
+            remedy = (
+                "`shardwalk estimate` says how many it takes. Give that number to --workers, or "
+                "list them in ip_list.txt."
+            )
+            raise UserError("memory", cause, remedy)
+        return fewest
 
     def _graph_for(self, state: RankingState) -> GraphMatrix:
         treatment = state.weighting, state.relation_weights
@@ -186,9 +229,9 @@ class RankingTrainer(Trainer):
         if (validation := Validation.of(edges, target, config, self.context.pool)) is None:
             return state
         trial = choose_treatment(validation, config, state)
-        states, recalls = {}, dict[str, float]()
+        states, recalls, row = {}, dict[str, float](), 4 * padded_width(config.embed_size)
         for name, method in self._methods.items():
-            if len(self._methods) == 1 or method.suits(target, edges.counts[target.source]):
+            if len(self._methods) == 1 or method.suits(target, edges.counts, row, allowed_memory()):
                 states[name], recalls[name] = method.tune(trial, max(recalls.values(), default=0))
         name = max(recalls, key=recalls.__getitem__)
         best = states[name]

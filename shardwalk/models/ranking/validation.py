@@ -29,17 +29,19 @@ _MIN_QUERIES, _MAX_QUERIES, _SCORES = 800, 4000, 10**8
 _WHOLE_EDGES, _MAX_SAMPLE_EDGES = 2_000_000, 16_000_000
 # At this many edges for each second and thread of a time limit, trials take about a quarter of it.
 _EDGES_PER_SECOND = 20_000
-# With their tables, trials on a sparse sample take most of this.
-_BYTES_PER_EDGE = 500
+# Trials keep to about half of the memory, by the sample's edges and by the values of its nodes.
+_BYTES_PER_EDGE, _BYTES_PER_VALUE = 100, 56
 
 AGES = (np.arange(256, dtype=np.float32) / 255) ** 2
 """For each high byte of an entry's time, the share of its relation's edges that are later."""
 
 
-def sample_edges(edges: int, config: Config, threads: int, memory: int) -> int:
+def sample_edges(edges: int, nodes: int, config: Config, threads: int, memory: int) -> int:
     """Return how many of a graph's edges the trials train on."""
     in_time = _EDGES_PER_SECOND * threads * (config.max_time or math.inf)
-    affordable = min(in_time, memory / _BYTES_PER_EDGE)
+    # A sample soon meets most of the items, so its nodes fall only with the root of its edges.
+    node_share = memory / (_BYTES_PER_VALUE * nodes * config.embed_size)
+    affordable = min(in_time, memory / _BYTES_PER_EDGE, edges * node_share**2)
     return math.ceil(min(edges, math.sqrt(edges * _WHOLE_EDGES), _MAX_SAMPLE_EDGES, affordable))
 
 
@@ -87,7 +89,8 @@ class Validation:
 def _sample(whole: Edges, target: Relation, config: Config, threads: int) -> dict[Relation, Csr]:
     """Take all the edges of the first sources, in one direction of each relation."""
     total = sum(whole.sizes.values()) // 2 + 1
-    wanted, sample = sample_edges(total, config, threads, allowed_memory()), {}
+    nodes = sum(whole.counts.values())
+    wanted, sample = sample_edges(total, nodes, config, threads, allowed_memory()), {}
     for direction in sorted(whole.sizes, key=lambda d: (d != target, d.source != target.source)):
         if direction.reversed in sample:
             continue
