@@ -1,5 +1,6 @@
 """Gathers a run's facts, and fills the template with them."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -48,15 +49,10 @@ class Report:
         """`reasons` are the gate's for holding the result back, and `command` overrules them."""
         config, job, written = self.config, self.job, self.written
         result, scores, sampler = self.result, self.scores, self.sampler
-        pages = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-        )
-        pages.filters["without_secrets"] = without_secrets
-        template = pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
         samples = list(sampler.mapped.values())
         history = history_of(trained_with(config, job.job.settings), job)
         earlier = [run for run in record.runs if run.job_id != written.job_id]
-        text = template.render(
+        text = _template().render(
             task=config.task_name,
             written=written,
             result=result,
@@ -89,6 +85,15 @@ def as_published(report: Path) -> None:
         f"<h2>{_HELD_BACK}</h2>", "<h2>Published on request, though the gate held it back</h2>"
     )
     report.write_text(re.sub(r'<p id="command">.*?</p>', "", text, flags=re.S), encoding="utf-8")
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters["without_secrets"] = without_secrets
+    return pages.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
 
 
 def _names(config: Config, sampler: Sampler) -> dict[str, dict[str, str]]:
