@@ -57,6 +57,10 @@ def main(data: Path) -> None:
     drawn = rng.integers(len(items), size=entries, dtype=np.uint32)
     terms = [((np.array([0, entries]), drawn, None, None, None), items)]
     fetching = fastest(lambda: _native.propagate(terms, out[:0], one_sum, instruction_set()))
+    halves = np.ascontiguousarray(items[:, : DIM // 2]).view(np.uint32)
+    halved = fastest(
+        lambda: _native.propagate_halves(terms[0][0], halves, out[:0], one_sum, instruction_set())
+    )
     scoring = 6 * DIM * NEGATIVES * graph.nodes * operation
     # A sweep makes three passes of two products over the edges, and rotates each row four times.
     solving = fetching + (12 * DIM * entries + 8 * DIM**2 * graph.nodes) * operation
@@ -69,7 +73,7 @@ def main(data: Path) -> None:
     for name, seconds, bound, least in (
         ("One sparse product", product, "fetching rows", fetching),
         ("The softmax's denominators", softmax, "arithmetic", scoring),
-        ("A step of LightGCN", step, "both", scoring + (1 + 2 * state.layers) * fetching),
+        ("A step of LightGCN", step, "both", scoring + (1 + 2 * state.layers) * halved),
         ("A sweep of ALS", fastest(lambda: als.step([table], 0, 1)), "both", solving),
     ):
         print_row(name, f"{1000 * seconds:.0f}", bound, f"{least / seconds:.0%}")

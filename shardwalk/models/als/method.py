@@ -26,7 +26,7 @@ from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
 from shardwalk.models.ranking.dense import as_slice, gram, in_parallel, product, transform
 from shardwalk.models.ranking.matrix import Entries, Factors, GraphMatrix
-from shardwalk.models.ranking.method import Method
+from shardwalk.models.ranking.method import Method, product_cost
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.split import Split
 from shardwalk.models.ranking.state import RankingState
@@ -60,9 +60,10 @@ class Als(Method):
         return 2 * graph.nodes * row / members + min(graph.nodes * row, room / 2)
 
     @staticmethod
-    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+    def step_cost(graph: GraphSize, config: Config) -> float:
         size = padded_width(config.embed_size)
-        return 1, size * (0.3 * graph.stored_edges + (3 + 0.07 * size) * graph.nodes)
+        solving = size * (0.28 * graph.stored_edges + (8 + 0.15 * size) * graph.nodes)
+        return product_cost(graph, config) + solving
 
     @classmethod
     def defaults(cls, graph: GraphMatrix, config: Config, state: RankingState) -> RankingState:

@@ -65,13 +65,11 @@ class Ease(AdamMethod):
         return cls.working_bytes(graph, row) + super().member_bytes(graph, row, members, room)
 
     @staticmethod
-    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
+    def step_cost(graph: GraphSize, config: Config) -> float:
         """It includes a step's share of the teacher."""
         sources, items = _ends(graph)
         teacher = 0.015 * item_count(graph.edges, sources, items) ** 3
-        return 1, padded_width(
-            config.embed_size
-        ) * 0.09 * NEGATIVES * sources + teacher / Ease.steps
+        return 0.09 * padded_width(config.embed_size) * NEGATIVES * sources + teacher / Ease.steps
 
     @staticmethod
     def suits(target: Relation, counts: Mapping[NodeType, int], row: int, memory: int) -> bool:

@@ -18,8 +18,8 @@ from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.models.als.method import Als
 from shardwalk.models.ranking.dense import as_slice, gram, normalise, product, transform
-from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample
-from shardwalk.models.ranking.method import AdamMethod
+from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, sampled_entries
+from shardwalk.models.ranking.method import AdamMethod, product_cost
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.split import columns_that_fit
@@ -55,7 +55,10 @@ class LightGcn(AdamMethod):
 
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
-        return 3 * graph.nodes * row
+        sampled = sampled_entries(graph.nodes)
+        entry = 4 + 4 * any(one.weighted or one.timed for one in graph.relations.values())
+        halves = max(graph.types.values()) * row / 2
+        return 3 * graph.nodes * row + halves + entry * sampled * (graph.stored_edges > sampled)
 
     @classmethod
     def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
@@ -63,13 +66,19 @@ class LightGcn(AdamMethod):
         return max(starting, super().member_bytes(graph, row, members, room))
 
     @staticmethod
-    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
-        products = 1 + 2 * (
-            RankingState().layers if config.num_layers is None else config.num_layers
+    def step_cost(graph: GraphSize, config: Config) -> float:
+        size, share = (
+            padded_width(config.embed_size),
+            sampled_entries(graph.nodes) / graph.stored_edges,
         )
+        one_product = 0.45 * min(1, share) * product_cost(graph, config) + 1.1 * size * graph.nodes
         scores = (config.neg_num or NEGATIVES) * sum(d.sources for d in graph.directions.values())
-        size = padded_width(config.embed_size)
-        return products + 1, size * (0.12 * products * graph.stored_edges + 0.06 * scores)
+        return (1 + 2 * _layers(config)) * one_product + size * (0.056 * scores + 5 * graph.nodes)
+
+    @staticmethod
+    def fixed_cost(graph: GraphSize, config: Config) -> float:
+        start = Als.steps * Als.step_cost(graph, config)
+        return start + _layers(config) * product_cost(graph, config)
 
     @classmethod
     def steps_for(cls, edges: int) -> int:
@@ -251,6 +260,10 @@ class LightGcn(AdamMethod):
         }
         negatives = dict.fromkeys(factors, Negatives(self.config.neg_num or NEGATIVES))
         return SoftmaxLoss(graph, factors, negatives, graph, self.state.temperature)
+
+
+def _layers(config: Config) -> int:
+    return RankingState().layers if config.num_layers is None else config.num_layers
 
 
 def _lengths(graph: GraphMatrix, scales: Floats, state: RankingState) -> Floats:

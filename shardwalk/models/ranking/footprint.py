@@ -20,10 +20,12 @@ _NODE_BYTES = 60
 _SAMPLE_EDGE_BYTES = 40
 # What merging the repeats takes, for each entry.
 _UNPACKING_BYTES = 9
-_UNPACK_NANOSECONDS = 8
+# The passes that add up degrees and weights, for each entry.
+_SURVEY_NANOSECONDS = 12
+# Weights and whitening may each call for a second trial.
+_TRIALS = 1.7
 # The messages of one worker's exchanges, with their copies.
 _ROUND_BYTES = 20 * MIB
-MAX_UNPACKED_ENTRIES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,16 @@ class RankingFootprint(JobFootprint):
 
     @property
     def train_nanoseconds(self) -> float:
-        def job(method: type[Method], graph: GraphSize, steps: int) -> float:
-            unpacking = _UNPACK_NANOSECONDS * (graph.stored_edges > MAX_UNPACKED_ENTRIES)
-            passes, nanoseconds = method.step_cost(graph, self.config)
-            return steps * (nanoseconds + passes * unpacking * graph.stored_edges)
-
-        trials = sum(job(one, self._sample, one.trial_steps) for one in self._suited)
-        whole = max(job(one, self.graph, self.config.epochs or one.steps) for one in self._suited)
-        return whole + trials * self._validates
+        """It includes validation, and what the export computes."""
+        graph, config, sample = self.graph, self.config, self._sample
+        trials = sum(one.trial_steps * one.step_cost(sample, config) for one in self._suited)
+        trials = _TRIALS * (trials + Als.steps * Als.step_cost(sample, config))
+        whole = max(
+            (config.epochs or one.steps_for(graph.edges)) * one.step_cost(graph, config)
+            + one.fixed_cost(graph, config)
+            for one in self._suited
+        )
+        return whole + _SURVEY_NANOSECONDS * graph.stored_edges + trials * self._validates
 
     @property
     def wire_bytes(self) -> int:

@@ -25,10 +25,21 @@ from shardwalk.sizing.graph_size import GraphSize
 EMBEDDING = "embedding"
 DEGREE = "degree"
 """The table that holds each source's count of target edges, by which infer sees new edges."""
+# Some rows are far more popular than others, so this is more than a usual cache.
+_CACHED_BYTES = 40 << 20
 
 
 def embedding_table(config: Config) -> TableSpec:
     return TableSpec(EMBEDDING, config.embed_size, 0.5 / math.sqrt(config.embed_size), padded=True)
+
+
+def product_cost(graph: GraphSize, config: Config) -> float:
+    """Estimate the nanoseconds of an exact product. Rows that miss the cache take the most."""
+    row = 4 * padded_width(config.embed_size)
+    return sum(
+        one.edges * row * (0.03 + 0.13 * max(0, 1 - _CACHED_BYTES / (row * one.destinations)))
+        for one in graph.directions.values()
+    )
 
 
 def rate_share(number: int, total: int) -> float:
@@ -86,8 +97,13 @@ class Method(ABC):
 
     @staticmethod
     @abstractmethod
-    def step_cost(graph: GraphSize, config: Config) -> tuple[int, float]:
-        """Estimate a step's passes over the edges, and the nanoseconds that it takes one core."""
+    def step_cost(graph: GraphSize, config: Config) -> float:
+        """Estimate the nanoseconds that a step takes one core."""
+
+    @staticmethod
+    def fixed_cost(graph: GraphSize, config: Config) -> float:
+        """Estimate the same for `start` and `vectors` together."""
+        return 0
 
     @classmethod
     def steps_for(cls, edges: int) -> int:
