@@ -1,4 +1,4 @@
-"""Gowalla with the servers on one host and the workers on another: codecs, and the aggregator."""
+"""A job with its servers on one host and its workers on another: codecs, and the aggregator."""
 
 import contextlib
 import sys
@@ -8,20 +8,20 @@ from typing import Any
 
 import click
 from datasets import dataset
-from generator import Shop
 from hosts import HOSTS, running, two_hosts
 from measure import (
     Timed,
     print_header,
     print_machine,
     print_row,
-    run_job,
     shardwalk,
     timed,
     write_config,
 )
 
-CODECS = ("none", "bf16", "int8", "auto")
+from shardwalk.models.registry import MODELS
+
+DATA_SET = "movietweetings"
 
 
 def across(rate: str, workers: int, aggregates: bool = False, **settings: Any) -> Timed:
@@ -53,7 +53,7 @@ def cells(run: Timed) -> list[str]:
     (rows,) = run.result["param_servers"]
     sizes = (run.result["wire_bytes"], rows["received_bytes"], rows["sent_bytes"])
     return [
-        f"{run.seconds:.0f}",
+        f"{run.seconds:.1f}",
         *(f"{size / 1e6:,.0f}" for size in sizes),
         f"{run.result['eval']['recall']:.4f}",
     ]
@@ -70,66 +70,27 @@ def main() -> None:
 
 @main.command()
 @data_folder
-@click.option("--model", default="lightgcn")
-@click.option("--epochs", type=int, help="By default, the model's own length.")
-@click.option("--rate", "rates", multiple=True, default=["100mbit", "1gbit", "none"])
-@click.option("--codec", "codecs", multiple=True, default=CODECS)
-def codecs(
-    data: Path, model: str, epochs: int | None, rates: tuple[str, ...], codecs: tuple[str, ...]
-) -> None:
-    print_header("Link", "Compression", *COLUMNS)
-    for rate in rates:
-        for codec in codecs:
-            run = across(
-                rate,
-                1,
-                **dataset(data, "gowalla"),
-                model=model,
-                epochs=epochs,
-                compression=codec,
-                # Only the sampled path moves rows for each batch.
-                propagation="sampled" if model == "lightgcn" else None,
-            )
-            print_row(rate, codec, *cells(run))
+@click.option("--model", "models", multiple=True, default=["lightgcn", "metapath2vec", "graphsage"])
+@click.option("--rate", default="100mbit", help="Or none.")
+def codecs(data: Path, models: tuple[str, ...], rate: str) -> None:
+    print_header("Model", "Compression", *COLUMNS)
+    for model in models:
+        # A lone worker of the other models moves hardly any rows.
+        has_gradients = MODELS[model].pushes_gradients
+        workers, epochs = (1, 2) if has_gradients else (2, None)
+        for codec in ("none", "bf16", "int8", *["powersgd"] * has_gradients):
+            keys = dataset(data, DATA_SET) | {"model": model, "epochs": epochs}
+            print_row(model, codec, *cells(across(rate, workers, **keys, compression=codec)))
 
 
 @main.command()
 @data_folder
-@click.option("--epochs", type=int)
-def aggregator(data: Path, epochs: int | None) -> None:
+@click.option("--rate", default="100mbit", help="Or none.")
+def aggregator(data: Path, rate: str) -> None:
+    keys = dataset(data, DATA_SET) | {"model": "graphsage", "epochs": 1, "compression": "int8"}
     print_header("Four workers", *COLUMNS)
     for name, aggregates in (("direct", False), ("behind an aggregator", True)):
-        run = across(
-            "none",
-            4,
-            aggregates,
-            **dataset(data, "gowalla"),
-            model="lightgcn",
-            propagation="sampled",
-            epochs=epochs,
-            compression="bf16",
-        )
-        print_row(name, *cells(run))
-
-
-@main.command()
-def split() -> None:
-    """The leader's peak memory, and how much of it a job of 4 columns does not have."""
-    print_header("Workers", "Peak MiB of one", "MiB for the columns", "Loss")
-    with tempfile.TemporaryDirectory() as name:
-        edges = Shop.of(1_000_000, 600_000).write(Path(name, "edges.tsv"))
-        settings = {"model": "lightgcn", "propagation": "full", "epochs": 1, "output_format": "npy"}
-
-        def leader(workers: int, columns: int) -> dict[str, Any]:
-            own = {"etype2files": {"user2item": str(edges)}, "task_name": f"job{workers}-{columns}"}
-            run = run_job(Path(name), "--workers", workers, **settings, **own, embed_size=columns)
-            return run.result["workers"][0]["tally"]
-
-        base = leader(1, 4)["usage"]["peak_bytes"]
-        for workers in (1, 2, 3, 4):
-            tally = leader(workers, 130)
-            peak, loss = tally["usage"]["peak_bytes"], tally["loss_sum"] / tally["loss_count"]
-            print_row(workers, peak >> 20, (peak - base) >> 20, f"{loss:.5f}")
+        print_row(name, *cells(across(rate, 4, aggregates, **keys)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs a parameter server: binds its port, and serves job after job until it is stopped."""
 
+import numpy as np
+
 from shardwalk.cluster.ip_list import Role
 from shardwalk.command import Flags
 from shardwalk.coordinator.service import CoordinatorService
@@ -11,6 +13,9 @@ from shardwalk.signals import LAST_SAVE_SECONDS
 
 
 def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | None) -> None:
+    # Once glibc has freed a block of this size, it keeps twice that for reuse. Otherwise it gives
+    # each message's memory back to the system, and the next must fault it in again.
+    np.empty(24 << 20, np.uint8)
     process = ServerProcess(Role.PARAMETERS, flags, server_id, mode, bind)
     config, server, members = process.config, process.server, process.cluster.of(Role.PARAMETERS)
     service = ParameterService(config, server, process.number, len(members), process.cluster.lines)
