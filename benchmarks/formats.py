@@ -14,7 +14,7 @@ import pyarrow.parquet
 from measure import print_header, print_machine, print_row, spread
 
 from shardwalk.config.loading import make_config
-from shardwalk.graph.loader import load_store
+from shardwalk.graph.loader import ShardLoader
 
 
 def ids_by_kind(nodes: int) -> dict[str, pa.Array]:
@@ -47,7 +47,7 @@ def loading_seconds(files: dict[str, Path], repeats: int) -> dict[str, list[floa
         for name, path in files.items():
             settings = {"model": "deepwalk", "etype2files": {"user2item": str(path)}}
             started = time.perf_counter()
-            fingerprints.add(load_store(make_config(settings, Path(), str)).fingerprint)
+            fingerprints.add(ShardLoader(make_config(settings, Path(), str)).load().fingerprint)
             seconds[name].append(time.perf_counter() - started)
     assert len(fingerprints) == 1, "the files gave different graphs"
     return seconds

@@ -6,11 +6,14 @@ from shardwalk.errors import UserError
 from shardwalk.events import log
 from shardwalk.graph.loader import ShardLoader
 from shardwalk.graph.service import GraphService
+from shardwalk.graph.team import Peers
 from shardwalk.models import registry
 from shardwalk.server_process import ServerProcess
 
 # Workers do the long waiting. A server that waited too would keep its threads from other calls.
 _PEER_RETRY_SECONDS = 5.0
+# After this long, the servers that are left start their load again without one that is lost.
+_LOADING_RETRY_SECONDS = 20.0
 
 
 def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | None) -> None:
@@ -20,7 +23,12 @@ def serve(flags: Flags, server_id: int | None, mode: str | None, bind: str | Non
         cause = f"{config.shard_num} virtual shards cannot fill {len(members)} graph servers"
         raise UserError("shard_num", cause, "Raise it on every server, or leave it at its default.")
     note_toy_data(config)
-    loader = ShardLoader(config, process.number, len(members), registry.footprint_of(config))
+    stubs, quick_stubs = (
+        list(map(process.network.retrying_for(seconds).graph, members))
+        for seconds in (min(_LOADING_RETRY_SECONDS, config.wait_seconds), 0)
+    )
+    team = Peers(process.number, stubs, quick_stubs, config.wait_seconds)
+    loader = ShardLoader(config, process.number, len(members), registry.footprint_of(config), team)
     peers = list(map(process.network.retrying_for(_PEER_RETRY_SECONDS).graph, members))
     service = GraphService(loader, server, process.cluster.lines, peers)
     server.add(service)

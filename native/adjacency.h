@@ -5,6 +5,7 @@
 
 #include "alias.h"
 #include "elias_fano.h"
+#include "large_vector.h"
 
 namespace shardwalk {
 
@@ -71,8 +72,8 @@ struct Adjacency {
 };
 
 // Lays lists of the given lengths end to end.
-inline std::vector<ListStart> plan_lists(std::span<const uint64_t> degrees, Row destinations) {
-  std::vector<ListStart> starts(degrees.size() + 1);
+inline LargeVector<ListStart> plan_lists(std::span<const uint64_t> degrees, Row destinations) {
+  LargeVector<ListStart> starts(degrees.size() + 1);
   for (size_t i = 0; i < degrees.size(); ++i) {
     if (degrees[i] > UINT32_MAX) throw std::overflow_error("a node has 2^32 edges or more");
     const EliasFano layout(static_cast<uint32_t>(degrees[i]), destinations);

@@ -23,6 +23,13 @@ inline uint64_t load_word(const void* bytes) {
   return word;
 }
 
+// Sets the top bit of the word's lowest byte that equals `mark`, and no bit below it.
+inline uint64_t find_byte(uint64_t word, char mark) {
+  constexpr uint64_t kOnes = 0x0101010101010101;
+  const uint64_t differences = word ^ (kOnes * static_cast<uint8_t>(mark));
+  return (differences - kOnes) & ~differences & (kOnes << 7);
+}
+
 inline uint64_t read_bits(const uint8_t* bytes, uint64_t position, unsigned width) {
   return (load_word(bytes + position / 8) >> (position % 8)) & low_mask(width);
 }

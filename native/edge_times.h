@@ -1,15 +1,12 @@
 // Reduces each edge's time to two bytes, which say how recent it is and nothing of the clock.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <mutex>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "types.h"
@@ -31,79 +28,48 @@ using AgeLimits = std::array<double, 255>;
 // edges alone, and not on their order or on the threads.
 class TimeSample {
  public:
-  using Entry = std::pair<uint64_t, double>;  // An edge's hash and its time.
+  struct Entry {
+    uint64_t hash;  // Of the edge with its time.
+    double time;
+  };
 
-  bool wants(uint64_t hash) const { return hash <= limit_.load(std::memory_order_relaxed); }
+  // An entry with a larger hash would not be kept.
+  uint64_t limit() const { return limit_; }
+  // Safe to call from many threads. Samples merge by adding the entries of one to another.
+  void add(std::span<const Entry> entries);
 
-  // Safe to call from many threads.
-  void add(std::span<const Entry> entries) {
-    const std::lock_guard lock(mutex_);
-    entries_.insert(entries_.end(), entries.begin(), entries.end());
-    if (entries_.size() < 2 * kSize) return;
-    std::ranges::nth_element(entries_, entries_.begin() + kSize - 1);
-    entries_.resize(kSize);
-    limit_ = entries_.back().first;
-  }
-
-  // For after the last add().
-  AgeLimits age_limits() const {
-    std::vector<Entry> kept = entries_;
-    std::ranges::sort(kept);
-    kept.resize(std::min(kept.size(), kSize));
-    std::ranges::sort(kept, std::greater{}, &Entry::second);
-    AgeLimits limits;
-    limits.fill(kNoTime);
-    for (size_t age = 1; age <= limits.size() && !kept.empty(); ++age) {
-      // An age is rounded to the nearest, so it starts half a step early.
-      const size_t later = divide_up((2 * age - 1) * (2 * age - 1) * kept.size(), 510 * 510);
-      limits[age - 1] = kept[later - 1].second;
-    }
-    return limits;
-  }
+  // The rest is for after the last add().
+  const std::vector<Entry>& entries() { return trim(), entries_; }
+  AgeLimits age_limits();
 
  private:
   static constexpr size_t kSize = 1 << 16;
+
+  void trim();
 
   std::mutex mutex_;
   std::vector<Entry> entries_;
   std::atomic<uint64_t> limit_ = UINT64_MAX;
 };
 
-// Encodes one source's edges, which are sorted by destination. `latest` is scratch.
-inline void encode_recency(std::span<const uint32_t> neighbours, std::span<const double> times,
-                           const AgeLimits& limits, Recency* out, std::vector<double>& latest) {
-  const auto for_each_destination = [&](auto visit) {
-    for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
-      double last = times[begin];
-      for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];
-           ++end) {
-        last = std::max(last, times[end]);
-      }
-      visit(begin, end, last);
-    }
+// Holds the scratch space of one thread.
+class RecencyEncoder {
+ public:
+  explicit RecencyEncoder(const AgeLimits& limits) : limits_(limits) {}
+
+  // Encodes one source's edges, which are sorted by destination.
+  void encode(std::span<const uint32_t> neighbours, std::span<const double> times, Recency* out);
+
+ private:
+  // The source's last time with one destination.
+  struct Visit {
+    double time;
+    uint32_t last_edge;
   };
-  // This binary search does not branch on the times, which a processor could not predict.
-  const auto count_later = [](std::span<const double> descending, double time) -> size_t {
-    if (time == kNoTime) return 255;
-    size_t first = 0;
-    for (size_t left = descending.size(); left > 1; left -= left / 2) {
-      first += left / 2 * (descending[first + left / 2 - 1] > time);
-    }
-    return first + (descending[first] > time);
-  };
-  latest.clear();
-  for_each_destination([&](size_t, size_t, double last) { latest.push_back(last); });
-  if (latest.size() > 255) {
-    std::ranges::nth_element(latest, latest.begin() + 255, std::greater{});
-    latest.resize(255);
-  }
-  std::ranges::sort(latest, std::greater{});
-  for_each_destination([&](size_t begin, size_t end, double last) {
-    const size_t later = count_later(latest, last);
-    for (size_t i = begin; i < end; ++i) {
-      out[i] = static_cast<Recency>(count_later(limits, times[i]) << 8 | later);
-    }
-  });
-}
+
+  const AgeLimits& limits_;
+  std::vector<Visit> visits_, spread_;
+  std::vector<uint32_t> ends_;
+};
 
 }  // namespace shardwalk

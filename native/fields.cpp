@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "bits.h"
 
@@ -12,6 +13,7 @@ namespace shardwalk {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+constexpr size_t kMostQuotedLines = 1000;
 
 class Scanner {
  public:
@@ -52,13 +54,8 @@ class Scanner {
 
   // Looks at eight bytes at a time.
   const char* field_end(const char* at) const {
-    constexpr uint64_t kOnes = 0x0101010101010101;
     for (; end_ - at >= 8; at += 8) {
-      // The lowest byte that equals `mark` gets its top bit set, and no lower byte does.
-      const auto find = [word = load_word(at)](char mark) {
-        const uint64_t differences = word ^ (kOnes * static_cast<uint8_t>(mark));
-        return (differences - kOnes) & ~differences & (kOnes << 7);
-      };
+      const auto find = [word = load_word(at)](char mark) { return find_byte(word, mark); };
       const uint64_t found = find(separator_) | find('\n') | (separator_ == ' ' ? find('\t') : 0);
       if (found) return at + std::countr_zero(found) / 8;
     }
@@ -83,9 +80,10 @@ class Scanner {
     size_t escapes = 0, line_ends = 0;
     for (; close < end_ && (*close != '"' || is_escape(close)); ++close) {
       if (is_escape(close)) ++escapes, ++close;
-      if (*close == '\n' && (++line_ends, !spans_lines())) return std::nullopt;
+      if (*close == '\n' && (++line_ends == kMostQuotedLines || !spans_lines()))
+        return std::nullopt;
     }
-    if (close == end_) return std::nullopt;
+    if (close == end_) return row.is_open = spans_lines(), std::nullopt;
     const char* next = separator_ == ' ' ? close + 1 : after_blanks(close + 1);
     if (!ends_field(next)) return std::nullopt;
     at_ = next;
@@ -106,7 +104,7 @@ void take_row(std::string_view& block, char separator, Fields& row, Unescaped& u
   row.values.clear();
   row.filled = 0;
   row.lines = 1;
-  row.bad_quote = false;
+  row.bad_quote = row.is_open = false;
   // Files that were joined end to end have one at the start of each.
   if (block.starts_with(kByteOrderMark)) block.remove_prefix(kByteOrderMark.size());
   if (block.starts_with('#') && (block.size() == 1 || block[1] == ' ' || block[1] == '\n')) {
@@ -116,6 +114,23 @@ void take_row(std::string_view& block, char separator, Fields& row, Unescaped& u
   Scanner scanner(block, separator);
   scanner.read(row, unescaped);
   block = scanner.rest();
+}
+
+size_t open_lines(std::string_view block, char separator) {
+  const auto* last = static_cast<const char*>(memrchr(block.data(), '"', block.size()));
+  if (last == nullptr) return 0;
+  // A last quote that can neither open a field nor be escaped leaves nothing open.
+  const char before[] = {separator, '\n', ' ', '\t', '"', '\\', kByteOrderMark.back()};
+  if (last > block.data() && std::ranges::count(before, last[-1]) == 0) return 0;
+  Fields row;
+  Unescaped unescaped;
+  for (size_t quote; (quote = block.find('"')) != block.npos;) {
+    block.remove_prefix(block.rfind('\n', quote) + 1);
+    const std::string_view rest = block;
+    take_row(block, separator, row, unescaped);
+    if (row.is_open) return count_lines(rest);
+  }
+  return 0;
 }
 
 std::optional<double> parse_decimal(std::string_view field) {

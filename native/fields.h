@@ -18,6 +18,7 @@ struct Fields {
   size_t filled = 0;  // Up to the last value that is not empty. 0 for an empty row or a comment.
   size_t lines = 0;   // More than 1 if a quoted field holds line ends.
   bool bad_quote = false;
+  bool is_open = false;  // The text ended while a quoted field might still have closed.
 };
 
 // Takes one row off the front of `block`, which must not be empty.
@@ -27,6 +28,10 @@ struct Fields {
 // Between tabs, where most writers quote nothing, a quote that does not close its field is text.
 // A line that is `#`, or starts with `# `, is a comment.
 void take_row(std::string_view& block, char separator, Fields& row, Unescaped& unescaped);
+
+// The number of the block's last lines that belong to a row which more text may continue.
+// The block holds whole lines, and starts with a row.
+size_t open_lines(std::string_view block, char separator);
 
 // Whether a field is empty, or is Hive's null.
 inline bool is_missing(std::string_view field) { return field.empty() || field == "\\N"; }

@@ -60,9 +60,23 @@ struct Numbering {
   IdList ids;
 };
 
+// One type's ids in the order of their virtual shards, as servers send them to each other.
+struct IdRecords {
+  // A record starts with the id's key, and its kind beside its length. Its counts follow.
+  static constexpr size_t kIdWords = 3;
+
+  LargeVector<uint32_t> words;
+  LargeVector<char> text;  // Of the ids that are not numbers, end to end.
+  // Each virtual shard's first record and first byte of text, and then the totals.
+  std::vector<uint64_t> starts, text_starts;
+  LargeVector<uint32_t> place_of;  // Each arrival number's record.
+};
+
 // Gives each distinct id of one type an arrival number. Safe to share between threads.
 class IdTable {
  public:
+  explicit IdTable(size_t expected = 0) : buckets_(64 + expected / 3) {}
+
   void intern(std::span<const Id> ids, uint32_t* numbers);
   // Writes kNoRow for an id that was never interned.
   void find(std::span<const Id> ids, uint32_t* numbers) const;
@@ -75,23 +89,67 @@ class IdTable {
   uint64_t text_ids() const { return text_ids_; }
   // `keep` holds a flag for each arrival number.
   Numbering number(std::span<const bool> keep, uint32_t shard_count) const;
+  // Empties the table. Each of `counts` is by arrival number, and is 0 past its end.
+  IdRecords take_records(uint32_t shard_count, std::span<const std::span<const uint32_t>> counts);
 
  private:
   struct Slot {
-    uint64_t key = 0;
-    uint32_t number = kNoRow;
-    Id::Kind kind = Id::kUnsigned;
+    uint64_t key;
+    uint32_t number;
+    Id::Kind kind;
+
+    uint64_t hash() const { return Id{key, nullptr, 0, kind}.hash(); }
+  };
+
+  // One cache line. An id that does not fit its own bucket goes to the next that has room.
+  struct alignas(64) Bucket {
+    static constexpr unsigned kSlots = 5;
+
+    uint64_t keys[kSlots];
+    uint32_t numbers[kSlots];
+    uint16_t kinds;  // Two bits each.
+    uint16_t count;
+
+    Slot operator[](unsigned i) const {
+      return {keys[i], numbers[i], Id::Kind(kinds >> 2 * i & 3)};
+    }
+    void add(const Slot& slot) {
+      keys[count] = slot.key;
+      numbers[count] = slot.number;
+      kinds |= static_cast<uint16_t>(slot.kind << 2 * count++);
+    }
   };
 
   Id id_in(const Slot& slot) const;
-  size_t home(const Id& id) const { return below(id.hash(), slots_.size()); }
-  size_t probe(const Id& id, size_t position) const;
+  size_t home(uint64_t key) const;
+  // Returns the id's number, or kNoRow with `bucket` moved to where it belongs.
+  uint32_t probe(const Id& id, size_t& bucket) const;
+  void find_in_buckets(const Id* ids, std::span<const uint16_t> wanted, uint32_t* numbers) const;
+  // Calls visit(slots) with a few hundred at a time.
+  void for_each_group(auto visit) const;
   void grow();
 
   mutable std::shared_mutex mutex_;
-  LargeVector<Slot> slots_ = LargeVector<Slot>(1024);
+  LargeVector<Bucket> buckets_;
+  // Where ids are counted from about 0, this gives the number of each below its size, or kNoRow.
+  LargeVector<uint32_t> by_key_;
   std::atomic<uint64_t> size_ = 0, id_bytes_ = 0, text_ids_ = 0;
   IdList texts_;  // By arrival number, up to the last text id. A number's entry is empty.
+};
+
+// Joins the records that several scans made of the same virtual shards.
+class IdMerger {
+ public:
+  IdMerger(size_t columns, size_t expected) : table(expected), columns_(columns) {}
+
+  // Returns each record's arrival number in `table`. The records are not trusted.
+  std::vector<uint32_t> add(std::span<const uint32_t> words, std::string_view text);
+
+  IdTable table;
+  std::vector<uint64_t> totals;  // The sums of the counts, with a row for each arrival number.
+
+ private:
+  size_t columns_;
 };
 
 IdList spell(std::span<const Id> ids);

@@ -1,5 +1,7 @@
 #include "merged_lists.h"
 
+#include <utility>
+
 namespace shardwalk {
 namespace {
 

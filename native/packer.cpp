@@ -1,209 +1,208 @@
 #include "packer.h"
 
 #include <algorithm>
+#include <cfloat>
+#include <utility>
 
 namespace shardwalk {
 namespace {
 
-// Turns one column of the records from arrival numbers into rows.
-void translate(std::span<uint32_t> records, size_t column, size_t words,
-               std::span<const Row> rows) {
-  const size_t ahead = 32 * words;
-  for (size_t i = column; i < records.size(); i += words) {
-    if (i + ahead < records.size()) __builtin_prefetch(rows.data() + records[i + ahead]);
-    require(records[i] < rows.size(), "a node has no row");
-    records[i] = rows[records[i]];
-  }
-}
+using Pieces = std::span<const std::span<const uint32_t>>;
 
-// A stable radix sort of records by their second word.
+// A radix sort of the records by the low `bits` of their first word.
 template <size_t kWords>
-void sort_by_destination(std::vector<uint32_t>& records, Row destinations) {
+Words sort_by_destination(Pieces pieces, size_t words, unsigned bits) {
   constexpr unsigned kWidestDigit = 11;
-  const auto bits = static_cast<unsigned>(std::bit_width(destinations));
-  const auto width = static_cast<unsigned>(divide_up(bits, divide_up(bits, kWidestDigit)));
-  std::vector<uint32_t> sorted(records.size());
-  for (unsigned shift = 0; shift < bits; shift += width) {
-    const auto digit = [&](size_t i) { return records[i + 1] >> shift & low_mask(width); };
-    std::array<size_t, 1 << kWidestDigit> cursors{};
-    for (size_t i = 0; i < records.size(); i += kWords) cursors[digit(i)] += kWords;
-    std::exclusive_scan(cursors.begin(), cursors.end(), cursors.begin(), size_t{0});
+  const auto passes = static_cast<unsigned>(divide_up(bits, kWidestDigit));
+  const auto width = static_cast<unsigned>(divide_up(bits, passes));
+  const auto mask = static_cast<uint32_t>(low_mask(width));
+  // One pass counts the digits for all the others.
+  std::vector<std::array<size_t, 1 << kWidestDigit>> counts(3);
+  for (const auto records : pieces) {
     for (size_t i = 0; i < records.size(); i += kWords) {
-      size_t& cursor = cursors[digit(i)];
-      std::copy_n(&records[i], kWords, &sorted[cursor]);
-      cursor += kWords;
+      counts[0][records[i] & mask] += kWords;
+      if (passes > 1) counts[1][records[i] >> width & mask] += kWords;
+      if (passes > 2) counts[2][records[i] >> 2 * width & mask] += kWords;
     }
-    records.swap(sorted);
   }
+  Words sorted, unsorted;
+  std::span<const uint32_t> whole;
+  for (unsigned pass = 0; pass < passes; ++pass) {
+    sorted.swap(unsorted);
+    if (!sorted) sorted = make_words(words);
+    size_t* const cursors = counts[pass].data();
+    std::exclusive_scan(cursors, cursors + mask + 1, cursors, size_t{0});
+    uint32_t* const out = sorted.get();
+    for (const auto records : pieces) {
+      for (size_t i = 0; i < records.size(); i += kWords) {
+        size_t& cursor = cursors[records[i] >> pass * width & mask];
+        const size_t place = std::exchange(cursor, cursor + kWords);
+        std::memcpy(out + place, &records[i], kWords * sizeof(uint32_t));
+      }
+    }
+    whole = {out, words};
+    pieces = {&whole, 1};
+  }
+  return sorted;
 }
 
-// Parallel edges arrive in any order, and the store must not depend on it. Either of `weights` and
-// `times` may be empty. `repeats` is scratch.
-void sort_repeats(std::span<const uint32_t> neighbours, std::span<float> weights,
-                  std::span<double> times, std::vector<std::pair<float, double>>& repeats) {
-  for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
-    for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];) ++end;
-    if (end - begin == 1) continue;
-    repeats.clear();
-    for (size_t i = begin; i < end; ++i) {
-      repeats.emplace_back(weights.empty() ? 1 : weights[i], times.empty() ? 0 : times[i]);
+// The edges of one source, or of all a bin's in turn. Weights and times may be empty.
+struct Lists {
+  std::span<uint32_t> neighbours;
+  std::span<float> weights;
+  std::span<double> times;
+
+  Lists part(size_t first, size_t count) const {
+    const auto of = [&](auto all) { return all.empty() ? all : all.subspan(first, count); };
+    return {of(neighbours), of(weights), of(times)};
+  }
+
+  // Calls visit(run) for each run of at least `least` edges to one neighbour.
+  void for_each_pair(size_t least, auto visit) const {
+    for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
+      for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];) ++end;
+      if (end - begin >= least) visit(part(begin, end - begin));
     }
-    std::ranges::sort(repeats);
-    for (size_t i = begin; i < end; ++i) {
-      if (!weights.empty()) weights[i] = repeats[i - begin].first;
-      if (!times.empty()) times[i] = repeats[i - begin].second;
-    }
+  }
+};
+
+using Repeats = std::vector<std::pair<float, double>>;
+
+// Parallel edges arrive in any order, and the store must not depend on it. `repeats` is scratch.
+void sort_repeats(const Lists& pair, Repeats& repeats) {
+  if (pair.times.empty()) return std::sort(pair.weights.begin(), pair.weights.end());
+  if (pair.weights.empty()) return std::sort(pair.times.begin(), pair.times.end());
+  repeats.clear();
+  for (size_t i = 0; i < pair.times.size(); ++i) {
+    repeats.emplace_back(pair.weights[i], pair.times[i]);
+  }
+  std::ranges::sort(repeats);
+  for (size_t i = 0; i < repeats.size(); ++i) std::tie(pair.weights[i], pair.times[i]) = repeats[i];
+}
+
+// The edges that were taken backwards are another pair of the input, and are weighed apart.
+void reweigh(const Lists& pair, Weighting weighting, Repeats& repeats) {
+  sort_repeats(pair, repeats);
+  const auto forwards = std::ranges::lower_bound(pair.weights, 0.0f);
+  for (const std::span<float> weights :
+       {std::span(pair.weights.begin(), forwards), std::span(forwards, pair.weights.end())}) {
+    if (weights.empty()) continue;
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double shared = weighting == Weighting::kLog ? std::log1p(std::abs(total)) : 1;
+    const double each = std::copysign(shared / static_cast<double>(weights.size()), total);
+    std::ranges::fill(weights, static_cast<float>(each));
   }
 }
 
 }  // namespace
 
-EdgeSorter::EdgeSorter(Spill spill, Row first_source, Row destinations,
-                       std::span<const ListStart> starts, RecordLayout layout, uint64_t bin_edges)
-    : spill_(spill),
+Packer::Packer(BinLayout layout, Row first_source, PackedArrays arrays, Weighting weighting,
+               const AgeLimits& age_limits)
+    : layout_(layout),
       first_source_(first_source),
-      destinations_(destinations),
-      starts_(starts),
-      layout_(layout) {
-  require(!starts.empty(), "the lists have no starts");
-  // Any two adjacent bins hold more than bin_edges, which keeps bin numbers within 16 bits.
-  bin_edges = std::max(bin_edges, starts.back().edge / (UINT16_MAX / 2 - 1) + 1);
-  const auto sources = static_cast<Row>(starts.size() - 1);
-  bin_of_.resize(sources);
-  bin_starts_.push_back(0);
-  for (Row source = 0; source < sources; ++source) {
-    const uint64_t with_this_one = starts[source + 1].edge - starts[bin_starts_.back()].edge;
-    if (source > bin_starts_.back() && with_this_one > bin_edges) bin_starts_.push_back(source);
-    bin_of_[source] = static_cast<uint16_t>(bin_starts_.size() - 1);
-  }
-  bin_starts_.push_back(sources);
-  filled_.resize(bins());
-}
-
-void EdgeSorter::scatter(const EdgeLog& log, uint64_t first, uint64_t count, bool flipped,
-                         std::span<const Row> source_rows, std::span<const Row> destination_rows) {
-  std::vector<uint32_t> records = log.read(first, count);
-  const RecordLayout logged = log.layout(), ours = layout_;
-  const size_t log_words = logged.words(), words = ours.words();
-  // Each look-up in a table by node has a loop to itself, so that many cache misses overlap.
-  translate(records, flipped, log_words, source_rows);
-  size_t kept = 0;
-  for (size_t i = 0; i < records.size(); i += log_words) {
-    const uint32_t source = records[i + flipped] - first_source_, to = records[i + !flipped];
-    logged.write(&records[kept], source, to, logged.weight(&records[i]), logged.time(&records[i]));
-    kept += source < bin_of_.size() ? log_words : 0;
-  }
-  records.resize(kept);
-  translate(records, 1, log_words, destination_rows);
-  std::vector<uint16_t> bin_numbers(kept / log_words);
-  for (size_t n = 0; n < bin_numbers.size(); ++n) bin_numbers[n] = bin_of_[records[n * log_words]];
-
-  std::vector<size_t> ends(bins());
-  for (uint16_t bin : bin_numbers) ends[bin] += words;
-  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
-  std::vector<uint32_t> binned(bin_numbers.size() * words);
-  for (size_t n = 0, i = 0; n < bin_numbers.size(); ++n, i += log_words) {
-    size_t& cursor = ends[bin_numbers[n]];
-    const uint32_t* record = &records[i];
-    ours.write(&binned[cursor], record[0], record[1], logged.weight(record), logged.time(record));
-    cursor += words;
-  }
-  for (size_t bin = 0, begin = 0; bin < bins(); begin = ends[bin++]) {
-    const size_t size = ends[bin] - begin;
-    if (size == 0) continue;
-    const uint64_t edge = first_edge(bin) + std::atomic_ref(filled_[bin]).fetch_add(size / words);
-    spill_.write(edge * words, std::span(binned).subspan(begin, size));
-  }
-}
-
-void EdgeSorter::for_each_list(size_t bin, auto visit) const {
-  require(bin < bins(), "no such bin");
-  const uint64_t base = first_edge(bin), edges = first_edge(bin + 1) - base;
-  require(filled_[bin] == edges, "the bin's edges differ from the degrees");
-  if (edges == 0) return;
-  const RecordLayout ours = layout_;
-  const size_t words = ours.words();
-  std::vector<uint32_t> records(edges * words);
-  spill_.read(base * words, records);
-  constexpr std::array kSorts{sort_by_destination<2>, sort_by_destination<3>,
-                              sort_by_destination<4>, sort_by_destination<5>};
-  kSorts[words - 2](records, destinations_);
-
-  const Row begin = bin_starts_[bin], end = bin_starts_[bin + 1];
-  std::vector<uint64_t> cursors(end - begin);
-  for (Row source = begin; source < end; ++source) {
-    cursors[source - begin] = starts_[source].edge - base;
-  }
-  std::vector<uint32_t> neighbours(edges);
-  std::vector<float> weights(ours.weighted ? edges : 0);
-  std::vector<double> times(ours.timed ? edges : 0);
-  for (size_t i = 0; i < records.size(); i += words) {
-    const uint64_t position = cursors[records[i] - begin]++;
-    neighbours[position] = records[i + 1];
-    if (ours.weighted) weights[position] = ours.weight(&records[i]);
-    if (ours.timed) times[position] = ours.time(&records[i]);
-  }
-
-  std::vector<std::pair<float, double>> repeats;
-  for (Row source = begin; source < end; ++source) {
-    const uint64_t first = starts_[source].edge, degree = starts_[source + 1].edge - first;
-    if (degree == 0) continue;
-    const auto of_source = [&](auto& values) {
-      return values.empty() ? std::span(values) : std::span(values).subspan(first - base, degree);
-    };
-    if (words > 2)
-      sort_repeats(of_source(neighbours), of_source(weights), of_source(times), repeats);
-    visit(source, of_source(neighbours), of_source(weights), of_source(times));
-  }
-}
-
-void EdgeSorter::reweigh(size_t bin, bool logarithm, EdgeLog& out) const {
-  const RecordLayout theirs = out.layout();
-  require(theirs.weighted, "the log takes no weights");
-  std::vector<uint32_t> records;
-  for_each_list(bin, [&](Row source, auto neighbours, auto weights, auto times) {
-    for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
-      double total = 0;
-      for (end = begin; end < neighbours.size() && neighbours[end] == neighbours[begin]; ++end) {
-        total += weights.empty() ? 1 : weights[end];
-      }
-      const double share = (logarithm ? std::log1p(total) : 1) / static_cast<double>(end - begin);
-      for (size_t i = begin; i < end; ++i) {
-        records.resize(records.size() + theirs.words());
-        theirs.write(&records[records.size() - theirs.words()], first_source_ + source,
-                     neighbours[i], static_cast<float>(share), times.empty() ? kNoTime : times[i]);
-      }
-    }
-  });
-  out.append(records, first_source_ + bin_of_.size(), destinations_);
-}
-
-Packer::Packer(Spill spill, Row first_source, Row destinations, std::span<const ListStart> starts,
-               std::span<uint8_t> bytes, std::span<AliasSlot> alias, uint64_t bin_edges,
-               std::span<Recency> recency, const AgeLimits& age_limits)
-    : EdgeSorter(spill, first_source, destinations, starts, {!alias.empty(), !recency.empty()},
-                 bin_edges),
-      bytes_(bytes),
-      alias_(alias),
-      recency_(recency),
+      arrays_(arrays),
+      weighting_(weighting),
       age_limits_(age_limits) {
-  require(bytes.size() >= starts.back().byte + kBitPadding &&
-              (alias.empty() || alias.size() == starts.back().edge) &&
-              (recency.empty() || recency.size() == starts.back().edge),
+  require(!arrays.starts.empty() && layout.shift < 32, "the lists have no starts");
+  const auto [edges, bytes] = arrays.starts.back();
+  const auto fits = [](auto array, size_t size) { return array.empty() || array.size() == size; };
+  require(fits(arrays.bytes, bytes + kBitPadding) && fits(arrays.alias, edges * layout.weighted) &&
+              fits(arrays.recency, edges * layout.timed) &&
+              fits(arrays.strengths, arrays.starts.size() - 1) &&
+              (layout.weighted || weighting == Weighting::kRaw),
           "the arrays do not fit the lists");
 }
 
-void Packer::pack(size_t bin) {
+bool Packer::pack(size_t bin, Pieces pieces) const {
+  const BinLayout layout = layout_;
+  const RecordLayout record = layout.record();
+  const uint64_t bin_first = uint64_t{bin} << layout.shift;
+  const uint64_t first = std::max<uint64_t>(bin_first, first_source_);
+  const uint64_t end = std::min(bin_first + (uint64_t{1} << layout.shift),
+                                first_source_ + uint64_t{arrays_.starts.size() - 1});
+  require(bin < layout.bins() && first < end, "the bin has none of these sources");
+  const auto starts = arrays_.starts.subspan(first - first_source_, end - first + 1);
+  const uint64_t base = starts[0].edge, edges = starts.back().edge - base;
+
+  const size_t step = record.words();
+  size_t words = 0;
+  for (const auto records : pieces) {
+    require(records.size() % step == 0, "a record is cut short");
+    words += records.size();
+  }
+  constexpr std::array kSorts{sort_by_destination<1>, sort_by_destination<2>,
+                              sort_by_destination<3>, sort_by_destination<4>,
+                              sort_by_destination<5>};
+  const unsigned bits = layout.destination_bits();
+  Words sorted = kSorts[step - 1](pieces, words, bits);
+
+  // The sort's last pass, by source, also takes the records apart.
+  const Words neighbours = make_words(edges);
+  const std::unique_ptr<float[]> weights(new float[edges * layout.weighted]);
+  const std::unique_ptr<double[]> times(new double[edges * layout.timed]);
+  std::vector<uint64_t> cursors(end - first);
+  for (size_t i = 0; i < cursors.size(); ++i) cursors[i] = starts[i].edge - base;
+  const bool is_narrow = layout.is_narrow();
+  const uint64_t skipped = first - bin_first, sources = end - first;
+  for (size_t i = 0; i < words; i += step) {
+    const uint32_t* edge = &sorted[i];
+    const uint64_t source = (is_narrow ? uint64_t{edge[0]} >> bits : edge[1]) - skipped;
+    if (source >= sources) continue;
+    const uint64_t position = cursors[source]++;
+    const auto neighbour = static_cast<uint32_t>(edge[0] & low_mask(bits));
+    require(position < edges && neighbour < layout.destinations, "an edge is out of range");
+    neighbours[position] = neighbour;
+    if (layout.weighted) weights[position] = record.weight(edge);
+    if (layout.timed) times[position] = record.time(edge);
+  }
+  sorted.reset();
+  for (size_t i = 0; i < sources; ++i) {
+    require(cursors[i] == starts[i + 1].edge - base, "the bin's edges differ from the degrees");
+  }
+  const Lists all{{neighbours.get(), edges},
+                  {weights.get(), edges * layout.weighted},
+                  {times.get(), edges * layout.timed}};
+  const auto is_weight = [](float weight) { return weight != 0 && std::isfinite(weight); };
+  require(std::ranges::all_of(all.weights, is_weight) &&
+              std::ranges::none_of(all.times, [](double time) { return std::isnan(time); }),
+          "a weight or a time is not a number");
+
+  bool has_weights = false;
+  Repeats repeats;
   std::vector<double> scratch;
-  for_each_list(bin, [&](Row source, auto neighbours, auto weights, auto times) {
-    const ListStart& start = starts_[source];
-    const EliasFano list(static_cast<uint32_t>(neighbours.size()), destinations_);
-    list.encode(neighbours, bytes_.data() + start.byte);
-    if (layout_.weighted) build_alias(weights, &alias_[start.edge], scratch);
-    if (layout_.timed) {
-      encode_recency(neighbours, times, age_limits_, &recency_[start.edge], scratch);
+  RecencyEncoder recency(age_limits_);
+  for (size_t i = 0; i < sources; ++i) {
+    const ListStart& start = starts[i];
+    const Lists list = all.part(start.edge - base, starts[i + 1].edge - start.edge);
+    const auto degree = static_cast<uint32_t>(list.neighbours.size());
+    if (weighting_ != Weighting::kRaw) {
+      list.for_each_pair(1, [&](const Lists& pair) { reweigh(pair, weighting_, repeats); });
     }
-  });
+    for (float& weight : list.weights) {
+      has_weights |= weight > 0 && weight != 1;
+      weight = std::abs(weight);
+    }
+    if (layout.weighted || layout.timed) {
+      list.for_each_pair(2, [&](const Lists& pair) { sort_repeats(pair, repeats); });
+    }
+    if (!arrays_.strengths.empty()) {
+      const double total =
+          layout.weighted ? std::accumulate(list.weights.begin(), list.weights.end(), 0.0) : degree;
+      arrays_.strengths[first - first_source_ + i] =
+          static_cast<float>(std::min<double>(total, FLT_MAX));
+    }
+    if (degree == 0) continue;
+    if (!arrays_.bytes.empty()) {
+      with_fast_bits([&] {
+        EliasFano(degree, layout.destinations).encode(list.neighbours, &arrays_.bytes[start.byte]);
+      });
+    }
+    if (!arrays_.alias.empty()) build_alias(list.weights, &arrays_.alias[start.edge], scratch);
+    if (!arrays_.recency.empty()) {
+      recency.encode(list.neighbours, list.times, &arrays_.recency[start.edge]);
+    }
+  }
+  return has_weights;
 }
 
 }  // namespace shardwalk

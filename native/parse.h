@@ -1,7 +1,6 @@
 // Turns blocks of whole text rows into batches of edges. Ids borrow their text from the block.
 #pragma once
 
-#include <map>
 #include <optional>
 
 #include "conditions.h"
@@ -22,14 +21,12 @@ struct EdgeBatch {
   bool may_hold_text = false;  // False if every id is known to be an integer.
 
   void keep_only(std::span<const bool> kept);
+  // Moves the flagged edges to a batch of their own, which borrows its text from this one.
+  EdgeBatch take_out(std::span<const bool> taken);
   // Appends the reverse of each edge that is not a self-loop.
   void add_reverses();
   // A fraction for each edge that depends on its two ids alone, in either order.
   std::vector<float> lots(uint64_t seed) const;
-};
-
-struct NodeBatch {
-  std::map<std::string, std::vector<Id>, std::less<>> ids_by_type;
 };
 
 // How one file spells its edges. Columns count from 0.

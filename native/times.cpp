@@ -172,6 +172,23 @@ class DateReader {
   bool has_clock_ = false, has_points_ = false, has_joints_ = false;
 };
 
+// Reads 2024-01-31, perhaps with 13:45:00, which is how most logs spell a time.
+std::optional<double> parse_usual_date(std::string_view text) {
+  constexpr std::string_view kShape = "0000-00-00 00:00:00Z";
+  if (text.size() != 10 && text.size() != 19 && text.size() != 20) return std::nullopt;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool fits = kShape[i] == '0' ? is_digit(text[i]) : text[i] == kShape[i];
+    if (!fits && !(i == 10 && text[i] == 'T')) return std::nullopt;
+  }
+  const auto two = [&](size_t i) {
+    return i < text.size() ? 10 * (text[i] - '0') + (text[i + 1] - '0') : 0;
+  };
+  const auto date = std::chrono::year(100 * two(0) + two(2)) / two(5) / two(8);
+  if (!date.ok() || two(11) > 24 || two(14) > 59) return std::nullopt;
+  const auto days = std::chrono::sys_days(date).time_since_epoch().count();
+  return 86400.0 * static_cast<double>(days) + (3600 * two(11) + 60 * two(14) + two(17));
+}
+
 }  // namespace
 
 std::optional<double> parse_date(std::string_view text, DayOrder order) {
@@ -179,6 +196,7 @@ std::optional<double> parse_date(std::string_view text, DayOrder order) {
 }
 
 std::optional<double> parse_time(std::string_view text, DayOrder order) {
+  if (const auto usual = parse_usual_date(text)) return usual;
   const auto number = parse_decimal(text);
   return number ? number : parse_date(text, order);
 }

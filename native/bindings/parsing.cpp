@@ -85,6 +85,7 @@ void bind_text(nb::module_& module) {
   module.def("parse_time", &parse_time);
 
   module.def("count_lines", &count_lines, WithoutGil());
+  module.def("open_lines", &open_lines, WithoutGil());
   module.def(
       "first_rows",
       [](std::string_view block, char separator, size_t most) {
@@ -204,6 +205,12 @@ void bind_batches(nb::module_& module) {
           "keep_only",
           [](EdgeBatch& batch, Vector<const bool> kept) { batch.keep_only(span_of(kept)); },
           WithoutGil())
+      .def(
+          "take_out",
+          [](EdgeBatch& batch, Vector<const bool> taken) {
+            return without_gil([&] { return batch.take_out(span_of(taken)); });
+          },
+          nb::keep_alive<0, 1>())
       .def("ids",
            [](EdgeBatch& batch, size_t end) {
              return to_numpy(without_gil([&] { return spell(ids_at(batch, end)); }));
@@ -221,14 +228,6 @@ void bind_batches(nb::module_& module) {
       .def("add_weights", [](EdgeBatch& batch, Vector<const float> weights) {
         batch.weights.insert(batch.weights.end(), weights.data(), weights.data() + weights.size());
       });
-
-  nb::class_<NodeBatch>(module, "NodeBatch")
-      .def(
-          "__init__",
-          [](NodeBatch* batch, const std::string& type, const EdgeBatch& rows) {
-            new (batch) NodeBatch{{{type, rows.sources}}};
-          },
-          "node_type"_a, "rows"_a, nb::keep_alive<1, 3>(), "The sources of `rows`, as nodes.");
 }
 
 }  // namespace

@@ -73,12 +73,21 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     return 0;
   }
 
-  // With its ends swapped, no line takes the fast path.
-  std::swap(format.source, format.destination);
-  EdgeBatch swapped;
-  CHECK(parse_edges(block, skip, format, swapped).bad == counts.bad);
-  std::swap(swapped.sources, swapped.destinations);
-  CHECK(text_of(swapped) == text_of(batch) && swapped.weights == batch.weights);
+  // A row that is parsed alone, with no line end, never takes the fast path.
+  const bool has_no_long_row = format.separator == '\t' || block.find('"') == block.npos;
+  if (has_no_long_row && skip == 0) {
+    EdgeBatch slow;
+    uint64_t bad = 0, filtered = 0;
+    for (std::string_view rest = block; !rest.empty();) {
+      const size_t length = std::min(rest.find('\n'), rest.size());
+      const RowCounts one = parse_edges(rest.substr(0, length), 0, format, slow);
+      bad += one.bad, filtered += one.filtered;
+      rest.remove_prefix(std::min(length + 1, rest.size()));
+    }
+    CHECK(bad == counts.bad && filtered == counts.filtered && slow.times == batch.times);
+    CHECK(text_of(slow) == text_of(batch) && slow.weights == batch.weights);
+  }
+  CHECK(open_lines(block, format.separator) < lines);
 
   CHECK(batch.may_hold_text || !has_float_ids(batch.sources));
   const bool is_inexact = floats_to_integers(batch.sources).has_value();

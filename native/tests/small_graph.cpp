@@ -20,8 +20,8 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
     format.min_fields = format.max_fields = 3;
     format.weight = 2;
   }
-  const File spill = scratch_file();
-  EdgeLog log(Spill(fileno(spill.get())), weighted);
+  Spill spill(fileno(scratch_file().get()));
+  EdgeLog log(spill, weighted, nullptr);
   IdTable table;
   std::vector<EdgeBatch> batches(blocks.size());
   on_threads(blocks.size(), [&](size_t i) {
@@ -43,34 +43,44 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
       directions_[1].edges[{to, from}] += weighted ? batch.weights[i] : 1;
     }
   }
-  shard_.emplace(std::vector{pack(log, order.row_of, false, blocks.size()),
-                             pack(log, order.row_of, true, blocks.size())});
-}
 
-Adjacency SmallGraph::pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped,
-                           size_t threads) {
-  Arrays& arrays = directions_[flipped];
-  std::vector<uint64_t> degrees(nodes_);
-  const auto records = log.read(0, log.size());
-  for (size_t i = flipped; i < records.size(); i += log.record_words()) {
-    ++degrees[row_of[records[i]]];
-  }
-  arrays.strengths.resize(nodes_);
-  for (const auto& [ends, weight] : arrays.edges) arrays.strengths[ends.first] += float(weight);
-  const auto starts = plan_lists(degrees, nodes_);
-  arrays.starts.assign(starts.begin(), starts.end());
-  arrays.bytes.resize(starts.back().byte + kBitPadding);
-  arrays.alias.resize(log.has_weights() ? log.size() : 0);
-
-  const File bins = scratch_file();
-  Packer packer(Spill(fileno(bins.get())), 0, nodes_, arrays.starts, arrays.bytes, arrays.alias,
-                97);
+  Spill binned(fileno(scratch_file().get()));
+  const BinLayout layout{nodes_, nodes_, 4, log.has_weights()};
+  EdgeBins forward(binned, layout, 256), backward(binned, layout, 256);
+  const size_t threads = blocks.size();
   on_threads(threads, [&](size_t part) {
     const uint64_t first = log.size() * part / threads, end = log.size() * (part + 1) / threads;
-    packer.scatter(log, first, end - first, flipped, row_of, row_of);
+    shuffle_edges(log, first, end - first, order.row_of, order.row_of, forward, &backward);
   });
+  std::vector<Adjacency> adjacencies;
+  for (size_t end : {0, 1}) {
+    std::vector<uint64_t> degrees(nodes_);
+    const Degrees counted = log.take_degrees(end);
+    for (size_t i = 0; i < counted.size(); ++i) degrees[order.row_of[i]] = counted[i];
+    Arrays& arrays = directions_[end];
+    const auto starts = plan_lists(degrees, nodes_);
+    arrays.starts.assign(starts.begin(), starts.end());
+    adjacencies.push_back(pack(arrays, layout, binned, end ? backward : forward, threads));
+  }
+  shard_.emplace(std::move(adjacencies));
+}
+
+Adjacency SmallGraph::pack(Arrays& arrays, BinLayout layout, const Spill& spill,
+                           const EdgeBins& bins, size_t threads) {
+  arrays.strengths.resize(nodes_);
+  arrays.bytes.resize(arrays.starts.back().byte + kBitPadding);
+  arrays.alias.resize(layout.weighted ? arrays.starts.back().edge : 0);
+  const Packer packer(layout, 0, {arrays.starts, arrays.bytes, arrays.alias, {}, arrays.strengths},
+                      Weighting::kRaw, {});
   on_threads(threads, [&](size_t part) {
-    for (size_t bin = part; bin < packer.bins(); bin += threads) packer.pack(bin);
+    for (size_t bin = part; bin < layout.bins(); bin += threads) {
+      size_t bytes = 0;
+      for (const Extent& extent : bins.extents()[bin]) bytes += extent.size;
+      std::vector<uint32_t> records(bytes / sizeof(uint32_t));
+      spill.read(bins.extents()[bin], reinterpret_cast<std::byte*>(records.data()));
+      const std::span<const uint32_t> piece = records;
+      packer.pack(bin, {&piece, 1});
+    }
   });
   return {0, 0, nodes_, arrays.starts, arrays.bytes, arrays.alias, arrays.strengths};
 }

@@ -47,7 +47,8 @@ class SmallGraph {
     std::vector<float> strengths;
   };
 
-  Adjacency pack(const EdgeLog& log, std::span<const Row> row_of, bool flipped, size_t threads);
+  Adjacency pack(Arrays& arrays, BinLayout layout, const Spill& spill, const EdgeBins& bins,
+                 size_t threads);
 
   Row nodes_ = 0;
   std::array<Arrays, 2> directions_;

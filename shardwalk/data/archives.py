@@ -141,4 +141,4 @@ def _inside(
     file: InputFile, name: str, size: int, open: Opener, is_sheet: bool = False
 ) -> InputFile:
     key, path = f"{file.key}/{name}", f"{file.path}/{name}"
-    return InputFile(key, path, size, file.version, open, is_sheet=is_sheet)
+    return InputFile(key, path, size, file.version, open, is_sheet=is_sheet, can_seek=False)

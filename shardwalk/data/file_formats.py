@@ -4,18 +4,18 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Protocol
 
 from shardwalk.config.reading import Format, ReadOptions
 from shardwalk.data import compression
 from shardwalk.data.bad_rows import CellBlock, Piece
-from shardwalk.data.blocks import read_blocks, reading_stream
+from shardwalk.data.blocks import Blocks, reading_stream
 from shardwalk.data.columns import Columns, ColumnSpec
 from shardwalk.data.files import InputFile
 from shardwalk.data.graph_text import AdjacencyTable, MatrixMarketTable
 from shardwalk.data.head import Head
 from shardwalk.data.records import JsonLinesTable, NetworkxTable
+from shardwalk.data.shares import Cut
 from shardwalk.data.text import TextTable
 from shardwalk.errors import UserError
 from shardwalk.paths import missing_extra
@@ -79,6 +79,10 @@ class Table(Protocol):
     head: Head
     warnings: list[str]
     """What may have been misread. Reading the pieces can add to it."""
+    can_cut: bool
+
+    def narrow(self, cut: Cut) -> None:
+        """Makes pieces() start again and read only that cut, if the file `can_cut`."""
 
     def pieces(self, columns: Columns) -> Iterator[Piece]: ...
 
@@ -110,9 +114,9 @@ def open_table(
                 start = stream.peek(_START_BYTES)[:_START_BYTES]  # type: ignore[attr-defined]
         given = spec.format or _format_by_name(file)
         _refuse_unread(file, start, given, spec)
-        blocks = read_blocks(file, stream, stored, "utf-8" if file.is_sheet else options.encoding)
-        first = next(blocks, None)
-        blocks = chain([first] if first else [], blocks)
+        blocks = Blocks(file, stream, stored, "utf-8" if file.is_sheet else options.encoding)
+        if first := next(blocks, None):
+            blocks.put_back(first)
         match _text_format(first.text if first else "", given):
             case "adjacency":
                 yield AdjacencyTable(file, blocks, spec, options)

@@ -25,8 +25,10 @@ from shardwalk.paths import is_part, is_url, local_matches, reaching, retrying
 from shardwalk.redaction import without_secrets
 
 PARALLEL_REQUESTS = 8
-_SAMPLE_BYTES = 1 << 16
+SAMPLE_BYTES = 1 << 16
 _REQUEST_BYTES = 1 << 24
+# This holds the first block of a text file.
+_SKIM_BYTES = 9 << 16
 _NOT_DATA = re.compile(
     r"(?i:(readme|licen[cs]e)(\.(txt|rst|html|pdf))?|thumbs\.db|desktop\.ini)|~\$.*|.*~"
     r"|.*\.(md|crc|md5|sha1|sha256|tmp|temp|partial|crdownload|inprogress|bak)"
@@ -35,6 +37,7 @@ _COPY_MARK = re.compile(r"( ?\(\d+\)|( -)?[ _][Cc]opy( \d+)?| \(copy\))+$")
 _TABLE_SUFFIXES = (".tsv", ".csv", ".txt", ".parquet", ".jsonl", ".json", ".xlsx", ".zip")
 
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
+Fetch = Callable[[int, int], bytes]
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,14 @@ class InputFile:
     """Changes whenever the file is written. It is empty if the store has no such mark."""
     open: Opener = field(compare=False, repr=False)
     """Gives the bytes as they are stored, with seek()."""
-    fetch: Callable[[int, int], bytes] | None = field(default=None, compare=False, repr=False)
+    fetch: Fetch | None = field(default=None, compare=False, repr=False)
     """Gets a range of bytes in one request, on any thread. Only an object store's files have it."""
     member: str = ""
     """The file or sheet inside it that the input's path names, if any."""
     is_sheet: bool = False
     """It is a workbook's sheet, which is given as UTF-8 CSV whatever the config says of text."""
+    can_seek: bool = True
+    """False inside an archive, where a seek unpacks all that comes before."""
 
     @property
     def is_versioned(self) -> bool:
@@ -84,6 +89,19 @@ class InputFile:
         with self.reading(), self.open() as stored:
             stored.seek(begin)
             return stored.read(end - begin)
+
+    def open_range(self, begin: int, end: int) -> BinaryIO:
+        """Opens the file at `begin`. No byte outside the range is fetched, or can be read."""
+        step = _REQUEST_BYTES if self.fetch else _SKIM_BYTES
+        return _ranged(self.fetch or self.read, self.size, self.path, range(begin, end), step)
+
+    @cached_property
+    def skimmed(self) -> "InputFile":
+        """The same file for those who want only its first rows, and so fetch little at a time."""
+        if not self.fetch:
+            return self
+        fetch, whole = functools.lru_cache(16)(self.fetch), range(self.size)
+        return replace(self, open=partial(_ranged, fetch, self.size, self.path, whole, _SKIM_BYTES))
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -135,31 +153,41 @@ def checked_parts(files: list[InputFile], path: str) -> list[InputFile]:
 
 def content_digest(files: list[InputFile]) -> str:
     """A cheap digest of the files, which is the same for copies on different machines."""
-    return digest(sorted(_samples(files)))
+    return digest(sorted(samples_of(files)))
 
 
-def version_digest(files: list[InputFile]) -> str:
+def version_digest(files: list[InputFile], sample_bytes: int = 1 << 10) -> str:
     """A digest that changes once any of the files is written, even to the same size and date."""
     # An object's ETag already depends on its content, so it needs no request.
-    samples = _samples([file for file in files if not file.version.startswith("etag")])
-    return digest([[(file.key, file.member, file.size, file.version) for file in files], samples])
+    untagged = [file for file in files if not file.version.startswith("etag")]
+    marks = [(file.key, file.member, file.size, file.version) for file in files]
+    return digest([marks, samples_of(untagged, sample_bytes)])
 
 
-def _samples(files: list[InputFile]) -> list[str]:
+def checksum_of(file: InputFile) -> str:
+    """A digest of every byte."""
+    content = xxhash.xxh3_64()
+    with file.reading(), file.open() as stored:
+        while data := stored.read(_SKIM_BYTES):
+            content.update(data)
+    return content.hexdigest()
+
+
+def samples_of(files: list[InputFile], count: int = SAMPLE_BYTES) -> list[str]:
+    """For each file, a digest of its size and of that many bytes at both its ends."""
+
+    def sample(file: InputFile) -> str:
+        return (_remembered_sample if file.version.startswith("etag") else _sample)(file, count)
+
     if not all(file.fetch for file in files):
-        return list(map(_sample, files))
+        return list(map(sample, files))
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        return list(pool.map(_remote_sample, files))
+        return list(pool.map(sample, files))
 
 
-def _remote_sample(file: InputFile) -> str:
-    return (_remembered_sample if file.version.startswith("etag") else _sample)(file)
-
-
-def _sample(file: InputFile) -> str:
-    """A digest of the file's size and both its ends."""
-    ranges = [(0, _SAMPLE_BYTES), (file.size - _SAMPLE_BYTES, file.size)]
-    if file.size <= 2 * _SAMPLE_BYTES:
+def _sample(file: InputFile, count: int) -> str:
+    ranges = [(0, count), (file.size - count, file.size)]
+    if file.size <= 2 * count:
         ranges = [(0, file.size)] if file.size else []
     ends = b"".join(file.read(begin, end) for begin, end in ranges)
     return xxhash.xxh3_64_hexdigest(ends, seed=file.size)
@@ -248,7 +276,7 @@ def _remote_file(system: Any, name: str, info: dict[str, Any]) -> InputFile:
         return retrying(path, lambda: system.cat_file(name, start=begin, end=end))
 
     def opened() -> BinaryIO:
-        return io.BufferedReader(_RangeReader(fetch, info["size"], path))
+        return _ranged(fetch, info["size"], path, range(info["size"]), _REQUEST_BYTES)
 
     return InputFile(key, path, info["size"], version, opened, fetch)
 
@@ -266,13 +294,18 @@ def _downloaded(system: Any, name: str, key: str, path: str) -> InputFile:
     return InputFile(key, path, copy.tell(), content.hexdigest(), lambda: _open_local(copy.name))
 
 
+def _ranged(fetch: Fetch, size: int, path: str, within: range, step: int) -> BinaryIO:
+    return io.BufferedReader(_RangeReader(fetch, size, path, within, step))
+
+
 class _RangeReader(io.RawIOBase):
     """Reads an object in large ranges, each one request that can be repeated if it fails."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int, path: str) -> None:
-        self._fetch, self._size, self._path, self._position = fetch, size, path, 0
+    def __init__(self, fetch: Fetch, size: int, path: str, within: range, step: int) -> None:
+        self._fetch, self._size, self._path = fetch, size, path
+        self._position, self._origin, self._end = within.start, within.start, within.stop
         self._blocks: dict[int, bytes] = {}
-        self._block_bytes = _REQUEST_BYTES
+        self._block_bytes = step
 
     def readable(self) -> bool:
         return True
@@ -285,19 +318,19 @@ class _RangeReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
+        if not self._origin <= self._position < self._end:
             return 0
-        begin = self._position - self._position % self._block_bytes
-        end = min(self._size, begin + self._block_bytes)
+        begin = self._position - (self._position - self._origin) % self._block_bytes
+        end = min(self._end, begin + self._block_bytes)
         block = self._blocks.pop(begin, None) or self._fetch(begin, end)
         if len(block) == self._size:  # A server that knows no ranges sends the whole file.
-            begin, self._block_bytes = 0, self._size
+            begin, self._origin, self._block_bytes = 0, 0, self._size
         elif len(block) != end - begin:
             remedy = "Run again once it is complete."
             raise JobError(self._path, "the file changed while it was being read", remedy)
         # Parquet reads several columns side by side, so the last few blocks are kept.
         self._blocks = dict([*self._blocks.items(), (begin, block)][-4:])
-        data = memoryview(block)[self._position - begin :][: len(buffer)]
+        data = memoryview(block)[self._position - begin : self._end - begin][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

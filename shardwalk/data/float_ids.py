@@ -37,12 +37,14 @@ def inexact_id(place: str, shown: str) -> UserError:
     )
 
 
-def with_integer_ids(pieces: Iterator[Piece], ends: Sequence[int], place: str) -> Iterator[Piece]:
+def with_integer_ids(
+    pieces: Iterator[Piece], ends: Sequence[int], place: str, first: Callable[[], Parsed] | None
+) -> Iterator[Piece]:
     """Converts the floats at those ends of a file's edges where all ids are whole numbers.
 
-    The file's first piece decides for a column, so that all its pieces are read alike.
+    The file's first piece decides for a column, so that all its pieces are read alike. `first`
+    parses that piece, if it is not among `pieces`.
     """
-    first: Callable[[], Parsed] | None = None
     starts_whole: dict[int, bool | None] = {}
 
     def decide(edges: EdgeBatch) -> None:
@@ -59,7 +61,7 @@ def with_integer_ids(pieces: Iterator[Piece], ends: Sequence[int], place: str) -
         for end in ends:
             if starts_whole.get(end) is False or not edges.has_float_ids(end):
                 continue
-            if end not in starts_whole:  # Another thread is still parsing the first piece.
+            if end not in starts_whole:  # Another thread or process has the first piece.
                 assert first is not None
                 decide(first().edges)
             is_whole = starts_whole[end]

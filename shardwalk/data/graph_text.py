@@ -8,7 +8,7 @@ from itertools import chain
 from shardwalk._native import count_lines, first_rows
 from shardwalk.config.reading import SEPARATORS, ReadOptions
 from shardwalk.data.bad_rows import CellBlock, Parsed, Piece
-from shardwalk.data.blocks import Block
+from shardwalk.data.blocks import Block, Blocks, BlockTable
 from shardwalk.data.column_names import KNOWN_NAMES, is_id_name, stem
 from shardwalk.data.columns import Columns, ColumnSpec
 from shardwalk.data.files import InputFile
@@ -33,10 +33,8 @@ def _after_comments(blocks: Iterator[Block], comment: str) -> Block:
     return Block("", 0, 0)
 
 
-class _GraphTable:
+class _GraphTable(BlockTable):
     """A file that can only hold edges."""
-
-    file: InputFile
 
     def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         raise UserError(self.file.path, f"this is {self}", "Give a table with a row for each node.")
@@ -46,7 +44,7 @@ class AdjacencyTable(_GraphTable):
     """Each line is a source and then its destinations."""
 
     def __init__(
-        self, file: InputFile, blocks: Iterator[Block], spec: ColumnSpec, options: ReadOptions
+        self, file: InputFile, blocks: Blocks, spec: ColumnSpec, options: ReadOptions
     ) -> None:
         if (
             spec.kind != "edges"
@@ -56,8 +54,8 @@ class AdjacencyTable(_GraphTable):
         ):
             remedy = "Leave out `columns`, `where` and the time column for it."
             raise UserError(file.path, "an adjacency list has no columns to choose", remedy)
-        self.file, self._separator = file, options.separator
-        self.warnings: list[str] = []
+        super().__init__(file, blocks)
+        self._separator = options.separator
         # networkx starts with `#` and the command line, above a line that holds the time.
         first = _after_comments(blocks, r"(?:#.*\n# GMT |[#%](?![^\W_]))")
         mark = SEPARATORS[options.separator or "space"][0]
@@ -68,7 +66,7 @@ class AdjacencyTable(_GraphTable):
             cause = f"its header, {excerpt(' '.join(names))}, is a table's and not a list's"
             raise UserError(file.path, cause, "Leave out `format: adjacency`, or set `header`.")
         has_header = len(names) == 2 and known[0] if options.header is None else options.header
-        self._blocks = chain([first.without_lines(has_header)], blocks)
+        blocks.put_back(first.without_lines(has_header), options.separator)
         pairs = [[*row, ""][:2] for row in rows[has_header:]]
         self.head = Head(("source", "destination"), pairs, 2, options.separator or "space")
 
@@ -96,10 +94,11 @@ class MatrixMarketTable(_GraphTable):
     """A sparse matrix in coordinate form. The ids are its row and column numbers, from 1."""
 
     def __init__(
-        self, file: InputFile, blocks: Iterator[Block], spec: ColumnSpec, options: ReadOptions
+        self, file: InputFile, blocks: Blocks, spec: ColumnSpec, options: ReadOptions
     ) -> None:
-        self.file = file
-        self.warnings: list[str] = []
+        super().__init__(file, blocks)
+        # Only a reader of all the lines can tell that the file is whole.
+        self.can_cut = False
         first = next(blocks)
         if not (banner := _BANNER.match(first.text)):
             cause = f"this kind of Matrix Market file is not read: {excerpt(first.line(0))}"
@@ -110,7 +109,7 @@ class MatrixMarketTable(_GraphTable):
             cause = f"expected the counts of rows, columns and entries: {excerpt(first.line(0))}"
             raise UserError(f"{file.path}, line {first.first_line + 1}", cause, "Correct the line.")
         self._entries, first = int(sizes[3]), first.without_lines(1)
-        self._blocks = chain([first], blocks)
+        blocks.put_back(first)
         # A symmetric file holds one triangle. With `symmetry`, the graph itself adds the other.
         is_mirrored = options.symmetry and spec.types[0] == spec.types[1]
         self._adds_reverses = banner[2].lower() == "symmetric" and not is_mirrored

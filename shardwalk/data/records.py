@@ -12,7 +12,7 @@ from typing import Any
 from shardwalk._native import EdgeBatch, TextFormat
 from shardwalk.data.bad_rows import CellBlock, Parsed, Piece
 from shardwalk.data.batches import LIST_MARK
-from shardwalk.data.blocks import Block
+from shardwalk.data.blocks import Block, Blocks, BlockTable
 from shardwalk.data.columns import Columns
 from shardwalk.data.files import InputFile
 from shardwalk.data.head import SAMPLE_ROWS, Head
@@ -24,16 +24,14 @@ _MAX_COLUMNS = 1000
 _DAMAGE = (ValueError, SyntaxError, TypeError, RecursionError)
 
 
-class _RecordTable(abc.ABC):
+class _RecordTable(BlockTable, abc.ABC):
     """The columns are the keys in the file's first block. An absent key is an empty value."""
 
     expected: str
 
-    def __init__(self, file: InputFile, blocks: Iterator[Block]) -> None:
-        self.file = file
-        self.warnings: list[str] = []
-        first = next(blocks)
-        self._blocks = chain([first], blocks)
+    def __init__(self, file: InputFile, blocks: Blocks) -> None:
+        super().__init__(file, blocks)
+        blocks.put_back(first := next(blocks))
         records = []
         for line in first.text.split("\n"):
             try:

@@ -7,24 +7,23 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from shardwalk._native import EdgeBatch, NodeBatch
+from shardwalk._native import EdgeBatch
 from shardwalk.config.graph import GraphOptions
 from shardwalk.config.reading import ReadOptions
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.where import parse_where
 from shardwalk.data import holdout
 from shardwalk.data.batches import EdgeSource as EdgeSource
-from shardwalk.data.batches import Source
 from shardwalk.data.columns import ColumnSpec
 from shardwalk.data.files import list_files, version_digest
 from shardwalk.data.float_ids import integer_ids
 from shardwalk.data.head import Head
-from shardwalk.data.tables import TableEdges, TableNodes
+from shardwalk.data.shares import ALONE, Readers
+from shardwalk.data.tables import TableEdges
 from shardwalk.data.times import TimeSpec
 from shardwalk.errors import UserError, excerpt, nearest_hint
 from shardwalk.formats.summary import digest
 from shardwalk.ids import Ids
-from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
 
 # Raise this whenever the same files and keys come to give other edges. It is part of the shard
@@ -37,9 +36,12 @@ class Inputs:
     """Everything that one load reads."""
 
     edges: dict[Relation, EdgeSource]
-    nodes: dict[NodeType, Source[NodeBatch]] = field(default_factory=dict)
+    nodes: dict[NodeType, EdgeSource] = field(default_factory=dict)
+    """Each is read as edges whose sources are the nodes."""
     features: dict[NodeType, EdgeSource] = field(default_factory=dict)
     """Each is read as edges from a node to the rest of its line."""
+    held_out: dict[Relation, holdout.Rule] = field(default_factory=dict)
+    """Which of a relation's edges stay out of the graph."""
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,12 @@ def later_source(path: str, options: ReadOptions, relation: str) -> EdgeSource:
     return TableEdges(path, spec, options)
 
 
-def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
+def held_out_source(options: GraphOptions, relation: Relation) -> EdgeSource:
     """Held-out edges are read as their relation's are, unless they have columns of their own."""
     assert options.eval is not None
     if options.eval.test is None:
         whole = edge_source(options.etype2files[str(relation)], options, str(relation))
-        return holdout.FilteredSource(whole, _hold_out_rule(options), keeps_held=True)
+        return holdout.HeldOut(whole, _hold_out_rule(options, whole, ALONE))
     spec = replace(_spec_of(options, str(relation)), key="eval.columns", is_inherited=True)
     spec = replace(spec, time=TimeSpec())
     if options.eval.columns:
@@ -128,8 +130,8 @@ def held_out_source(options: ReadOptions, relation: Relation) -> EdgeSource:
     return TableEdges(options.eval.test, spec, options)
 
 
-def inputs_of(options: GraphOptions, whole: bool = False) -> Inputs:
-    """With `whole`, the edges of eval.hold_out are not taken out."""
+def inputs_of(options: GraphOptions, whole: bool = False, readers: Readers = ALONE) -> Inputs:
+    """With `whole`, no edge is held out. The readers share the search for a cut in time."""
     edges = {
         Relation.parse(name): edge_source(path, options, name)
         for name, path in options.etype2files.items()
@@ -144,17 +146,18 @@ def inputs_of(options: GraphOptions, whole: bool = False) -> Inputs:
             cause = f"no relation has the unused column {excerpt(time.column)}"
             remedy = nearest_hint(time.column, filter(None, [*names[:100], "none"]))
             raise UserError("time_column", cause, remedy)
+    held_out = {}
     if options.eval and options.eval.hold_out and not whole:
-        rule = _hold_out_rule(options)
+        rule = _hold_out_rule(options, edges[_scored(options)], readers)
         # Any relation's later edges would give the held-out ones away.
-        for relation in edges if options.eval.time_column else [_scored(options)]:
-            edges[relation] = holdout.FilteredSource(edges[relation], rule, keeps_held=False)
-    nodes = options.ntype2files.items()
-    return Inputs(
-        edges,
-        {NodeType(name): TableNodes(path, name, options) for name, path in nodes},
-        feature_sources(options),
-    )
+        held_out = dict.fromkeys(edges if options.eval.time_column else [_scored(options)], rule)
+    nodes: dict[NodeType, EdgeSource] = {
+        NodeType(name): TableEdges(
+            path, ColumnSpec("ntype2files", (name, name), kind="nodes"), options
+        )
+        for name, path in options.ntype2files.items()
+    }
+    return Inputs(edges, nodes, feature_sources(options), held_out)
 
 
 def feature_sources(options: GraphOptions) -> dict[NodeType, EdgeSource]:
@@ -225,17 +228,16 @@ def _scored(options: ReadOptions) -> Relation:
 _last_rule: dict[str, holdout.Rule] = {}
 
 
-def _hold_out_rule(options: ReadOptions) -> holdout.Rule:
+def _hold_out_rule(options: GraphOptions, scored: EdgeSource, readers: Readers) -> holdout.Rule:
     assert options.eval is not None and options.eval.hold_out is not None
     if not options.eval.time_column:
         return holdout.at_random(options.eval.hold_out)
     name = str(_scored(options))
     path = options.etype2files[name]
     key = digest([version_digest(list_files(path)), name, reading_settings(options)])
-    if key not in _last_rule:
+    # Another reader may not have kept the rule, and would wait for this one.
+    if key not in _last_rule or readers.size > 1:
         _last_rule.clear()
-        with Pool(options.threads or allowed_cores()) as pool:
-            _last_rule[key] = holdout.latest(
-                options.eval.hold_out, edge_source(path, options, name), pool
-            )
+        with Pool(options.thread_count) as pool:
+            _last_rule[key] = holdout.latest(options.eval.hold_out, scored, pool, readers)
     return _last_rule[key]

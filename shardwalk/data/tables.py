@@ -7,22 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import repeat
 from logging import INFO, WARNING
 
 import numpy as np
 
-from shardwalk._native import EdgeBatch, NodeBatch, cells_as_vectors, parse_time
+from shardwalk._native import EdgeBatch, cells_as_vectors, parse_time
 from shardwalk.config.reading import ReadOptions
 from shardwalk.config.where import Condition
 from shardwalk.data.archives import list_parts
-from shardwalk.data.bad_rows import BadRowCounter, Parsed, Piece, Totals
-from shardwalk.data.batches import Cells
+from shardwalk.data.bad_rows import BadRowCounter, Parsed, Piece, SharedRowCounter, Totals
+from shardwalk.data.batches import Cells, EdgeSource
 from shardwalk.data.column_names import folded, stem
 from shardwalk.data.columns import Columns, ColumnSpec, choose_columns
 from shardwalk.data.file_formats import Table, open_table
 from shardwalk.data.files import PARALLEL_REQUESTS, InputFile
 from shardwalk.data.float_ids import with_integer_ids
 from shardwalk.data.head import Head
+from shardwalk.data.shares import ALONE, Cut, Readers, share_of
 from shardwalk.data.times import day_order
 from shardwalk.errors import UserError, excerpt
 from shardwalk.events import log
@@ -88,51 +90,58 @@ class TableEdges:
         order = day_order(head.values(time), self._column_as_lines(head, time))
         return replace(columns, day_order=order)
 
-    def batches(self) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
+    def batches(self, readers: Readers = ALONE) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
+        """With other readers, it yields this one's share. Counts and errors are those of all."""
         if (lead := self._lead) is None:
             return
         counter = BadRowCounter(self._options.max_bad_lines, self._report)
-        id_ends = (0, 1) if self._spec.kind == "edges" else (0,)
+        if readers.size > 1:
+            counter = SharedRowCounter(self._options.max_bad_lines, self._report, readers)
         for warning in lead.warnings:
             self._say(WARNING, lead.file.path, f"{warning}.")
-        for table in self._tables(lead.head):
-            if not table.head.rows:
-                continue
-            place, columns = table.file.path, self._columns_like(lead, table)
-            chosen = f"; {columns.describe(table.head)}" * (self._spec.kind == "edges")
-            self._say(INFO, place, f"{table}{chosen}.")
-            for warning in columns.warnings:
-                self._say(WARNING, place, f"{warning}.")
-            pieces = self._pieces(table, columns)
-            for size, parse in with_integer_ids(pieces, id_ends, place):
-                yield size, counter.counted(parse)
-            for warning in table.warnings:
-                self._say(WARNING, place, f"{warning}.")
-        counter.close()
+        with counter:
+            for table, cut in self._share(lead.head, readers):
+                counter.cuts += [cut] if cut else []
+                for size, parse in self._read(lead, table, cut) if table.head.rows else ():
+                    yield size, counter.counted(parse)
+
+    def _read(self, lead: _Lead, table: Table, cut: Cut | None) -> Iterator[Piece]:
+        place, columns = table.file.path, self._columns_like(lead, table)
+        chosen = f"; {columns.describe(table.head)}" * (self._spec.kind == "edges")
+        self._say(INFO, place, f"{table}{chosen}.")
+        for warning in columns.warnings:
+            self._say(WARNING, place, f"{warning}.")
+        first = None
+        if cut:
+            _, first = next(self._pieces(table, columns))
+            table.narrow(cut)
+        id_ends = (0, 1) if self._spec.kind == "edges" else (0,)
+        yield from with_integer_ids(self._pieces(table, columns), id_ends, place, first)
+        for warning in table.warnings:
+            self._say(WARNING, place, f"{warning}.")
 
     def cells(self, columns: Sequence[int]) -> list[Cells]:
         """Reads whole columns of `head` into memory. A part may lack any but the first, the ids."""
         assert self._lead is not None
         lead = self._lead.head
-        counter = BadRowCounter(self._options.max_bad_lines, self._report)
         pieces: list[list[Cells]] = [[] for _ in columns]
-        for table in self._tables(lead):
-            head = table.head
-            if not head.rows:
-                continue
-            places = [_same_column(head, lead, at) for at in columns]
-            if places[0] is None or places[0] >= head.width:
-                cause = f"it does not hold the ids in {lead.label(columns[0])}"
-                raise UserError(table.file.path, cause, "Give all the parts the same columns.")
-            own = [at for at in places if at is not None and at < head.width]
-            for block, bad in table.cells(own):
-                if bad:
-                    counter.counted(partial(lambda parsed: parsed, bad))()
-                read = dict(zip(own, block, strict=True))
-                for found, at in zip(pieces, places, strict=True):
-                    shared = "" if at is None or at in read else "".join(head.values(at))
-                    found.append(read[at] if at in read else Ids.of([shared] * len(block[0])))
-        counter.close()
+        with BadRowCounter(self._options.max_bad_lines, self._report) as counter:
+            for table in self._tables(lead, self._files):
+                head = table.head
+                if not head.rows:
+                    continue
+                places = [_same_column(head, lead, at) for at in columns]
+                if places[0] is None or places[0] >= head.width:
+                    cause = f"it does not hold the ids in {lead.label(columns[0])}"
+                    raise UserError(table.file.path, cause, "Give all the parts the same columns.")
+                own = [at for at in places if at is not None and at < head.width]
+                for block, bad in table.cells(own):
+                    if bad:
+                        counter.counted(partial(lambda parsed: parsed, bad))()
+                    read = dict(zip(own, block, strict=True))
+                    for found, at in zip(pieces, places, strict=True):
+                        shared = "" if at is None or at in read else "".join(head.values(at))
+                        found.append(read[at] if at in read else Ids.of([shared] * len(block[0])))
         return [
             _joined(found, f"{self}, {lead.label(at)}")
             for found, at in zip(pieces, columns, strict=True)
@@ -144,7 +153,7 @@ class TableEdges:
         found: Table | None = None
         names: Head | None = None
         for file in self._files:
-            with open_table(file, self._spec, self._options, names) as table:
+            with open_table(file.skimmed, self._spec, self._options, names) as table:
                 if table.head.names and not table.head.rows:
                     names = table.head
                 if table.head.rows and (not found or len(table.head.rows) > 1):
@@ -179,19 +188,32 @@ class TableEdges:
 
     def _column_as_lines(self, lead: Head, column: int) -> Iterator[bytes]:
         """One column's values from all the parts that have it, in blocks of lines."""
-        for table in self._tables(lead):
+        for table in self._tables(lead, self._files):
             if table.head.rows and (at := _same_column(table.head, lead, column)) is not None:
                 for _, parse in table.pieces(Columns(at, at)):
                     yield Ids(*parse().edges.ids(0)).lines()
 
-    def _tables(self, lead: Head) -> Iterator[Table]:
+    def _share(self, lead: Head, readers: Readers) -> Iterator[tuple[Table, Cut | None]]:
+        """Opens this reader's parts in turn. Only the first and the last may be cut."""
+        whole: list[InputFile] = []
+        for part in share_of(self._files, readers):
+            if isinstance(part, InputFile):
+                whole.append(part)
+                continue
+            yield from zip(self._tables(lead, whole), repeat(None))
+            with open_table(part.file.skimmed, self._spec, self._options, lead) as table:
+                whole = [part.file] if part.has_middle and not table.can_cut else []
+                if table.can_cut:
+                    yield table, part
+        yield from zip(self._tables(lead, whole), repeat(None))
+
+    def _tables(self, lead: Head, files: list[InputFile]) -> Iterator[Table]:
         """Opens each part in turn. In an object store, the next few are fetched meanwhile."""
 
         def opened(file: InputFile) -> tuple[Table, contextlib.ExitStack]:
             stack = contextlib.ExitStack()
             return stack.enter_context(open_table(file, self._spec, self._options, lead)), stack
 
-        files = self._files
         ahead: deque[Future[tuple[Table, contextlib.ExitStack]]] = deque()
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             for number, file in enumerate(files):
@@ -288,21 +310,11 @@ def _joined(pieces: list[Cells], place: str) -> Cells:
     )
 
 
-class TableNodes:
-    """The nodes of one type, from an input that may hold several types."""
-
-    def __init__(self, path: str, node_type: str, options: ReadOptions) -> None:
-        self._type = node_type
-        spec = ColumnSpec("ntype2files", (node_type, node_type), kind="nodes")
-        self._rows = TableEdges(path, spec, options)
-        self.size = self._rows.size
-
-    def __str__(self) -> str:
-        return str(self._rows)
-
-    def batches(self) -> Iterator[tuple[int, Callable[[], NodeBatch]]]:
-        for size, make in self._rows.batches():
-            yield size, partial(self._nodes, make)
-
-    def _nodes(self, make: Callable[[], EdgeBatch]) -> NodeBatch:
-        return NodeBatch(self._type, make())
+def shared_batches(
+    source: EdgeSource, readers: Readers
+) -> Iterator[tuple[int, Callable[[], EdgeBatch]]]:
+    """This reader's share of a source. Only files are ever shared."""
+    if readers.size == 1:
+        return source.batches()
+    assert isinstance(source, TableEdges)
+    return source.batches(readers)

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
 
 from shardwalk._native import BadLine, EdgeBatch, RowCounts, TextFormat, parse_cells
 from shardwalk.config.reading import SEPARATORS, ReadOptions
 from shardwalk.data.bad_rows import BAD_VALUES, CellBlock, Parsed, Piece
-from shardwalk.data.blocks import Block
+from shardwalk.data.blocks import Block, Blocks, BlockTable
 from shardwalk.data.columns import Columns, ColumnSpec
 from shardwalk.data.dialect import TextDialect, find_dialect
 from shardwalk.data.files import InputFile
@@ -68,23 +67,23 @@ def explained(
     )
 
 
-class TextTable:
+class TextTable(BlockTable):
     """One reading of a text file, which starts by finding its separator and its header."""
 
     def __init__(
         self,
         file: InputFile,
-        blocks: Iterator[Block],
+        blocks: Blocks,
         spec: ColumnSpec,
         options: ReadOptions,
         lead: Head | None,
     ) -> None:
-        self.file, self._blocks, self._spec = file, blocks, spec
+        super().__init__(file, blocks)
+        self._spec = spec
         self._dialect = TextDialect(Head((), [], 2), 0)
         self.head = self._dialect.head
-        self.warnings: list[str] = []
         separator = "comma" if file.is_sheet else options.separator
-        for block in blocks:
+        for block in blocks.with_even_quotes():
             header = options.header
             if spec.kind not in ("edges", "values") or (header and lead):
                 header = None  # Only the first part of an edge file is sure to have it.
@@ -99,7 +98,7 @@ class TextTable:
                 # A file that was cut into parts has its header in the first alone.
                 self.head = replace(self.head, names=lead.names, width=lead.width)
             if self.head.rows:
-                self._blocks = chain([block.without_lines(dialect.skip)], blocks)
+                blocks.put_back(block.without_lines(dialect.skip), self.head.separator)
                 return
             if self.head.names:
                 lead = self.head
@@ -116,9 +115,8 @@ class TextTable:
         if self._spec.is_nodes:
             form.max_fields = _ANY_WIDTH
         expected = self._expected(columns)
-        for block, following in pairwise(chain(self._blocks, [None])):
-            assert block is not None
-            rows = block if following else self._without_total(block)
+        for block in self._blocks:
+            rows = self._without_total(block) if block.is_last else block
             yield block.stored_bytes, partial(parse_block, self.file, rows, form, expected)
 
     def cells(self, columns: Sequence[int]) -> Iterator[CellBlock]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,12 +10,12 @@ from shardwalk.arrays import RowArray
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
-from shardwalk.data.sources import Inputs, held_out_source
+from shardwalk.data.sources import held_out_source
 from shardwalk.errors import UserError
 from shardwalk.evaluation.labels import read_labels
 from shardwalk.events import in_log_files_only, log
 from shardwalk.graph.client import GraphClient
-from shardwalk.graph.connect import open_local_graph
+from shardwalk.graph.connect import open_held_out_graph
 from shardwalk.ids import IdIndex, Ids
 from shardwalk.units import plural
 
@@ -35,12 +34,11 @@ def scored_relation(config: Config) -> Relation:
     return Schema.of(config).relation(config.eval.etype if config.eval else "", "eval.etype")
 
 
-def load_held_out(config: Config) -> GraphClient:
-    # A node that is rare in this file may well have a vector.
-    one_way = msgspec.structs.replace(config, min_count=1, symmetry=False)
-    relation = scored_relation(config)
+def load_held_out(config: Config, training: GraphClient | None = None) -> GraphClient:
+    """With the training graph, edges that were held out of it need not be read again."""
+    kept_scan = training.kept_scan if training else None
     with in_log_files_only():
-        return open_local_graph(one_way, Inputs({relation: held_out_source(config, relation)}))
+        return open_held_out_graph(config, scored_relation(config), kept_scan)
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class HeldOutQueries:
     @staticmethod
     def of(config: Config, graph: GraphClient, more_items: Ids) -> "HeldOutQueries":
         assert config.eval is not None
-        relation, test = scored_relation(config), load_held_out(config)
+        relation, test = scored_relation(config), load_held_out(config, graph)
         asking = np.flatnonzero(test.weighted_degrees(relation))
         if len(asking) > config.eval.max_queries:
             log.info(

@@ -1,12 +1,12 @@
-"""Builds a shard in two passes.
+"""Builds a shard from a scan: numbers the nodes, shuffles the edges into bins, and packs those.
 
-The first pass, in ingest.py, reads every edge into a spill file and counts the nodes. The second
-numbers the nodes, and packs the edges that this server owns into compressed adjacency lists.
+Every member of a team fills all the bins with the edges that it has read. Each then collects the
+bins of the sources that it owns.
 """
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,23 @@ from numpy.typing import DTypeLike, NDArray
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation, directions_of
-from shardwalk.data.sources import Inputs
 from shardwalk.errors import UserError
 from shardwalk.events import Progress
-from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk.graph.ingest import READING_SHARE, Counts, EdgeSpill, EndTotals, Ingest
+from shardwalk.formats.summary import EdgeCount, GraphSummary, digest
 from shardwalk.graph.memory_guard import MemoryGuard
-from shardwalk.graph.ownership import Ownership
+from shardwalk.graph.numbering import Numbering, without_rare_nodes
+from shardwalk.graph.scan import READING_SHARE, Counts, End, Scan
 from shardwalk.graph.store import PackedLists, Store
-from shardwalk.ids import Ids
-from shardwalk.parallel import Pool
-from shardwalk.sizing.graph_size import feeds_of
-from shardwalk.sizing.limits import BIN_EDGES, bin_growth
+from shardwalk.parallel import Pool, chunks
+from shardwalk.sizing import limits
+from shardwalk.sizing.graph_size import GraphSize, RelationSize, feeds_of
 from shardwalk.units import count_text
 
 Allocator = Callable[[int, DTypeLike], NDArray[Any]]
+
+_NO_AGES = _native.TimeSample().age_limits()
+# The shuffle takes about this share of the time that is left after the scan.
+_SHUFFLE_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -44,220 +46,246 @@ class ShardSpec:
     weighting: str = "raw"
 
 
-@dataclass(frozen=True)
-class _NumberedType:
-    """One type's nodes, with the row that each arrival number was given."""
+@dataclass
+class _Bins:
+    """The edges that start at some ends of the relations, on their way to their sources' owners."""
 
-    rows: TypeRows
-    row_of: RowArray
-    shard_starts: RowArray
-
-    def by_row(self, by_arrival: NDArray[np.number]) -> NDArray[np.number]:
-        rows = self.row_of[: len(by_arrival)]
-        values = np.zeros(self.rows.count, by_arrival.dtype)
-        values[rows[rows != _native.NO_ROW]] = by_arrival[rows != _native.NO_ROW]
-        return values
+    direction: Relation
+    ends: list[End]
+    edges: int
+    layout: _native.BinLayout
+    own: _native.EdgeBins
+    extents: list[Counts]
+    """For each member, rows of a bin, an offset and a size. They are known after the shuffle."""
 
 
-def build_shard(
-    inputs: Inputs,
-    spec: ShardSpec,
-    guard: MemoryGuard,
-    pool: Pool,
-    progress: Progress,
-    zeros: Allocator = np.zeros,
-) -> Store:
-    """Reads the inputs and packs them. `zeros` allocates the arrays that grow with the edges."""
-    # glibc keeps freed memory for reuse up to twice the largest block that it has seen freed.
-    # Freeing a large one now saves the page faults of fresh buffers for each block of a file.
-    np.empty(16 << 20, np.uint8)
-    with Ingest(inputs, spec.symmetry, guard, pool) as ingest:
-        ingest.read(progress)
-        if spec.min_count > 1:
-            ingest.leave_out_rare_nodes(spec.min_count)
-        if spec.weighting != "raw":
-            ingest.reweigh(spec.weighting)
-        guard.require_memory(ingest.size())
-        store = _ShardBuilder(ingest, spec, guard, pool, progress, zeros).run()
-    _native.return_freed_memory()
-    return store
-
-
-class _ShardBuilder:
-    """The second pass, which turns spilled edges into a Store."""
+class ShardBuilder:
+    """Turns a scan into this server's Store. `zeros` makes the arrays that grow with the edges."""
 
     def __init__(
         self,
-        ingest: Ingest,
+        scan: Scan,
         spec: ShardSpec,
         guard: MemoryGuard,
         pool: Pool,
         progress: Progress,
-        zeros: Allocator,
+        zeros: Allocator = np.zeros,
     ) -> None:
-        self.ingest, self.spills, self.spec = ingest, ingest.spills, spec
-        self.guard, self.pool, self.progress, self.zeros = guard, pool, progress, zeros
-        self.directions = directions_of(list(self.spills), spec.symmetry)
-        self.types: dict[NodeType, _NumberedType] = {}
-        self.packed_edges = self.total_edges = 0
-        # A spill gives its disk space back during the last direction that reads it.
-        self.last_reads = {
-            r: (d, flipped) for d in self.directions for r, flipped in self._feeds(d)
+        if spec.min_count > 1:
+            scan, numbering = without_rare_nodes(
+                scan, spec.min_count, spec.symmetry, spec.servers, pool
+            )
+        else:
+            numbering = Numbering(scan, spec.servers, pool)
+        self._scan, self._team, self._numbering, self._spec = scan, scan.team, numbering, spec
+        self._guard, self._pool, self._progress, self._zeros = guard, pool, progress, zeros
+        self._totals, self._ownership = scan.totals(), numbering.ownership()
+        self._weighted = {relation: one.weighted for relation, one in self._totals.items()}
+        self._weighting = _native.Weighting[spec.weighting.upper()]
+        self._directions = directions_of(list(scan.sources), spec.symmetry)
+        self._done = 0.0
+
+    def size(self) -> GraphSize:
+        relations = {
+            relation: RelationSize(
+                one.edges,
+                self._weighted[relation],
+                (
+                    self._numbering.skew((relation, 0), one.edges),
+                    self._numbering.skew((relation, 1), one.edges),
+                ),
+                relation in self._scan.times,
+            )
+            for relation, one in self._totals.items()
         }
+        types = {name: rows.count for name, rows in self._numbering.types.items()}
+        return GraphSize(types, relations, self._spec.symmetry, *self._numbering.id_lengths())
 
-    def run(self) -> Store:
-        ids = self._number_nodes()
-        degrees, strengths = self._sum_degrees(self.ingest.ends)
-        self.ingest.ends.clear()
-        summary = self._summary(degrees)
-        ownership = self._assign_owners(degrees)
-        starts = {d: self._plan(d, degrees.pop(d), ownership) for d in self.directions}
-        self.total_edges = sum(one.edges for one in summary.directions)
-        lists = [
-            self._pack(direction, counted, starts[direction], ownership)
-            for direction, counted in zip(self.directions, summary.directions, strict=True)
-        ]
-        self.progress.detail = f"{count_text(summary.edges)} edges"
-        return Store(summary, ownership, self.spec.server_id, ids, lists, strengths)
-
-    def _number_nodes(self) -> Ids:
-        keep = {name: counts > 0 for name, counts in self.ingest.appearances().items()}
-        pieces, first = [], 0
-        for name, kept in keep.items():
-            _native.return_freed_memory()
-            row_of, shard_starts, ids = self.ingest.tables.pop(name).number(
-                kept, self.spec.shard_num
-            )
-            rows = TypeRows(name, first, int(shard_starts[-1]), int(np.count_nonzero(~kept)))
-            self.types[name] = _NumberedType(rows, row_of, shard_starts)
-            pieces.append(Ids(*ids))
-            first += rows.count
-        if first >= _native.NO_ROW:
-            cause = f"the graph has {first:,} nodes, and the limit is {_native.NO_ROW - 1:,}"
-            raise UserError("etype2files", cause, "Leave out the rarest nodes with min_count.")
+    def build(self, all_ids: bool = False, keeps_scan: bool = False) -> Store:
+        """The scan's logs are used up, unless `keeps_scan` is set."""
+        server = self._spec.server_id
+        self._guard.require_memory(self.size())
+        bins = self._shuffle(keeps_scan)
+        if self._weighting != _native.Weighting.RAW:
+            self._weighted = {r: self._has_new_weights(bins[r, 0]) for r in self._weighted}
+            self._guard.require_memory(self.size())
         _native.return_freed_memory()
-        return Ids.join(pieces)
+        summary, lists, strengths = self._summary(), [], {}
+        for direction, counted in zip(self._directions, summary.directions, strict=True):
+            share = (1 - _SHUFFLE_SHARE) * counted.edges / summary.edges / (1 + self._spec.symmetry)
+            own = bins[self._ends(direction)[0]]
+            packed, strengths[counted.name] = self._pack(own, counted, share)
+            lists.append(packed)
+            if not self._spec.symmetry:
+                strengths[f"{direction}.in"] = self._incoming(direction, bins.get((direction, 1)))
+        ids = self._numbering.ids(None if all_ids else server)
+        self._progress.detail = f"{count_text(summary.edges)} edges"
+        _native.return_freed_memory()
+        return Store(summary, self._ownership, server, ids, lists, strengths)
 
-    def _sum_degrees(
-        self, ends: dict[tuple[Relation, int], EndTotals]
-    ) -> tuple[dict[Relation, Counts], dict[str, Floats]]:
-        """Returns each direction's degrees and weighted degrees, by row."""
-        degrees, strengths = {}, {}
-        for direction in self.directions:
-            source, destination = self.types[direction.source], self.types[direction.destination]
-            feeds = [ends[relation, int(flipped)] for relation, flipped in self._feeds(direction)]
-            degrees[direction] = np.sum([source.by_row(end.counts) for end in feeds], axis=0)
-            strengths[str(direction)] = _weighted_degrees(source, feeds)
-            if not self.spec.symmetry:
-                strengths[f"{direction}.in"] = _weighted_degrees(destination, [ends[direction, 1]])
-        return degrees, strengths
+    def _ends(self, direction: Relation) -> list[End]:
+        """Returns the ends of the relations that a direction's edges start at."""
+        feeds = feeds_of(direction, self._spec.symmetry)
+        return [(relation, int(flipped)) for relation, flipped in feeds if relation in self._totals]
 
-    def _feeds(self, direction: Relation) -> list[tuple[Relation, bool]]:
-        """Returns the relations that fill a direction, and whether each is read backwards."""
-        return [feed for feed in feeds_of(direction, self.spec.symmetry) if feed[0] in self.spills]
-
-    def _summary(self, degrees: dict[Relation, Counts]) -> GraphSummary:
-        relations = [
-            EdgeCount(
+    def _summary(self) -> GraphSummary:
+        relations, spec = {}, self._spec
+        for relation, totals in self._totals.items():
+            edges = f"{totals.fingerprint:016x}"
+            # The result may also depend on the other relations, whose digests are in the summary.
+            edges = digest([edges, spec.min_count]) if spec.min_count > 1 else edges
+            relations[relation] = EdgeCount(
                 str(relation),
-                len(spill.edges),
-                spill.edges.has_weights,
-                spill.digest,
-                spill.left_out,
-                spill.time_digest,
+                totals.edges,
+                self._weighted[relation],
+                edges if spec.weighting == "raw" else digest([edges, spec.weighting]),
+                self._scan.sources[relation].left_out,
+                f"{totals.time_fingerprint:016x}" if relation in self._scan.times else "",
             )
-            for relation, spill in self.spills.items()
-        ]
         directions = [
             EdgeCount(
                 str(direction),
-                int(degrees[direction].sum()),
-                any(self.spills[r].edges.has_weights for r, _ in self._feeds(direction)),
+                sum(relations[relation].edges for relation, _ in self._ends(direction)),
+                any(relations[relation].weighted for relation, _ in self._ends(direction)),
                 # Times are kept only in the direction that the input declares.
-                time_digest=self.spills[direction].time_digest if direction in self.spills else "",
+                time_digest=relations[direction].time_digest if direction in relations else "",
             )
-            for direction in self.directions
+            for direction in self._directions
         ]
-        types = [numbered.rows for numbered in self.types.values()]
-        return GraphSummary(types, relations, directions, self.spec.shard_num)
+        types = list(self._numbering.types.values())
+        return GraphSummary(types, list(relations.values()), directions, spec.shard_num)
 
-    def _assign_owners(self, degrees: dict[Relation, Counts]) -> Ownership:
-        shard_edges = np.zeros(self.spec.shard_num, np.uint64)
-        for direction, of_rows in degrees.items():
-            before = np.cumulative_sum(of_rows, include_initial=True)
-            shard_edges += np.diff(before[self.types[direction.source].shard_starts])
-        starts = [one.shard_starts + np.uint32(one.rows.first) for one in self.types.values()]
-        return Ownership.balanced(shard_edges, starts, self.spec.servers)
+    def _new_bins(self, direction: Relation, ends: list[End]) -> _Bins:
+        types, edges = self._numbering.types, sum(self._totals[r].edges for r, _ in ends)
+        sources, destinations = types[direction.source].count, types[direction.destination].count
+        layout = _native.BinLayout(
+            sources,
+            destinations,
+            limits.bin_shift(sources, edges),
+            self._weighting != _native.Weighting.RAW or any(self._weighted[r] for r, _ in ends),
+            (direction, 0) in ends and direction in self._scan.times,
+        )
+        extent = edges * layout.record_bytes // (4 * layout.bins * self._team.size)
+        own = _native.EdgeBins(self._team.spill, layout, extent)
+        return _Bins(direction, ends, edges, layout, own, [])
 
-    def _owned(self, direction: Relation, ownership: Ownership) -> slice:
-        """Returns the direction's sources that this server owns, numbered within their type."""
-        rows = self.types[direction.source].rows
-        owned = ownership.rows(rows, self.spec.server_id)
-        return slice(owned.start - rows.first, owned.stop - rows.first)
+    def _shuffle(self, keeps_scan: bool) -> dict[End, _Bins]:
+        every = [self._new_bins(direction, self._ends(direction)) for direction in self._directions]
+        if not self._spec.symmetry:
+            # These serve only to sum the weights that arrive at each destination.
+            has_weights = self._weighting != _native.Weighting.RAW
+            weighted = [r for r in self._totals if has_weights or self._weighted[r]]
+            every += [self._new_bins(relation.reversed, [(relation, 1)]) for relation in weighted]
+        bins = {end: one for one in every for end in one.ends}
+        edges = sum(len(log) for segment in self._scan.segments for log in segment.logs.values())
+        for number, segment in enumerate(self._scan.segments):
+            names = list(self._scan.columns)
+            found = self._pool.stream(partial(self._numbering.rows_of, number), names)
+            rows = dict(zip(names, found, strict=True))
+            for relation, log in segment.logs.items():
+                spans = list(chunks(0, len(log), limits.bin_edges(bins[relation, 0].edges)))
+                scatter = partial(_scatter, log, relation, rows, bins)
+                # A log is read from its end, so that it can give its disk space back as it goes.
+                for span in self._pool.stream(scatter, reversed(spans)):
+                    if not keeps_scan:
+                        log.discard_from(span.start)
+                    self._advance(_SHUFFLE_SHARE * len(span) / edges, f"sorting {relation}")
+            del rows
+        gathered = self._team.gather(
+            [one.own.extents().reshape(-1, 3) for one in every], list[Counts]
+        )
+        for at, one in enumerate(every):
+            one.extents = [theirs[at] for theirs in gathered]
+        return bins
 
-    def _plan(self, direction: Relation, degrees: Counts, ownership: Ownership) -> Counts:
-        """Returns where each owned source's adjacency list will start."""
-        owned = degrees[self._owned(direction, ownership)]
-        if owned.max(initial=0) > _native.NO_ROW:
-            cause = f"one node has {int(owned.max()):,} edges, and the limit is {_native.NO_ROW:,}"
-            raise UserError(direction, cause, "Merge repeated edges into weights.")
-        # Walks read this at random. The copy is faster, as numpy puts its arrays on huge pages.
-        return _native.plan_lists(owned, self.types[direction.destination].rows.count).copy()
+    def _has_new_weights(self, bins: _Bins) -> bool:
+        """Whether the weighting gives any edge of the bins' own relation a weight other than 1."""
+        lists = _without_arrays(self._plan(bins))
+        weigh = partial(self._pack_group, bins, lists, np.zeros(0, np.float32), _NO_AGES)
+        # The first bin nearly always answers it.
+        groups = self._groups(bins)
+        found = any(map(weigh, groups[:1])) or sum(self._pool.stream(weigh, groups[1:])) > 0
+        return any(self._team.gather(found, bool))
 
-    def _pack(
-        self, direction: Relation, counted: EdgeCount, starts: Counts, ownership: Ownership
-    ) -> PackedLists:
-        source, destination = self.types[direction.source], self.types[direction.destination]
-        if counted.edges > BIN_EDGES:
-            # Trimming scans the whole heap, which is not worth it for a small direction.
-            _native.return_freed_memory()
+    def _incoming(self, relation: Relation, bins: _Bins | None) -> Floats:
+        if bins is None:
+            return self._numbering.degrees([(relation, 1)], self._spec.server_id).astype(np.float32)
+        strengths = np.zeros(len(self._owned(bins)), np.float32)
+        lists = _without_arrays(self._plan(bins))
+        self._pool.each(
+            partial(self._pack_group, bins, lists, strengths, _NO_AGES), self._groups(bins)
+        )
+        return strengths
+
+    def _pack(self, bins: _Bins, counted: EdgeCount, share: float) -> tuple[PackedLists, Floats]:
+        starts = self._plan(bins)
         lists = PackedLists(
             starts,
-            self.zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
-            self.zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
-            self.zeros(int(starts[-2]) if counted.timed else 0, np.uint16),
+            self._zeros(int(starts[-1]) + _native.BIT_PADDING, np.uint8),
+            self._zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
+            self._zeros(int(starts[-2]) if counted.timed else 0, np.uint16),
         )
-        # Any limits will do for a direction without times.
-        age_limits = self.spills[self._feeds(direction)[0][0]].age_limits
-        bin_edges = round(BIN_EDGES * bin_growth(counted.edges))
+        strengths = np.zeros(len(self._owned(bins)), np.float32)
+        ages = self._scan.age_limits(bins.direction) if counted.timed else _NO_AGES
+        groups = self._groups(bins)
+        for _ in self._pool.stream(partial(self._pack_group, bins, lists, strengths, ages), groups):
+            self._advance(share / len(groups), f"packing {bins.direction}")
+        return lists, strengths
 
-        def report(share: float) -> None:
-            done = (self.packed_edges + share * counted.edges) / self.total_edges
-            self.progress.update(READING_SHARE + (1 - READING_SHARE) * done, f"packing {direction}")
+    def _owned(self, bins: _Bins) -> range:
+        """Returns the sources that this server owns, numbered within their type."""
+        rows = self._numbering.types[bins.direction.source]
+        owned = self._ownership.rows(rows, self._spec.server_id)
+        return range(owned.start - rows.first, owned.stop - rows.first)
 
-        def scatter(task: tuple[EdgeSpill, range, bool]) -> range:
-            spill, span, flipped = task
-            rows = (source.row_of, destination.row_of)
-            packer.scatter(spill.edges, span.start, len(span), flipped, *rows)
-            return span
+    def _plan(self, bins: _Bins) -> Counts:
+        """Returns where each owned source's adjacency list will start."""
+        degrees = self._numbering.degrees(bins.ends, self._spec.server_id)
+        if degrees.max(initial=0) >= _native.NO_ROW:
+            cause = f"one node has more edges than the limit, which is {_native.NO_ROW - 1:,}"
+            raise UserError(bins.direction, cause, "Merge repeated edges into weights.")
+        return _native.plan_lists(degrees, self._numbering.types[bins.direction.destination].count)
 
-        with tempfile.TemporaryFile(prefix="shardwalk-", dir=self.guard.spills.path) as bins:
-            first = self._owned(direction, ownership).start
-            arrays = (lists.starts, lists.packed, lists.alias)
-            packer = _native.Packer(
-                bins.fileno(),
-                first,
-                destination.rows.count,
-                *arrays,
-                bin_edges,
-                lists.times,
-                age_limits,
-            )
-            scattered = 0
-            for relation, flipped in self._feeds(direction):
-                spill = self.spills[relation]
-                tasks = ((spill, span, flipped) for span in spill.spans_backwards(bin_edges))
-                for span in self.pool.stream(scatter, tasks):
-                    if self.last_reads[relation] == (direction, flipped):
-                        spill.discard_from(span.start)
-                    scattered += len(span)
-                    report(scattered / counted.edges / 2)
-            for done, _ in enumerate(self.pool.stream(packer.pack, range(packer.bins)), 1):
-                report((1 + done / packer.bins) / 2)
-        self.packed_edges += counted.edges
-        return lists
+    def _groups(self, bins: _Bins) -> list[range]:
+        """Returns the owned bins. A member has only a part of each, so one call fetches several."""
+        owned, shift = self._owned(bins), bins.layout.shift
+        end = ((owned.stop - 1) >> shift) + 1 if owned else 0
+        return list(chunks(owned.start >> shift, end, limits.bins_a_fetch(self._team.size)))
+
+    def _pack_group(
+        self, bins: _Bins, lists: PackedLists, strengths: Floats, ages: list[float], group: range
+    ) -> bool:
+        """Fills the arrays that are not empty. Returns whether the relation has weights there."""
+        pieces = []
+        for rank, extents in enumerate(bins.extents):
+            firsts = np.searchsorted(extents[:, 0], np.array([*group, group.stop], np.uint64))
+            wanted = extents[firsts[0] : firsts[-1], 1:]
+            ends = np.cumulative_sum(wanted[:, 1] // 4, include_initial=True).astype(int)
+            words = self._team.get(rank, wanted, np.uint32)
+            pieces.append(np.split(words, ends[firsts[1:-1] - firsts[0]]))
+        how = (bins.layout, self._owned(bins).start, self._weighting, ages)
+        pack: Callable[..., bool] = _native.pack_bin
+        pack = partial(pack, *how, *lists.arrays, strengths)
+        have_weights = [pack(number, own) for number, *own in zip(group, *pieces, strict=True)]
+        return any(have_weights)
+
+    def _advance(self, share: float, detail: str) -> None:
+        self._done += share
+        self._progress.update(READING_SHARE + (1 - READING_SHARE) * self._done, detail)
 
 
-def _weighted_degrees(nodes: _NumberedType, ends: list[EndTotals]) -> Floats:
-    totals = [nodes.by_row(end.weights if len(end.weights) else end.counts) for end in ends]
-    return np.minimum(np.sum(totals, axis=0), np.finfo(np.float32).max).astype(np.float32)
+def _scatter(
+    log: _native.EdgeLog,
+    relation: Relation,
+    rows: dict[NodeType, RowArray],
+    bins: dict[End, _Bins],
+    span: range,
+) -> range:
+    backward = bins[relation, 1].own if (relation, 1) in bins else None
+    ends = rows[relation.source], rows[relation.destination]
+    _native.shuffle_edges(log, span.start, len(span), *ends, bins[relation, 0].own, backward)
+    return span
+
+
+def _without_arrays(starts: Counts) -> PackedLists:
+    return PackedLists(starts, np.zeros(0, np.uint8), np.zeros(0, np.uint64))

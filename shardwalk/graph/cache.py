@@ -25,8 +25,10 @@ from shardwalk.ids import Ids
 from shardwalk.machine import allowed_memory
 from shardwalk.parallel import chunks
 
-# Raise it with any change to the layout, the packing, the numbering or the reading of inputs.
-FORMAT_VERSION = 2
+# Raise it with any change to the layout, the packing or the numbering.
+FORMAT_VERSION = 3
+# This is part of the key, so a file of an earlier format, which has no checksum, is made anew.
+OLDEST_USED = 2
 _MAGIC = b"SWSHARD\n"
 # The footer holds the index's length and checksum, the format's version, and the magic bytes.
 _FOOTER = struct.Struct("<QQQ8s")

@@ -21,6 +21,7 @@ from shardwalk.csr import Csr
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.summary import GraphSummary
+from shardwalk.graph.loader import KeptScan
 from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.routing import make_router
 from shardwalk.graph.store import Store
@@ -46,6 +47,8 @@ class GraphClient:
         self.servers = servers
         self.store = store
         """The whole graph, if it is in this process."""
+        self.kept_scan: KeptScan | None = None
+        """What was read for this graph, if it is in this process and has edges held out."""
         self.summary = msgspec.json.decode(descriptions[0].summary, type=GraphSummary)
         self.fingerprint = self.summary.fingerprint
         self.ownership = Ownership(
@@ -83,7 +86,11 @@ class GraphClient:
 
     def ids(self, rows: range) -> Iterator[Ids]:
         """Yield the rows' ids, a message at a time."""
-        return self._ids(self.servers[0], rows, pb.NodesRequest())
+        for of_type in self.summary.types:
+            for server_id, server in enumerate(self.servers):
+                owned = self.ownership.rows(of_type, server_id)
+                wanted = range(max(owned.start, rows.start), min(owned.stop, rows.stop))
+                yield from self._ids(server, wanted, pb.NodesRequest())
 
     def slot_values(self) -> Ids:
         count = self.summary.features.slot_values if self.summary.features else 0
@@ -153,9 +160,10 @@ class GraphClient:
             incoming=incoming,
         )
         pieces = []
-        for span in chunks(0, nodes.count, MESSAGE_BYTES // 4):
-            request.begin, request.end = span.start, span.stop
-            pieces.append(unpack(self.servers[0].weighted_degrees(request).degrees, np.float32))
+        for server_id, server in enumerate(self.servers):
+            for span in chunks(0, len(self.ownership.rows(nodes, server_id)), MESSAGE_BYTES // 4):
+                request.begin, request.end = span.start, span.stop
+                pieces.append(unpack(server.weighted_degrees(request).degrees, np.float32))
         return np.concatenate(pieces)
 
     def walks(self, plan: pb.WalkPlan, numbers: range) -> RawWalks:

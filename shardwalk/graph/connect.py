@@ -4,14 +4,17 @@ import contextlib
 import time
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from shardwalk.cluster.ip_list import Member, Role
 from shardwalk.config.graph import GraphOptions
+from shardwalk.config.schema import Relation
 from shardwalk.config.settings import differences
-from shardwalk.data.sources import Inputs
+from shardwalk.data.sources import Inputs, held_out_source
 from shardwalk.errors import JobError, UserError
 from shardwalk.graph.admission import only_worker
 from shardwalk.graph.client import GraphClient, wait_until_ready
-from shardwalk.graph.loader import ShardLoader, visible_inputs
+from shardwalk.graph.loader import KeptScan, ShardLoader, visible_inputs
 from shardwalk.graph.memory_guard import Footprint
 from shardwalk.graph.service import GraphService, shared_settings
 from shardwalk.rpc import graph_pb2 as pb
@@ -28,15 +31,35 @@ def open_local_graph(
     inputs: Inputs | None = None,
     footprint: Footprint | None = None,
     whole: bool = False,
+    kept_scan: KeptScan | None = None,
 ) -> GraphClient:
     """Load the graph here. With a `footprint`, there must be room for that model too.
 
-    With `whole`, it includes the edges that `eval.hold_out` keeps from training.
+    With `whole`, it includes the edges that `eval.hold_out` keeps from training. The training
+    graph's `kept_scan` then saves reading the files again.
     """
     loader = ShardLoader(config, footprint=footprint)
-    store = loader.load(inputs, whole)
+    loader.kept_scan = kept_scan
+    loader.load(inputs, whole)
+    return _client_of(loader)
+
+
+def open_held_out_graph(
+    config: GraphOptions, relation: Relation, kept_scan: KeptScan | None = None
+) -> GraphClient:
+    """Load the edges that `eval` scores, one way."""
+    # A node that is rare among them may well have a vector.
+    loader = ShardLoader(msgspec.structs.replace(config, min_count=1, symmetry=False))
+    if not (kept_scan and loader.load_held_out(kept_scan, relation)):
+        loader.load(Inputs({relation: held_out_source(config, relation)}))
+    return _client_of(loader)
+
+
+def _client_of(loader: ShardLoader) -> GraphClient:
     service = GraphService(loader)
-    return GraphClient([service], [service.describe(pb.DescribeRequest())], store)
+    graph = GraphClient([service], [service.describe(pb.DescribeRequest())], loader.store)
+    graph.kept_scan = loader.kept_scan
+    return graph
 
 
 def connect_graph(

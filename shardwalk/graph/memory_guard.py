@@ -44,7 +44,7 @@ class MemoryGuard:
         spills: SpillFolder,
     ) -> None:
         self._options, self._footprint, self._mapped = options, footprint, mapped
-        self._servers, self._trains = servers or 1, servers is None and footprint is not None
+        self.servers, self._trains = servers or 1, servers is None and footprint is not None
         self.spills = spills
         self._limit, self._cores = allowed_memory(), allowed_cores()
         self._spills_in_memory = is_held_in_memory(spills.path)
@@ -54,11 +54,15 @@ class MemoryGuard:
         """Whether a graph of this projected size has a chance of fitting."""
         if self._options.min_count > 1:
             # What min_count will leave is not known until everything has been read.
-            return PROCESS_BYTES + self._shard(size, self._servers).reading <= self._limit
+            return PROCESS_BYTES + self._shard(size, self.servers).reading <= self._limit
         return (
             SURE_SHARE * self._memory(size, self._mapped) <= self._limit
             and SURE_SHARE * self._disk(size) <= self._free_disk
         )
+
+    def has_disk_for_two(self, size: GraphSize) -> bool:
+        """Whether the logs can stay on the disk for a second graph."""
+        return not self._spills_in_memory and 2 * self._disk(size) <= self._free_disk
 
     def require(self, size: GraphSize) -> None:
         """Raises a UserError unless the graph fits in memory, and its spills fit on the disk."""
@@ -73,7 +77,7 @@ class MemoryGuard:
     def require_memory(self, size: GraphSize) -> None:
         if (need := self._memory(size, self._mapped)) <= self._limit:
             return
-        who = f"each of {self._servers} graph servers" if self._servers > 1 else "one graph server"
+        who = f"each of {self.servers} graph servers" if self.servers > 1 else "one graph server"
         who = "one process" if self._trains else who
         cause = (
             f"for about {count_text(size.edges)} edges and {count_text(size.nodes)} nodes, {who} "
@@ -100,14 +104,14 @@ class MemoryGuard:
         if self._trains:
             need = self._job(size, 1, 0, mapped).one_process
         else:
-            need = self._server_memory(size, self._servers, mapped)
+            need = self._server_memory(size, self.servers, mapped)
         if not self._spills_in_memory:
             return need
-        loading = self._shard(size, self._servers, mapped).loading
+        loading = self._shard(size, self.servers, mapped).loading
         return max(need, PROCESS_BYTES + loading + self._disk(size))
 
     def _disk(self, size: GraphSize) -> int:
-        shard = self._shard(size, self._servers)
+        shard = self._shard(size, self.servers)
         return shard.spill + (shard.at_rest if self._mapped else 0)
 
     def _remedies(self, size: GraphSize) -> list[str]:
@@ -132,9 +136,7 @@ class MemoryGuard:
             remedies.append(f"It fits on {servers}, with this much memory for each.")
         else:
             floor = size_text(self._server_memory(size, shards, mapped))
-            remedies.append(
-                f"No count of servers fits, because each numbers every node: allow each {floor}."
-            )
+            remedies.append(f"No count of servers fits: allow each {floor}.")
         if not (mapped or self._spills_in_memory) and self._memory(size, mapped=True) <= limit:
             remedies.append("Or set cache_dir, to run from disk.")
         return [*remedies, "`shardwalk estimate --memory` lays out a cluster."]

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwalk.arrays import RowArray
 from shardwalk.formats.summary import TypeRows
+
+
+def balanced_cuts(shard_edges: NDArray[np.uint64], servers: int) -> list[int]:
+    """Returns each server's first virtual shard, so that each has about as many edges."""
+    middles = np.cumsum(shard_edges) - shard_edges / 2
+    return np.searchsorted(middles, shard_edges.sum() * np.arange(servers) / servers).tolist()
 
 
 @dataclass(frozen=True)
@@ -15,19 +20,6 @@ class Ownership:
 
     run_starts: list[int]
     run_owners: list[int]
-
-    @staticmethod
-    def balanced(
-        shard_edges: NDArray[np.uint64], shard_starts: list[RowArray], servers: int
-    ) -> "Ownership":
-        """Gives each server a range of virtual shards, with about the same number of edges in each.
-
-        `shard_starts` has, for each type, the first row of each virtual shard.
-        """
-        middles = np.cumsum(shard_edges) - shard_edges / 2
-        cuts = np.searchsorted(middles, shard_edges.sum() * np.arange(servers) / servers)
-        starts = [int(row) for of_type in shard_starts for row in of_type[cuts]]
-        return Ownership(starts, list(range(servers)) * len(shard_starts))
 
     @property
     def servers(self) -> int:

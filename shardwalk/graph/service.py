@@ -100,19 +100,27 @@ class GraphService(GraphApi):
             description.activity = str(self._loader.progress.stage)
         return description
 
+    def roll_call(self, _: Empty) -> pb.LoadState:
+        return self._loader.peers.roll_call()
+
+    def fetch(self, request: pb.FetchRequest) -> pb.FetchReply:
+        return self._loader.peers.fetch(request)
+
     def nodes(self, request: pb.NodesRequest) -> pb.NodesReply:
         store = self._store(request.graph)
-        ids = store.ids
-        if request.WhichOneof("others"):
+        ids, rows = store.ids, range(request.begin, request.end)
+        if not request.WhichOneof("others"):
+            rows = store.places_of(rows)
+        else:
             held = _features_in(store)
             ids = (
                 held.slot_values
                 if request.slot_values
                 else held.of(request.isolated_type).loose_ids
             )
-        require(request.begin < request.end <= len(ids), "no such rows")
-        fits = np.searchsorted(ids.offsets, ids.offsets[request.begin] + np.uint64(MESSAGE_BYTES))
-        wanted = ids.slice(request.begin, min(request.end, int(fits)))
+        require(rows.start < rows.stop <= len(ids), "no such rows here")
+        fits = np.searchsorted(ids.offsets, ids.offsets[rows.start] + np.uint64(MESSAGE_BYTES))
+        wanted = ids.slice(rows.start, min(rows.stop, int(fits)))
         return pb.NodesReply(id_text=pack(wanted.text), id_offsets=pack(wanted.offsets))
 
     def features(self, request: pb.FeaturesRequest) -> pb.FeaturesReply:

@@ -159,7 +159,7 @@ def id_lengths(
     )
 
 
-def no_edges(source: EdgeSource, relation: Relation) -> UserError:
+def no_edges(source: object, relation: Relation) -> UserError:
     remedy = f"Check the job that writes it, or take {relation} out of etype2files."
     return UserError(source, "there is no edge here", remedy)
 

@@ -47,11 +47,11 @@ class Store:
     ownership: Ownership
     server_id: int
     ids: Ids
-    """The id of every node in the graph, whichever server owns it."""
+    """The ids of the owned rows. With features, or from an old cache, those of all the rows."""
     lists: list[PackedLists]
     strengths: dict[str, Floats]
-    """Each source's weighted degree, by direction. With symmetry, a destination's is found under
-    the reverse direction. Without it, it is under `<direction>.in`."""
+    """Each owned source's weighted degree, by direction. With symmetry, a destination's is found
+    under the reverse direction. Without it, it is under `<direction>.in`."""
     features: FeatureStore | None = None
 
     @cached_property
@@ -67,7 +67,6 @@ class Store:
             source = self.summary.type(direction.relation.source)
             destination = self.summary.type(direction.relation.destination)
             owned = self.ownership.rows(source, self.server_id)
-            strengths = self.strengths_of(number, incoming=False)
             adjacencies.append(
                 _native.Adjacency(
                     owned.start,
@@ -76,15 +75,35 @@ class Store:
                     lists.starts,
                     lists.packed,
                     lists.alias,
-                    strengths[owned.start - source.first : owned.stop - source.first],
+                    self.strengths_of(number, incoming=False),
                 )
             )
         return _native.Shard(adjacencies)
 
     def strengths_of(self, direction: int, incoming: bool) -> Floats:
+        """Returns the weighted degrees of the direction's owned sources, or destinations."""
         counted = self.summary.directions[direction]
         key = f"{counted.name}.in" if incoming else counted.name
-        return self.strengths[key if key in self.strengths else str(counted.relation.reversed)]
+        values = self.strengths[key if key in self.strengths else str(counted.relation.reversed)]
+        rows = self.summary.type(
+            counted.relation.destination if incoming else counted.relation.source
+        )
+        owned = self.ownership.rows(rows, self.server_id)
+        # Formats 1 and 2 of the cache hold those of all the rows.
+        skip = owned.start - rows.first if len(values) == rows.count else 0
+        return values[skip : skip + len(owned)]
+
+    def places_of(self, rows: range) -> range:
+        """Returns the places in `ids` of some owned rows of one type. Others have none."""
+        if len(self.ids) == self.summary.nodes:
+            return rows
+        before = 0
+        for of_type in self.summary.types:
+            owned = self.ownership.rows(of_type, self.server_id)
+            if owned.start <= rows.start and rows.stop <= owned.stop:
+                return range(before + rows.start - owned.start, before + rows.stop - owned.start)
+            before += len(owned)
+        return range(0)
 
     def times_of(self, direction: int, begin: int, end: int) -> NDArray[np.uint16]:
         """Returns the encoded times of the edges of the owned rows from `begin` up to `end`."""
@@ -94,7 +113,7 @@ class Store:
 
     @property
     def size(self) -> GraphSize:
-        return GraphSize.of(self.summary, len(self.ids.text) / len(self.ids))
+        return GraphSize.of(self.summary, len(self.ids.text) / max(1, len(self.ids)))
 
     @property
     def stored_edges(self) -> int:

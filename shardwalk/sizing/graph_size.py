@@ -1,17 +1,14 @@
 """Describes a graph by the few numbers that decide its cost, whether counted or projected."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.config.schema import NodeType, Relation, directions_of
 from shardwalk.formats.summary import EdgeCount, GraphSummary, TypeRows
-from shardwalk.parallel import chunks
 
 
 @dataclass(frozen=True)
@@ -22,14 +19,6 @@ class DegreeSkew:
     """The degree of a typical edge's node, as a geometric mean, over the mean degree."""
     largest_share: float = 0.0
     """The share of the edges that the node with the most has."""
-
-    @staticmethod
-    def of(degrees: NDArray[np.uint64], nodes: int) -> "DegreeSkew":
-        edges, logarithms = int(degrees.sum()), 0.0
-        for span in chunks(0, len(degrees), 1 << 16):
-            piece = degrees[span.start : span.stop].astype(np.float64)
-            logarithms += float((piece * np.log(np.maximum(piece, 1))).sum())
-        return DegreeSkew(math.exp(logarithms / edges) * nodes / edges, int(degrees.max()) / edges)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from shardwalk.config.schema import Relation
 from shardwalk.sizing import limits
-from shardwalk.sizing.graph_size import DirectionSize, FeatureSize, GraphSize, feeds_of
+from shardwalk.sizing.graph_size import DirectionSize, FeatureSize, GraphSize
 
 MIB = 1 << 20
 # Every process holds Python, numpy and our own modules. One that uses the network also has gRPC.
@@ -12,8 +13,12 @@ PROCESS_BYTES = 46 * MIB
 NETWORK_BYTES = 18 * MIB
 _READER_BYTES = 7 * MIB
 _LIST_START_BYTES, _ALIAS_BYTES = 16, 8
-# An id table's 16-byte slots are between a third and a half full.
-_ID_TABLE_BYTES = 40
+# An id table's buckets of 64 bytes hold from 1.75 to 3.5 ids each.
+_ID_TABLE_BYTES = 30
+# An id's record without its counts, and its place among the records.
+_ID_RECORD_BYTES = 16
+# What the numbering of a block holds for each of its ids.
+_NUMBERING_BYTES = 130
 _SLOT_VALUE_BYTES = 24
 # An edge's time as the store keeps it, and as a spill does.
 _TIME_BYTES, _SPILT_TIME_BYTES = 2, 8
@@ -37,13 +42,14 @@ class ShardFootprint:
 
     @property
     def node_data(self) -> int:
-        """The ids and weighted degrees, which every server keeps for every node."""
+        """The ids and weighted degrees, which are the server's own unless there are features."""
         graph = self.graph
         degrees = sum(
             one.sources + one.destinations * (not graph.symmetry)
             for one in graph.directions.values()
         )
-        return round(graph.nodes * (graph.id_length + 8)) + 4 * degrees
+        holders = self.servers if graph.features == FeatureSize() else 1
+        return round(graph.nodes * (graph.id_length + 8) / holders + 4 * degrees / self.servers)
 
     @property
     def at_rest(self) -> int:
@@ -63,25 +69,24 @@ class ShardFootprint:
 
     @property
     def spill(self) -> int:
-        """The peak on disk: the edges that have still to be read, and one direction's bins."""
-        graph, record = self.graph, limits.spill_record_bytes
-        logs = {
-            relation: one.edges * (record(one.weighted) + _SPILT_TIME_BYTES * one.timed)
-            for relation, one in graph.relations.items()
-        }
-        reads = dict.fromkeys(logs, 1 + graph.symmetry)
-        peak = unread = float(sum(logs.values()))
-        for direction, size in graph.directions.items():
-            bins = 0.0
-            for relation, is_reversed in feeds_of(direction, graph.symmetry):
-                if relation in reads:
-                    reads[relation] -= 1
-                    feed = graph.relations[relation]
-                    times = _SPILT_TIME_BYTES * (feed.timed and not is_reversed)
-                    bins += feed.edges * (record(size.weighted) + times) * self._share
-                    unread -= 0 if reads[relation] else logs[relation]
-                    peak = max(peak, bins + unread)
-        return round(peak)
+        """The peak on disk of a server that reads all the input, as one may have to.
+
+        The logs shrink as the bins grow, and the ids stay throughout.
+        """
+        graph = self.graph
+        logs = sum(
+            one.edges * _record_bytes(one.weighted, one.timed) for one in graph.relations.values()
+        )
+        bins = sum(one.edges * self._bin_record_bytes(d) for d, one in graph.directions.items())
+        if not graph.symmetry:
+            bins += sum(one.edges * 12 for one in graph.relations.values() if one.weighted)
+        ids = graph.nodes * (_ID_RECORD_BYTES + 12 + graph.id_length * (1 + graph.text_ids))
+        return round(max(logs, bins) + ids + 2 * self._counts)
+
+    def _bin_record_bytes(self, direction: Relation) -> int:
+        one, declared = self.graph.directions[direction], self.graph.relations.get(direction)
+        bits = limits.bin_shift(one.sources, one.edges) + (one.destinations - 1).bit_length()
+        return _record_bytes(one.weighted, bool(declared and declared.timed)) - 4 * (bits <= 32)
 
     @cached_property
     def _share(self) -> float:
@@ -108,36 +113,45 @@ class ShardFootprint:
         return round(owned / self.servers) + indexes + self.threads * _READER_BYTES
 
     @property
-    def _tables(self) -> float:
-        """The id tables, and each relation's counts at both ends."""
-        graph = self.graph
-        counts = sum(
-            (graph.types[relation.source] + graph.types[relation.destination]) * (8 << one.weighted)
-            for relation, one in graph.relations.items()
-        )
-        return graph.nodes * (_ID_TABLE_BYTES + graph.text_ids * (graph.id_length + 8)) + counts
+    def _counts(self) -> int:
+        """Each relation's degrees at both ends."""
+        types = self.graph.types
+        return sum(4 * (types[one.source] + types[one.destination]) for one in self.graph.relations)
 
     @property
     def reading(self) -> int:
-        growing = max(self.graph.types.values()) * _ID_TABLE_BYTES * 2 / 3
-        return round(self._tables + growing + self.threads * _READER_BYTES)
+        """The peak of the scan, when the id tables grow or are written out."""
+        graph = self.graph
+        held = limits.segment_ids(graph.edges, self.servers) if self.servers > 1 else graph.nodes
+        tables = graph.nodes * (_ID_TABLE_BYTES + graph.text_ids * (graph.id_length + 8))
+        growing = max(graph.types.values()) * _ID_TABLE_BYTES / 2
+        written = graph.nodes * (_ID_RECORD_BYTES + graph.text_ids * graph.id_length) + self._counts
+        peak = tables + self._counts + max(growing, written)
+        return round(peak * min(1, held / max(1, graph.nodes)) + self.threads * _READER_BYTES)
 
     @property
     def _numbering(self) -> int:
-        sorting = max(self.graph.types.values()) * (16 + 4 + 1 + self.graph.id_length + 8)
-        return round(self._tables + sorting)
+        ids = self.threads * limits.BLOCK_IDS * max(2, self.servers) / 2
+        return round(min(ids, self.graph.nodes) * (_NUMBERING_BYTES + 2 * self.graph.id_length))
 
     @property
     def _packing(self) -> int:
-        def scratch(one: DirectionSize) -> float:
-            owned = round(one.edges * self._share)
-            size = limits.BIN_EDGES * limits.bin_growth(one.edges)
-            held = min(owned, self.threads * size) + max(0, one.largest_degree - size)
+        def scratch(direction: Relation) -> float:
+            one = self.graph.directions[direction]
+            size = one.edges * 2 ** limits.bin_shift(one.sources, one.edges) / max(1, one.sources)
+            held = min(one.edges * self._share, self.threads * size) + max(
+                0, one.largest_degree - size
+            )
+            # The records as they were fetched, and twice more for the sort.
             return (
-                held * 2 * limits.spill_record_bytes(one.weighted) + 2 * one.sources * self._share
+                held * (limits.bins_a_fetch(self.servers) + 2) * self._bin_record_bytes(direction)
             )
 
-        return round(4 * self.graph.nodes + max(map(scratch, self.graph.directions.values())))
+        return round(max(map(scratch, self.graph.directions)))
+
+
+def _record_bytes(weighted: bool, timed: bool) -> int:
+    return 8 + 4 * weighted + _SPILT_TIME_BYTES * timed
 
 
 def _adjacency(one: DirectionSize) -> int:

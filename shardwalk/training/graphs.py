@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shardwalk.config.settings import Config
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import connect_graph, open_local_graph
+from shardwalk.graph.loader import KeptScan
 from shardwalk.training.new_data import NewData
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Graphs(contextlib.ExitStack):
         super().__init__()
         self._config, self._network = config, network
         self._open: tuple[str, GraphClient] | None = None
+        self._kept_scan: KeptScan | None = None
 
     @property
     def is_at_hand(self) -> bool:
@@ -49,11 +51,12 @@ class Graphs(contextlib.ExitStack):
     def _load(self, whole: bool) -> GraphClient:
         if self._network:
             return connect_graph(self._config, self._network, refresh=False, whole=whole)
-        return open_local_graph(self._config, whole=whole)
+        return open_local_graph(self._config, whole=whole, kept_scan=self._kept_scan)
 
     def _get(self, kind: str, load: Callable[[], GraphClient]) -> Opened:
         if self._open is None or self._open[0] != kind:
             self._open = None
             self.close()
             self._open = kind, self.enter_context(load())
+            self._kept_scan = self._open[1].kept_scan
         return contextlib.nullcontext(self._open[1])

@@ -31,8 +31,8 @@ def cached(**settings):
 @pytest.fixture
 def loads(monkeypatch):
     """Has an entry for each time that the files are really read."""
-    calls, real = [], loader.build_shard
-    monkeypatch.setattr(loader, "build_shard", lambda *given: calls.append(given) or real(*given))
+    calls, real = [], loader.Scanner
+    monkeypatch.setattr(loader, "Scanner", lambda *given: calls.append(given) or real(*given))
     return calls
 
 
@@ -51,6 +51,14 @@ def test_each_server_has_a_file_of_its_own_even_with_no_edges(loads):
     for _ in range(2):
         assert sum(ShardLoader(cached(), i, 3).load().stored_edges for i in range(3)) == 2
     assert len(loads) == 3
+
+
+def test_a_shard_with_only_its_own_ids_is_made_anew_when_features_need_all():
+    write_edges("edges.tsv", EDGES)
+    nodes = {"ntype2files": {"b": write_edges("b.tsv", [("b", n, "s tag:x") for n in range(50)])}}
+    assert len(ShardLoader(cached(**nodes), 1, 2).load().ids) < 57
+    store = ShardLoader(cached(**nodes, slots=["tag"], model="gin"), 1, 2).load()
+    assert (len(store.ids), store.summary.features.types["b"].loose) == (57, 0)
 
 
 def test_walks_from_the_cache_are_those_from_the_files():
@@ -151,9 +159,9 @@ def test_without_locks_two_writers_each_get_a_whole_graph_and_leave_one_cache(lo
 
 def test_files_that_change_during_the_load_leave_no_cache(monkeypatch):
     write_edges("edges.tsv", EDGES)
-    real = loader.build_shard
+    real = loader.ShardBuilder
     monkeypatch.setattr(
-        loader, "build_shard", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
+        loader, "ShardBuilder", lambda *given: (real(*given), write_edges("edges.tsv", [(1, 2)]))[0]
     )
     with pytest.raises(JobError, match="changed while"):
         open_local_graph(cached())
@@ -175,11 +183,13 @@ def test_spills_go_to_the_cache_folder_and_a_bad_one_is_named(monkeypatch):
 def test_each_stored_format_still_reads_and_is_what_a_load_packs(version):
     stored = cache.read_shard(FIXTURES / f"shard-format-{version}.bin", "fixture")
     write_edges("edges.tsv", EDGES)
-    fresh = ShardLoader(cached(cache_dir=None)).load()
+    place = stored.server_id, stored.ownership.servers
+    fresh = ShardLoader(cached(cache_dir=None), *place).load()
     assert (stored.summary, list(stored.ids)) == (fresh.summary, list(fresh.ids))
-    for direction, rows in enumerate(one.rows for one in fresh.summary.types):
+    for direction, of_type in enumerate(fresh.summary.types):
+        rows = fresh.ownership.rows(of_type, fresh.server_id)
         old, new = (s.shard.lists(direction, rows.start, rows.stop, 999) for s in (stored, fresh))
-        assert [part.tolist() for part in old] == [part.tolist() for part in new]
+        assert [part.tolist() for part in old] == [part.tolist() for part in new] != [[]] * 3
 
 
 pairs = st.lists(st.tuples(*[st.integers(0, 9).map(str)] * 2), min_size=8, max_size=50)

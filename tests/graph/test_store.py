@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from shardwalk import _native
 from shardwalk.data import blocks
 from shardwalk.errors import UserError
-from shardwalk.graph import build
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.graph.loader import ShardLoader
+from shardwalk.sizing import limits
 
 AWKWARD_IDS = [
     *("0", "7", "007", "-7", "-0", "+7", "7.0", "1e3", "NA", "null", "ü", "商品", "a b"),
@@ -64,7 +64,7 @@ def test_the_fingerprint_tells_graphs_apart():
 
 @pytest.mark.parametrize("destinations", [1, 3, 200, 70_000])
 def test_lists_of_every_length_survive_many_blocks_and_bins(destinations, monkeypatch):
-    monkeypatch.setattr(build, "BIN_EDGES", 500)
+    monkeypatch.setattr(limits, "BIN_EDGES", 500)
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 3000)
     rng = random.Random(destinations)
     degrees = [1, 2, 55, 56, 57, 63, 64, 65, 128, 129, 1000, 5000]

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwalk.data import blocks
-from shardwalk.graph import build
 from shardwalk.graph.loader import ShardLoader
 from shardwalk.sizing import limits
 
@@ -26,9 +25,10 @@ def timed(rows, relation="a2b", **settings):
 def stored(config, servers=1):
     """Lists (source, destination, age, later) for each edge of the first direction."""
     edges = []
-    for server in range(servers):
-        store = ShardLoader(config, server, servers).load()
-        relation, ids = store.summary.directions[0].relation, list(store.ids)
+    stores = [ShardLoader(config, server, servers).load() for server in range(servers)]
+    ids = list(ShardLoader(config).load().ids)
+    for server, store in enumerate(stores):
+        relation = store.summary.directions[0].relation
         first = store.summary.type(relation.destination).first
         for row in store.ownership.rows(store.summary.type(relation.source), server):
             neighbours = store.shard.lists(0, row, row + 1, 10**6)[1]
@@ -78,7 +78,7 @@ def test_a_long_history_is_counted_up_to_255_through_the_cache_and_min_count():
 
 def test_ages_from_a_sample_are_close_and_the_same_in_any_order_on_any_cluster(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 100_000)
-    monkeypatch.setattr(build, "BIN_EDGES", 20_000)
+    monkeypatch.setattr(limits, "BIN_EDGES", 20_000)
     count = 150_000
     rows = [(n % 100, n, 1, n) for n in range(count)]
     first = stored(timed(rows, threads=1))
@@ -133,7 +133,6 @@ def test_weighting_applies_to_each_pair_s_total_in_both_directions(rows, weighti
 
 def test_weighting_keeps_the_times_over_many_bins_and_is_in_the_cache_s_key(monkeypatch):
     monkeypatch.setattr(limits, "BIN_EDGES", 50)
-    monkeypatch.setattr(limits, "bin_growth", lambda _: 1)
     rows = [(n % 23, n % 5, 1 + n % 3, n) for n in range(400)]
     configs = [timed(rows, cache_dir="cache", weighting=one) for one in ("raw", "log", "none")]
     for config in configs:
