@@ -73,7 +73,7 @@ def main() -> None:
 
 
 source = click.argument("source", metavar="DATA_OR_EDGES")
-nodes = click.option("--nodes", default="200K", help="Of a generated log.")
+nodes = click.option("--nodes", default="600K", help="Of a generated log.")
 model = click.option("--model", default="lightgcn")
 
 

@@ -82,16 +82,15 @@ class Group:
         """The encoding that the config and the link call for, where rounding does no harm."""
         self._rounds = self._left_out = 0
 
-    def without_leader(self) -> "Group | None":
-        """Return a group of the others, or None to member 0. It serves until this is used again."""
-        others = copy.copy(self)
-        others.rank, others.size, others._left_out = (
-            self.rank - 1,
-            self.size - 1,
-            self._left_out + 1,
-        )
+    def helpers(self, count: int) -> "Group | None":
+        """Return the members 1 to `count` as a group, or None to the others.
+
+        It serves until this group is used again.
+        """
+        helpers = copy.copy(self)
+        helpers.rank, helpers.size, helpers._left_out = self.rank - 1, count, self._left_out + 1
         self._rounds += _SUBGROUP_ROUNDS
-        return others if self.rank else None
+        return helpers if 0 < self.rank <= count else None
 
     def exchange(
         self,

@@ -88,8 +88,8 @@ def test_every_member_gets_the_right_values_in_many_rounds(size, servers, monkey
             group.concatenate(np.full(rank, rank)).tolist()
             == np.repeat(*[range(size)] * 2).tolist()
         )
-        if others := group.without_leader():
-            assert others.sum(np.array([rank])) == sum(range(size))
+        if others := group.helpers(size - 2):
+            assert others.sum(np.array([rank])) == sum(range(size - 1))
         assert group.from_leader(lambda: b"from %d" % rank) == b"from 0"
 
     in_group(work, size, open_servers(servers, Repeating))

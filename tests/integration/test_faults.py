@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import (
     CLUSTER_2_2_2,
@@ -13,14 +14,19 @@ from harness import (
     community_hit_rate,
     config_of,
     manifests,
+    network,
     shardwalk,
     shardwalk_json,
     wait_until,
     write_config,
 )
 
+from shardwalk.coordinator.client import job_status
+from shardwalk.errors import StaleError
 from shardwalk.launch.supervisor import MAX_RESTARTS
-from shardwalk.training.worker import train_alone
+from shardwalk.models.ranking.trainer import RankingTrainer
+from shardwalk.training.session import WorkerOptions
+from shardwalk.training.worker import train_alone, train_on_cluster
 
 TASK = Path("checkpoints/job")
 # Long enough to be caught in the middle, on any machine.
@@ -124,3 +130,34 @@ def test_max_time_ends_a_job_that_would_take_hours(model):
     position = manifests()[0].position
     assert 0 < position.first < position.total / 100
     assert community_hit_rate() > 0.9
+
+
+def test_workers_that_come_and_go_leave_no_trace_in_a_ranking_model(processes, monkeypatch):
+    def rows(checkpoint):
+        return np.concatenate([part.tables["embedding"] for part in checkpoint])
+
+    settings = {"model": "lightgcn", "compression": "none", "threads": 1}
+    alone, config = (
+        rows(train_alone(config_of(**settings, task_name="alone"))[0]),
+        config_of(**settings),
+    )
+    processes.cluster(param_servers=2)
+    episodes, others, train = [], [], RankingTrainer.train
+
+    def eventful(trainer, work, tables, meter):
+        episodes.append((work.first, tables.group.size))
+        if len(episodes) == 1:
+            others.append(processes.worker())
+            with network().coordinator() as coordinator:
+                wait_until(lambda: len(job_status(coordinator).workers) == 2, "a second worker")
+        if len(episodes) == 4:
+            others[0].terminate()
+            others[0].wait()
+        train(trainer, work, tables, meter)
+        if len(episodes) == 2:
+            raise StaleError("its rows are staged, and it never completes")
+
+    monkeypatch.setattr(RankingTrainer, "train", eventful)
+    shared = rows(train_on_cluster(config, network(), WorkerOptions()))
+    assert episodes == [(0, 1), (6, 2), (6, 2), (12, 2), (12, 1), (18, 1)]
+    assert np.linalg.norm(shared - alone) < 0.01 * np.linalg.norm(alone)

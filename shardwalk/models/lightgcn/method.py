@@ -62,7 +62,9 @@ class LightGcn(AdamMethod):
 
     @classmethod
     def member_bytes(cls, graph: GraphSize, row: int, members: int, room: float) -> float:
-        starting = Als.member_bytes(graph, row, members - 1, room)
+        starting = max(
+            Als.member_bytes(graph, row, members - 1, room), min(2 * graph.nodes * row, room)
+        )
         return max(starting, super().member_bytes(graph, row, members, room))
 
     @staticmethod

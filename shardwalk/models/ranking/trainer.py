@@ -29,9 +29,9 @@ from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
 from shardwalk.models.ranking.search import MIN_GAIN
-from shardwalk.models.ranking.split import Split
+from shardwalk.models.ranking.split import TABLE_SHARE, Split
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.models.ranking.validation import Validation
+from shardwalk.models.ranking.validation import Validation, sample_edges
 from shardwalk.models.warm_start import WarmStartPolicy, frozen_nodes
 from shardwalk.models.work import PhaseResult, Tables, Work
 from shardwalk.parallel import even_split
@@ -41,6 +41,8 @@ from shardwalk.units import size_text
 
 # A cluster's rows go back to the servers after each episode, which costs as much as a step.
 _EPISODES = 4
+# On the same edges, a search takes at least this many times as long as a start.
+_STARTS_IN_A_SEARCH = 8
 _ABOUT_THE_DATA = (
     *("weighting", "relation_weights", "open_choices", "gains"),
     *("lean", "half_life", "trend", "trend_window"),
@@ -164,17 +166,30 @@ class RankingTrainer(Trainer):
         return self._methods[state.model](graph, config, state, frozen, self._split(graph, group))
 
     def _start_early(self, tables: Tables, stack: contextlib.ExitStack) -> type[Method] | None:
-        """While member 0 searches, have the others start the first method. Return it if they do."""
+        """While member 0 searches, have others start the first method. Return it if they do."""
         config, kind, group = self._config, next(iter(self._methods.values())), tables.group
         if group.size == 1 or not kind.starts_untuned:
             return None
         if set(open_choices(self._edges, config, self._target)) - {TIME}:
             return None
-        if others := group.without_leader():
+        summary, memory = self.context.graph.summary, allowed_memory()
+        # Each helper must be sent every row, so there are only enough to keep up with the search.
+        sample = sample_edges(
+            summary.edges, summary.nodes, config, self.context.pool.threads, memory
+        )
+        fits = 2 * 4 * summary.nodes * config.embed_size < TABLE_SHARE * memory
+        wanted = math.ceil(summary.edges / sample / _STARTS_IN_A_SEARCH) if fits else group.size
+        helpers = group.helpers(
+            min(group.size - 1, int(group.concatenate(np.array([wanted])).max()))
+        )
+        if group.rank:
             state = self._configured(RankingState(kind.name, weighting="none"))
             graph = self._graph_for(state)
-            method = kind(graph, config, state, None, self._split(graph, others))
+        if helpers:
+            method = kind(graph, config, state, None, self._split(graph, helpers))
             method.start(stack.enter_context(tables.edit(EMBEDDING, method.split.rows)))
+        if len(self._methods) == 1:
+            stack.close()
         return kind
 
     def _split(self, graph: GraphMatrix, group: Group) -> Split:
