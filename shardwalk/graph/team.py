@@ -221,7 +221,8 @@ class Peers:
             while True:
                 members, awaited = {me: team.attempt}, []
                 is_early = is_refresh and time.monotonic() < started + _GRACE_SECONDS
-                for server, state in zip(others, pool.map(self._ask, others), strict=True):
+                states = dict(zip(others, pool.map(self._ask, others), strict=True))
+                for server, state in states.items():
                     if not state.attempt:
                         awaited += [server] * (state.may_load or is_early)
                     elif state.key != key:
@@ -238,7 +239,11 @@ class Peers:
                 if time.monotonic() > next_notice:
                     log.info("Waiting for graph server %d, to share the reading", awaited[0])
                     next_notice = time.monotonic() + 15
+                # Asking every server each time would cost a large cluster more than its load.
+                until = min(time.monotonic() + 1, since + wait)
                 time.sleep(_POLL_SECONDS)
+                while time.monotonic() < until and self._ask(awaited[0]) == states[awaited[0]]:
+                    time.sleep(_POLL_SECONDS)
 
     def _ask(self, server: int) -> pb.LoadState:
         try:
