@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -15,35 +16,57 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", calls.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
-_LATE_SECONDS = 0.4
-WORK = ("Push", "Overwrite", "Assign", "Complete", "Claim", "Query", "Walks", "Lists")
+_LATE_SECONDS = 0.05
+
+
+@dataclass
+class Trap:
+    """Catches one call of some methods, at whichever proxy, once `spared` of them have passed.
+
+    For a fault that is not on the wire, the call is held until the caller has done the damage.
+    """
+
+    fault: str = ""
+    methods: tuple[str, ...] = ()
+    spared: int = 0
+    sprung: threading.Event = field(default_factory=threading.Event)
+    released: threading.Event = field(default_factory=threading.Event)
+    answered: threading.Event = field(default_factory=threading.Event)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def is_on_the_wire(self) -> bool:
+        return self.fault in ("cut link", "duplicate call", "delayed call")
+
+    def catches(self, method: str) -> bool:
+        with self._lock:
+            self.spared -= method in self.methods
+            return method in self.methods and self.spared == -1
+
+    def reset(self) -> None:
+        with self._lock:
+            self.spared = 0
 
 
 class Proxy(grpc.GenericRpcHandler):
-    """Injects one fault at a time, and counts how often each push is applied."""
+    """Injects its trap's fault, and counts how often each push is applied."""
 
     def __init__(self, port: int, server_port: int) -> None:
+        self.trap = Trap()
+        self.applied = Counter[tuple[str, int, int]]()
+        """How often the server has said that it applied each push."""
+        self.repeated_pushes = 0
+        self._lock, self._cut_until = threading.Lock(), 0.0
         self._channel = grpc.insecure_channel(f"127.0.0.1:{server_port}", _OPTIONS)
         self._server = grpc.server(ThreadPoolExecutor(64), [self], options=_OPTIONS)
         self._server.add_insecure_port(f"127.0.0.1:{port}")
         self._server.start()
-        self._lock, self._armed, self._cut_until = threading.Lock(), "", 0.0
-        self._methods: tuple[str, ...] = ()
-        self.fired, self.saving = threading.Event(), threading.Event()
-        self.applied = Counter[tuple[str, int, int]]()
-        """How often the server has said that it applied each push."""
-        self.repeated_pushes = 0
-
-    def arm(self, fault: str, methods: tuple[str, ...]) -> None:
-        """Inject the fault into the next call of one of the methods."""
-        with self._lock:
-            self.fired.clear()
-            self._armed, self._methods = fault, methods
 
     def close(self) -> None:
+        self.trap.released.set()
         self._server.stop(0).wait()
         self._channel.close()
 
@@ -53,34 +76,31 @@ class Proxy(grpc.GenericRpcHandler):
         )
 
     def _pass(self, path: str, request: bytes, context: Any) -> bytes:
-        method = path.rpartition("/")[2]
-        if method == "Save":
-            self.saving.set()
         if time.monotonic() < self._cut_until:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the link is cut")
-        metadata = [
-            (key, value)
-            for key, value in context.invocation_metadata()
-            if key.startswith("shardwalk")
-        ]
-        fault = ""
-        with self._lock:
-            if method in self._methods:
-                fault, self._armed = self._armed, ""
-        time.sleep(_LATE_SECONDS * (fault == "delayed call"))
+        metadata = [one for one in context.invocation_metadata() if one[0].startswith("shardwalk")]
+        trap = self.trap
+        if not trap.catches(path.rpartition("/")[2]):
+            trap = Trap()
+        if trap.fault == "delayed call":
+            time.sleep(_LATE_SECONDS)
+        elif trap.fault and not trap.is_on_the_wire:
+            trap.sprung.set()
+            trap.released.wait()
         try:
             reply = self._call(path, request, metadata)
         except grpc.RpcError as error:
-            # A refused call tests nothing, so the fault waits for the next.
-            with self._lock:
-                self._armed = self._armed or fault
+            if trap.is_on_the_wire:
+                # A refused call tests nothing, so the fault waits for the next.
+                trap.reset()
             context.set_trailing_metadata(error.trailing_metadata() or ())
             context.abort(error.code(), error.details())
-        if fault:
-            self.fired.set()
-        if fault == "duplicate call":
+        finally:
+            trap.answered.set()
+        trap.sprung.set()
+        if trap.fault == "duplicate call":
             threading.Timer(_LATE_SECONDS, self._call_again, [path, request, metadata]).start()
-        if fault == "cut link":
+        if trap.fault == "cut link":
             # The server has done the work, and its reply is lost.
             self._cut_until = time.monotonic() + _LATE_SECONDS
             context.abort(grpc.StatusCode.UNAVAILABLE, "the link is cut")

@@ -1,175 +1,198 @@
-"""A cluster whose processes and links are broken on purpose, and what must hold throughout."""
+"""A cluster whose processes and links are broken on purpose, while it loads and trains."""
 
 import contextlib
+import os
 import random
 import resource
 import signal
-import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from chaos.proxy import WORK, Proxy
-from shardwalk.config.loading import BUNDLED
-from shardwalk.errors import ShardwalkError
-from shardwalk.formats.checkpoint import list_checkpoints
-from shardwalk.formats.embeddings import read_vectors
+from chaos import checks, roles
+from chaos.proxy import Proxy, Trap
+from shardwalk.cluster.ip_list import Cluster
+from shardwalk.config.loading import BUNDLED, load_config
+from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.launch.local import free_ports
+from shardwalk.rpc.client import ClusterConnector
+from shardwalk.rpc.security import Security
 
-# Killing costs seconds, and a fault on the wire does not.
 WEIGHTS = {
-    "kill": 2,
-    "pause": 3,
-    "cut link": 4,
-    "duplicate call": 4,
-    "delayed call": 3,
-    "full disk": 1,
-    "kill in a checkpoint": 1,
+    "cut link": 10,
+    "duplicate call": 10,
+    "delayed call": 6,
+    "pause": 5,
+    "kill": 6,
+    "pause past a lease": 1,
+    "full disk": 2,
+    "kill in a checkpoint": 2,
 }
+LOADING_FAULTS = ("cut link", "duplicate call", "delayed call", "pause", "kill")
+LOADING = ("RollCall", "Fetch")
+TRAINING = (
+    *("Pull", "Push", "Overwrite", "Assign", "Exchange", "Commit", "Claim", "Complete"),
+    *("Query", "Walks", "Pairs", "Lists"),
+)
 HANG_SECONDS = 90
-SERVERS = [("graph_server", 0), ("graph_server", 1), ("param_server", 0), ("param_server", 1)]
-WORKERS = [("trainer", 0), ("trainer", 1)]
 Role = tuple[str, int]
+GRAPH_SERVERS = [("graph_server", number) for number in range(3)]
+PARAM_SERVERS = [("param_server", number) for number in range(2)]
+WORKERS = [("trainer", number) for number in range(2)]
+_MOST_SPARED = 12
+
+
+def write_config(folder: Path, **settings: Any) -> None:
+    files = {"user2click2item": "clicks.tsv", "user2buy2item": "buys.tsv"}
+    files = {name: str(BUNDLED / "toy_data" / file) for name, file in files.items()}
+    settings |= {"etype2files": files, "threads": 1, "save_seconds": 0.1}
+    (folder / "job.yaml").write_text(yaml.safe_dump(settings | {"wait_seconds": HANG_SECONDS}))
+
+
+def run_to_end(folder: Path, command: str) -> None:
+    process = roles.start(folder, "shardwalk", command, "--conf", "job.yaml")
+    process.join()
+    assert process.exitcode == 0, f"{command} failed. See {folder / 'output.txt'}"
 
 
 class Storm(contextlib.ExitStack):
-    """Runs one job, and restarts its processes until it is done, as a scheduler would."""
+    """Runs one job of the toy shop, and restarts its processes as a scheduler would."""
 
-    def __init__(self, folder: Path, model: str, epochs: int, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, **settings: Any) -> None:
         super().__init__()
         self.folder, self._random = folder, random.Random(seed)
         self.fired = Counter[str]()
-        files = {"user2click2item": "clicks.tsv", "user2buy2item": "buys.tsv"}
-        files = {name: str(BUNDLED / "toy_data" / file) for name, file in files.items()}
-        settings = {
-            "model": model,
-            "etype2files": files,
-            "epochs": epochs,
-            "threads": 1,
-            "save_seconds": 0.5,
-        }
-        (folder / "job.yaml").write_text(yaml.safe_dump(settings))
-        ports = free_ports(2 * len(SERVERS))
-        listed, self._bound = ports[::2], dict(zip(SERVERS, ports[1::2], strict=True))
-        lines = (
-            f"127.0.0.1:{port}{' ps' * (role[0] == 'param_server')}\n"
-            for role, port in zip(SERVERS, listed, strict=True)
-        )
-        (folder / "ip_list.txt").write_text("".join(lines))
-        self.proxies = {
-            role: self.enter_context(contextlib.closing(Proxy(port, self._bound[role])))
-            for role, port in zip(SERVERS, listed, strict=True)
-        }
-        self._processes: dict[Role, subprocess.Popen[bytes]] = {}
         self.is_done = False
-        self._restart_dead()
-
-    def strike(self, fault: str | None = None, row_calls: tuple[str, ...] = WORK) -> None:
-        """Inject one fault. It counts only if it is seen to happen."""
-        fault = fault or self._random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
-        on_rows = self._random.choice(SERVERS[2:])
-        # Work must be flowing again before the next fault, or else the job hangs.
-        on_wire = fault if "call" in fault or "link" in fault else "nothing"
-        if not self._fires(on_rows, on_wire, row_calls):
-            return
-        if fault in ("kill", "pause"):
-            victim = self._processes[self._random.choice(SERVERS + WORKERS)]
-            victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-            time.sleep(self._random.uniform(0.1, 1))
-            victim.send_signal(signal.SIGCONT)
-        elif fault in ("full disk", "kill in a checkpoint"):
-            if not self._break_a_save(on_rows, kills=fault != "full disk"):
-                return
-        elif self._random.random() < 0.5 and not self._fires(
-            self._random.choice(SERVERS[:2]), fault, WORK
-        ):
-            return
-        self.fired[fault] += 1
-        self._check_checkpoint()
-
-    def finish(self) -> dict[str, int]:
-        """Let the job end, check it, and return its count of nodes of each type."""
-        self._wait(lambda: False, 10 * HANG_SECONDS)
-        subprocess.run(
-            [sys.executable, "-m", "shardwalk", "infer", "--conf", "job.yaml"],
-            cwd=self.folder,
-            check=True,
-            capture_output=True,
-        )
-        twice = [
-            key
-            for proxy in self.proxies.values()
-            for key, count in proxy.applied.items()
-            if count > 1
+        write_config(folder, **settings)
+        servers = GRAPH_SERVERS + PARAM_SERVERS
+        ports = free_ports(2 * len(servers))
+        listed, self._bound = (dict(zip(servers, ports[i::2], strict=True)) for i in (0, 1))
+        lines = (f"127.0.0.1:{listed[role]}{' ps' * (role in PARAM_SERVERS)}\n" for role in servers)
+        (folder / "ip_list.txt").write_text("".join(lines))
+        self.proxies = [
+            self.enter_context(contextlib.closing(Proxy(listed[role], self._bound[role])))
+            for role in servers
         ]
-        assert not twice, f"pushes were applied twice: {twice}"
-        return {
-            name: len(set(read_vectors(self.folder / "embeddings/job", name).ids))
-            for name in ("user", "item")
-        }
+        self._processes: dict[Role, BaseProcess] = {}
+        self.callback(self._stop_all)
 
-    def _fires(self, role: Role, fault: str, methods: tuple[str, ...]) -> bool:
-        self.proxies[role].arm(fault, methods)
-        return self._wait(self.proxies[role].fired.is_set)
+    def strike_a_load(self, fault: str | None = None) -> None:
+        """Load the graph anew with one fault, and check it. Call this before `strike`."""
+        weights = [WEIGHTS[one] for one in LOADING_FAULTS]
+        fault = fault or self._random.choices(LOADING_FAULTS, weights)[0]
+        self._stop_all()
+        trap = self._set_trap(fault, LOADING, self._random.randrange(4 * _MOST_SPARED))
+        config = load_config(self.folder / "job.yaml")
+        network = ClusterConnector(
+            Cluster.read(self.folder / "ip_list.txt"), Security(), HANG_SECONDS
+        )
+        said = self.folder / "output.txt"
+        said.write_text("")
 
-    def _break_a_save(self, role: Role, kills: bool) -> bool:
-        victim = self._processes[role]
-        # Number 0 saves by a direct call, at the same time as it asks number 1 to.
-        saving = self.proxies[SERVERS[-1]].saving
-        if not kills:
-            resource.prlimit(victim.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-        saving.clear()
-        saved = self._wait(saving.is_set)
-        if kills:
-            victim.kill()
+        def has_loaded() -> bool:
+            return said.read_text().count("is ready") >= len(GRAPH_SERVERS)
+
+        self._wait(lambda: trap.sprung.is_set() or has_loaded(), GRAPH_SERVERS)
+        self._inject(trap, GRAPH_SERVERS)
+        with connect_graph(config, network, refresh=False) as served:
+            checks.check_graph(served, open_local_graph(config))
+        assert "Traceback" not in said.read_text(), self.folder
+
+    def strike(self, fault: str | None = None, methods: tuple[str, ...] = TRAINING) -> None:
+        """Inject one fault into the job, unless it ends first."""
+        fault = fault or self._random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        everyone = GRAPH_SERVERS + PARAM_SERVERS + WORKERS
+        if fault in ("full disk", "kill in a checkpoint"):
+            # Number 0 saves by a direct call, at the same time as it asks number 1 to.
+            trap = self._set_trap(fault, ("Save",), 0)
+            victims = PARAM_SERVERS[fault == "full disk" :]
         else:
-            time.sleep(0.3)
-            with contextlib.suppress(ProcessLookupError):
+            trap = self._set_trap(fault, methods, self._random.randrange(_MOST_SPARED))
+            victims = everyone
+        # Work must be flowing again before the next fault, or else the job hangs.
+        self._wait(trap.sprung.is_set, everyone)
+        self._inject(trap, victims)
+        checks.check_checkpoint(self.folder)
+
+    def finish(self, calm: Path | None = None) -> None:
+        """Let the job end, and check it. See `check_output` for `calm`."""
+        self._wait(lambda: False, GRAPH_SERVERS + PARAM_SERVERS + WORKERS, 10 * HANG_SECONDS)
+        run_to_end(self.folder, "infer")
+        twice = [key for proxy in self.proxies for key, count in proxy.applied.items() if count > 1]
+        assert not twice, f"pushes were applied twice: {twice}"
+        checks.check_output(self.folder, calm)
+
+    def _set_trap(self, fault: str, methods: tuple[str, ...], spared: int) -> Trap:
+        trap = Trap(fault, methods, spared)
+        for proxy in self.proxies:
+            proxy.trap = trap
+        return trap
+
+    def _inject(self, trap: Trap, victims: list[Role]) -> None:
+        """Do the damage that the wire does not. A fault counts only if it is seen to happen."""
+        self._set_trap("", (), 0)
+        victim = self._processes[role := self._random.choice(victims)]
+        try:
+            if trap.sprung.is_set() and (trap.is_on_the_wire or self._harm(victim, trap)):
+                self.fired[trap.fault] += 1
+        finally:
+            trap.released.set()
+        self._restart_dead([role])
+
+    def _harm(self, victim: BaseProcess, trap: Trap) -> bool:
+        if victim.pid is None or victim.exitcode is not None:
+            return False
+        try:
+            if trap.fault.startswith("kill"):
+                victim.kill()
+                victim.join()
+                return victim.exitcode == -signal.SIGKILL
+            if trap.fault == "full disk":
+                resource.prlimit(victim.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+                trap.released.set()
+                trap.answered.wait(HANG_SECONDS)
                 resource.prlimit(victim.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        return saved
+                return True
+            os.kill(victim.pid, signal.SIGSTOP)
+            trap.released.set()
+            leases = 1.3 if "lease" in trap.fault else self._random.uniform(0.02, 0.2)
+            time.sleep(leases * roles.LEASE_SECONDS)
+            os.kill(victim.pid, signal.SIGCONT)
+        except ProcessLookupError:
+            return False
+        return True
 
-    def _check_checkpoint(self) -> None:
-        """Check that the newest checkpoint is whole, unless it is pruned while it is read."""
-        for newest in list_checkpoints(self.folder / "checkpoints/job")[:1]:
-            try:
-                assert sum(len(rows.ids) for rows in newest) == newest.manifest.job.layout.nodes
-            except (ShardwalkError, OSError):
-                if (newest.folder / "manifest.json").exists():
-                    raise
-
-    def _wait(self, condition: Callable[[], bool], seconds: float = HANG_SECONDS) -> bool:
-        """Wait for the condition, and return False if the job ends first."""
+    def _wait(
+        self, condition: Callable[[], bool], running: list[Role], seconds: float = HANG_SECONDS
+    ) -> None:
+        """Keep those roles running until the condition holds, or the job has ended."""
         deadline = time.monotonic() + seconds
+        self._restart_dead(running)
         while not (condition() or self.is_done):
             assert time.monotonic() < deadline, f"the job hangs. Its logs are in {self.folder}"
-            self._restart_dead()
-            time.sleep(0.002)
-        return not self.is_done
+            self.proxies[0].trap.sprung.wait(0.02)
+            self._restart_dead(running)
 
-    def _restart_dead(self) -> None:
-        for role in SERVERS + WORKERS:
-            process = self._processes.get(role)
-            if process and process.poll() is None:
-                continue
-            if process and process.returncode == 0:
-                self.is_done = True
-                continue
-            assert not process or process.returncode in (1, -signal.SIGKILL), (
-                f"{role} exited with {process.returncode}"
-            )
-            own = (
-                ["--server_id", role[1], "--bind", f"127.0.0.1:{self._bound[role]}"]
-                if role in SERVERS
-                else ["--worker_id", role[1], "--workers", 2]
-            )
-            argv = [sys.executable, "-m", role[0], "--conf", "job.yaml", *map(str, own)]
-            quiet = subprocess.DEVNULL
-            self._processes[role] = process = subprocess.Popen(
-                argv, cwd=self.folder, stdout=quiet, stderr=quiet
-            )
-            self.callback(process.wait)
-            self.callback(process.kill)
+    def _restart_dead(self, running: list[Role]) -> None:
+        for role in running:
+            code = self._processes[role].exitcode if role in self._processes else 1
+            self.is_done |= code == 0
+            assert code in (None, 0, 1, -signal.SIGKILL), f"{role} in {self.folder} gave {code}"
+            if code:
+                own = ["--worker_id", role[1], "--workers", len(WORKERS)]
+                if role in self._bound:
+                    own = ["--server_id", role[1], "--bind", f"127.0.0.1:{self._bound[role]}"]
+                self._processes[role] = roles.start(
+                    self.folder, role[0], "--conf", "job.yaml", *own
+                )
+
+    def _stop_all(self) -> None:
+        while self._processes:
+            _, process = self._processes.popitem()
+            process.kill()
+            process.join()

@@ -1,30 +1,34 @@
-"""A short storm of every fault. benchmarks/chaos runs hundreds."""
+"""A short storm of every fault. benchmarks/chaos runs a thousand."""
 
 import pytest
-from chaos.storm import WEIGHTS, Storm
-from harness import community_hit_rate
+from chaos.storm import LOADING_FAULTS, WEIGHTS, Storm
 
 
 @pytest.mark.slow
-def test_a_job_comes_through_each_kind_of_fault(tmp_path):
-    with Storm(tmp_path, "decoupled_gcn", epochs=20, seed=0) as storm:
-        for fault in WEIGHTS:
-            storm.strike(fault, row_calls=("Push",))
-        assert storm.fired == dict.fromkeys(WEIGHTS, 1)
-        assert storm.finish() == {"user": 480, "item": 320}
-        assert sum(proxy.repeated_pushes for proxy in storm.proxies.values()) > 0
-    logs = "".join(log.read_text() for log in tmp_path.glob("logs/job/*"))
-    assert "File too large" in logs
-    assert "Traceback" not in logs
-    assert community_hit_rate() > 0.9
+def test_a_load_comes_through_each_kind_of_fault(tmp_path):
+    with Storm(tmp_path, seed=0, model="metapath2vec") as storm:
+        for fault in LOADING_FAULTS:
+            # A load can end before the call that a fault waits for.
+            for _ in range(20):
+                if not storm.fired[fault]:
+                    storm.strike_a_load(fault)
+        assert storm.fired == dict.fromkeys(LOADING_FAULTS, 1)
 
 
 @pytest.mark.slow
-def test_a_ranking_model_comes_through_them_too(tmp_path):
-    with Storm(tmp_path, "als", epochs=300, seed=0) as storm:
+@pytest.mark.parametrize(
+    ("model", "epochs", "methods"),
+    [
+        ("decoupled_gcn", 20, ("Push",)),
+        ("als", 300, ("Exchange", "Overwrite")),
+        ("metapath2vec", 40, ("Pairs", "Query", "Pull", "Overwrite")),
+    ],
+)
+def test_a_job_comes_through_each_kind_of_fault(tmp_path, model, epochs, methods):
+    with Storm(tmp_path, seed=0, model=model, epochs=epochs) as storm:
         for fault in WEIGHTS:
-            storm.strike(fault)
+            storm.strike(fault, methods)
         assert storm.fired == dict.fromkeys(WEIGHTS, 1)
-        assert storm.finish() == {"user": 480, "item": 320}
-    assert "Traceback" not in "".join(log.read_text() for log in tmp_path.glob("logs/job/*"))
-    assert community_hit_rate() > 0.9
+        storm.finish()
+        assert any(proxy.repeated_pushes for proxy in storm.proxies) == ("Push" in methods)
+    assert "File too large" in (tmp_path / "output.txt").read_text()
