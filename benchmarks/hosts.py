@@ -3,8 +3,13 @@
 import contextlib
 import os
 import subprocess
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from measure import Timed, shardwalk, timed, write_config
 
 HOSTS = ["10.77.0.1", "10.77.0.2"]
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -43,3 +48,25 @@ def two_hosts(rate: str | None, pinned: bool = True) -> Iterator[list[list[objec
             ["ip", "netns", "exec", n, *(["taskset", "-c", c] if pinned else [])]
             for n, c in zip(names, CORES, strict=True)
         ]
+
+
+def run_on_two_hosts(folder: Path, rate: str | None, settings: dict[str, Any]) -> Timed:
+    lines = [f"{host}:{end}\n" for end in ("8813", "8900 ps") for host in HOSTS]
+    (folder / "hosts.txt").write_text(
+        "".join(lines) + "".join(f"{host} worker\n" for host in HOSTS)
+    )
+    flags = ["--conf", write_config(folder, **settings), "--ip_config", "hosts.txt", "--insecure"]
+    with two_hosts(rate) as hosts, contextlib.ExitStack() as stack:
+        started = time.perf_counter()
+        roles = [
+            (i, [module, "--server_id", i])
+            for module in ("graph_server", "param_server")
+            for i in (0, 1)
+        ]
+        for i, words in [*roles, (1, ["trainer"])]:
+            argv = [*hosts[i], sys.executable, "-m", *words, *flags, "--set", f"save_dir=disk-{i}"]
+            stack.enter_context(running(argv, folder))
+        run = timed(
+            [*hosts[0], *shardwalk("run", *flags, "--set", "save_dir=disk-0", "--json")], folder
+        )
+        return Timed(time.perf_counter() - started, run.result)

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-from cluster_speed import run_on_two_hosts
 from datasets import dataset
 from generator import Shop
-from hosts import CORES
+from hosts import CORES, run_on_two_hosts
 from measure import (
     Timed,
     cluster,

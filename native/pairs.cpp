@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "random.h"
 
@@ -65,7 +66,7 @@ struct Centres {
         sorted(nodes.size()),
         starts(grid.inputs * grid.ranges() + 2) {
     const Placer placer(grid);
-    LargeVector<uint32_t> groups(nodes.size());
+    std::vector<uint32_t> groups(nodes.size());
     for (size_t position = 0; position < nodes.size(); ++position) {
       std::tie(places[position], groups[position]) = placer.place(nodes[position]);
       ++starts[groups[position] + 2];
@@ -88,8 +89,8 @@ struct Centres {
     return {sorted.data() + starts[first_group], sorted.data() + starts[first_group + groups]};
   }
 
-  LargeVector<Place> places;
-  LargeVector<Centre> sorted;
+  std::vector<Place> places;
+  std::vector<Centre> sorted;
   std::vector<uint32_t> starts;
 };
 
@@ -100,7 +101,7 @@ using Cell = std::vector<uint64_t>;
 // widths are random, and a wrong guess at a branch costs more than the spare copies.
 void fill_cells(std::span<const Centre> centres, const Place* places, const Grid& grid,
                 uint32_t window, Cell* cells) {
-  constexpr size_t kAhead = 12, kPairs = 512;
+  constexpr size_t kAhead = 16, kPairs = 512;
   Place outputs[kPairs + 2 * kWidestWindow + kCopied];
   uint32_t inputs[std::size(outputs)];
   const unsigned output_shift = grid.output_shift, input_bits = grid.input_bits;
@@ -109,7 +110,8 @@ void fill_cells(std::span<const Centre> centres, const Place* places, const Grid
     for (; i < centres.size() && pairs < kPairs; ++i) {
       const Centre& coming = centres[std::min(i + kAhead, centres.size() - 1)];
       __builtin_prefetch(places + coming.position - coming.left);
-      __builtin_prefetch(places + coming.position + window);
+      __builtin_prefetch(places + coming.position);
+      __builtin_prefetch(places + coming.position + divide_up(window, kCopied) * kCopied);
       const auto [position, left, right] = centres[i];
       const uint32_t input = places[position].distance;
       const auto copy = [&](const Place* from, size_t count) {
@@ -147,7 +149,7 @@ void write_fields(std::span<const uint64_t> fields, unsigned width, uint8_t* byt
   }
 }
 
-LargeVector<uint8_t> pack_block(const Centres& centres, const Grid& grid, uint32_t window,
+std::vector<uint8_t> pack_block(const Centres& centres, const Grid& grid, uint32_t window,
                                 uint32_t partition, std::vector<Cell>& cells) {
   const size_t first_group = partition * grid.ranges();
   uint64_t pairs = 0;
@@ -156,7 +158,7 @@ LargeVector<uint8_t> pack_block(const Centres& centres, const Grid& grid, uint32
   }
   require(pairs <= UINT32_MAX, "too many pairs");
   const unsigned width = grid.input_bits + grid.output_bits;
-  LargeVector<uint8_t> bytes;
+  std::vector<uint8_t> bytes;
   // This is room for every size too, so that the bytes are never moved.
   bytes.reserve(sizes_offset(pairs, width) + grid.cells() + pairs / 128);
   bytes.resize(sizes_offset(pairs, width));
@@ -195,7 +197,7 @@ Grid::Grid(uint32_t inputs, uint32_t output_shift, uint32_t slices, std::vector<
   output_bits = input_bits - std::min(input_bits, output_shift);
 }
 
-std::vector<LargeVector<uint8_t>> cut_pairs(std::span<const Row> nodes,
+std::vector<std::vector<uint8_t>> cut_pairs(std::span<const Row> nodes,
                                             std::span<const uint16_t> lengths, const Grid& grid,
                                             uint32_t window, uint64_t key) {
   require(window >= 1 && window <= kWidestWindow, "bad window");
@@ -203,7 +205,7 @@ std::vector<LargeVector<uint8_t>> cut_pairs(std::span<const Row> nodes,
               nodes.size() <= UINT32_MAX,
           "the walks' lengths do not add up");
   require(nodes.empty() || std::ranges::max(nodes) < grid.bounds.back(), "a walk names no node");
-  std::vector<LargeVector<uint8_t>> blocks;
+  std::vector<std::vector<uint8_t>> blocks;
   with_fast_bits([&] {
     const Centres centres(nodes, lengths, grid, window, key);
     std::vector<Cell> cells(grid.cells() / grid.ranges());

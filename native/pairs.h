@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "bits.h"
-#include "large_vector.h"
 #include "types.h"
 
 namespace shardwalk {
@@ -46,7 +45,7 @@ inline constexpr uint32_t kWidestWindow = 255;
 
 // Returns the bytes of a PairBlock for each input partition. Each centre's window shrinks at
 // random, as in word2vec, and depends on the key alone. A cell keeps the order of the walks.
-std::vector<LargeVector<uint8_t>> cut_pairs(std::span<const Row> nodes,
+std::vector<std::vector<uint8_t>> cut_pairs(std::span<const Row> nodes,
                                             std::span<const uint16_t> lengths, const Grid& grid,
                                             uint32_t window, uint64_t key);
 
@@ -64,9 +63,6 @@ class PairBlock {
   }
   // A cell has the pairs from its start up to the next cell's.
   uint32_t start(size_t cell) const { return starts_[cell]; }
-  uint32_t input(size_t pair) const {
-    return static_cast<uint32_t>(read_bits(pairs_, position(pair), input_bits_));
-  }
   // Unpacks consecutive pairs, and adds the bases of their ranges.
   void read(size_t first, size_t count, uint32_t input_base, uint32_t output_base, uint32_t* inputs,
             uint32_t* outputs) const;
@@ -77,7 +73,7 @@ class PairBlock {
 
   const uint8_t* pairs_;
   unsigned input_bits_, output_bits_;
-  LargeVector<uint32_t> starts_;
+  std::vector<uint32_t> starts_;
 };
 
 }  // namespace shardwalk

@@ -9,7 +9,7 @@ namespace {
 
 // The kernel gets at most this many pairs of one cell at a time.
 constexpr size_t kTurnPairs = 1024;
-constexpr size_t kFewRows = 64;
+constexpr size_t kFewRows = 64, kPairsPerLoss = 2048;
 
 // The chance that two distant entries are the same row.
 float repeat_rate(std::span<const uint32_t> rows) {
@@ -51,21 +51,23 @@ class PairsOfType {
 
   uint64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
-  // Each draw gives kBatchPairs consecutive pairs, which are dealt out to different batches.
-  void draw_inputs(uint64_t key, uint32_t base, size_t batches, uint32_t* inputs) const {
-    std::pair<const Run*, uint32_t> draws[kTurnPairs / kBatchPairs];
-    for (size_t i = 0; i < batches; ++i) {
+  // Draws runs of consecutive pairs, because each draw waits for memory.
+  void draw_inputs(uint64_t key, uint32_t base, size_t count, uint32_t* inputs) const {
+    constexpr size_t kLength = 128;
+    std::pair<const Run*, uint32_t> draws[kTurnPairs / kLength];
+    for (size_t i = 0; i * kLength < count; ++i) {
       const uint64_t place = below(random_at(key, i), size());
       const auto run = static_cast<size_t>(std::ranges::upper_bound(ends_, place) - ends_.begin());
       draws[i] = {&runs_[run], runs_[run].end - static_cast<uint32_t>(ends_[run] - place)};
       runs_[run].block->prefetch(draws[i].second);
-      runs_[run].block->prefetch(std::min<size_t>(runs_[run].end, draws[i].second + kBatchPairs));
     }
-    for (size_t i = 0; i < batches; ++i) {
+    uint32_t unused[kLength];
+    for (size_t i = 0; i * kLength < count; ++i) {
       auto [run, pair] = draws[i];
-      for (size_t k = 0; k < kBatchPairs; ++k) {
-        inputs[k * batches + i] = base + run->block->input(pair);
-        pair = pair + 1 == run->end ? run->begin : pair + 1;
+      for (size_t left = std::min(kLength, count - i * kLength); left > 0; pair = run->begin) {
+        const size_t taken = std::min<size_t>(left, run->end - pair);
+        run->block->read(pair, taken, base, 0, inputs, unused);
+        inputs += taken, left -= taken;
       }
     }
   }
@@ -191,7 +193,7 @@ void for_each_turn(const SkipGramTask& task, const auto& use) {
         task.sampler.draw(cell.range, random_at(task.key, draws++), turn.negatives);
         turn.bias = cell.bias, turn.draws_inputs = cell.draws_inputs;
         if (turn.draws_inputs) {
-          cell.all.draw_inputs(random_at(task.key, draws++), cell.input_base, turn.batches(),
+          cell.all.draw_inputs(random_at(task.key, draws++), cell.input_base, turn.pairs,
                                turn.drawn_inputs);
         }
         use(turn);
@@ -275,24 +277,27 @@ SkipGramResult train_skip_gram(const SkipGramTask& task, const SkipGramTables& t
       "the flags do not fit the partitions");
   const FlushDenormals flush_denormals;
   std::vector<float> sink(input_rows.stride);
-  uint32_t inputs[kTurnPairs], outputs[kTurnPairs];
+  uint32_t inputs[kTurnPairs], outputs[kTurnPairs], drawn_inputs[kTurnPairs];
   SkipGramResult result;
   for_each_turn(task, [&](const Turn& turn) {
-    const size_t drawn = turn.draws_inputs ? turn.batches() * kBatchPairs : 0;
+    const size_t drawn = turn.draws_inputs ? turn.pairs : 0;
     require(std::max(largest(turn.inputs, turn.pairs), largest(turn.drawn_inputs, drawn)) <
                 tables.inputs.rows,
             "a pair names no row");
     interleave(turn.inputs, turn.pairs, inputs);
     interleave(turn.outputs, turn.pairs, outputs);
+    interleave(turn.drawn_inputs, drawn, drawn_inputs);
     result.pairs += turn.pairs;
-    result.loss_sum += first_loss(turn, tables, task.negative_count);
-    ++result.loss_pairs;
+    if (result.loss_pairs * kPairsPerLoss < result.pairs) {
+      result.loss_sum += first_loss(turn, tables, task.negative_count);
+      ++result.loss_pairs;
+    }
     const float damped =
         rate * damping(repeat_rate({turn.inputs, turn.pairs}),
                        repeat_rate({turn.outputs, turn.pairs}), repeat_rate(turn.negatives));
     kernels.skip_gram({tables.inputs.data, tables.outputs.data, tables.inputs.stride, inputs,
                        outputs, turn.negatives.data(), task.negative_count, turn.pairs, damped,
-                       turn.bias, turn.draws_inputs ? turn.drawn_inputs : nullptr,
+                       turn.bias, turn.draws_inputs ? drawn_inputs : nullptr,
                        tables.frozen_inputs.data(), tables.frozen_outputs.data(), sink.data()});
   });
   return result;

@@ -3,6 +3,7 @@
 
 #include "alias.h"
 #include "kernels/kernels.h"
+#include "large_vector.h"
 #include "pairs.h"
 
 namespace shardwalk {

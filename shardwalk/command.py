@@ -3,6 +3,7 @@
 Heavy modules are imported inside the functions that need them, so that --help is quick.
 """
 
+import gc
 import os
 import shlex
 import signal
@@ -223,6 +224,8 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # gRPC's default resolver ignores NSS, and so may not find a name that the system does.
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+    # At its default, the collector takes a sixth of the time that imports do.
+    gc.set_threshold(50_000)
     from shardwalk.machine import share_one_heap
 
     share_one_heap()

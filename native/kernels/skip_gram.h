@@ -86,6 +86,7 @@ template <size_t kNegatives, bool kPositives>
   }
 }
 
+template <bool kPositives>
 inline BatchRows sparing_frozen(const BatchRows& rows, size_t negatives,
                                 const SkipGramBatches& job) {
   const auto spare = [&](float* row, const float* table, const bool* frozen) {
@@ -94,7 +95,8 @@ inline BatchRows sparing_frozen(const BatchRows& rows, size_t negatives,
   BatchRows to;
   for (size_t pair = 0; pair < kBatchPairs; ++pair) {
     to.inputs[pair] = spare(rows.inputs[pair], job.input_table, job.frozen_inputs);
-    to.outputs[pair] = spare(rows.outputs[pair], job.output_table, job.frozen_outputs);
+    if (kPositives)
+      to.outputs[pair] = spare(rows.outputs[pair], job.output_table, job.frozen_outputs);
   }
   for (size_t k = 0; k < negatives; ++k) {
     to.negatives[k] = spare(rows.negatives[k], job.output_table, job.frozen_outputs);
@@ -113,7 +115,7 @@ void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, siz
   Gradients gradients;
   score<kNegatives, kPositives>(rows, next, job, gradients);
   if (job.frozen_inputs) [[unlikely]] {
-    const BatchRows to = sparing_frozen(rows, kNegatives, job);
+    const BatchRows to = sparing_frozen<kPositives>(rows, kNegatives, job);
     update<kNegatives, kPositives>(rows, to, pairs, job.width, gradients);
   } else {
     update<kNegatives, kPositives>(rows, rows, pairs, job.width, gradients);
@@ -125,11 +127,14 @@ inline void find(float* table, size_t width, const uint32_t* indexes, size_t cou
 }
 
 // Finds the rows of one batch, with its negatives from number `first` on.
+template <bool kPositives>
 inline void find_rows(const SkipGramBatches& job, const uint32_t* inputs, size_t batch,
                       size_t first, BatchRows& rows) {
   const size_t left = job.negative_count - first;
   find(job.input_table, job.width, inputs + batch * kBatchPairs, kBatchPairs, rows.inputs);
-  find(job.output_table, job.width, job.outputs + batch * kBatchPairs, kBatchPairs, rows.outputs);
+  if constexpr (kPositives) {
+    find(job.output_table, job.width, job.outputs + batch * kBatchPairs, kBatchPairs, rows.outputs);
+  }
   find(job.output_table, job.width, job.negatives + batch * job.negative_count + first,
        left < kNegativeGroup ? left : kNegativeGroup, rows.negatives);
 }
@@ -137,13 +142,13 @@ inline void find_rows(const SkipGramBatches& job, const uint32_t* inputs, size_t
 void skip_gram(const SkipGramBatches& job) {
   if (job.pairs == 0) return;
   const uint32_t* const against_negatives = job.drawn_inputs ? job.drawn_inputs : job.inputs;
-  BatchRows both[2], alone, ahead;
-  find_rows(job, job.inputs, 0, 0, both[0]);
+  BatchRows both[2], alone{}, ahead{};
+  find_rows<true>(job, job.inputs, 0, 0, both[0]);
   for (size_t batch = 0; batch * kBatchPairs < job.pairs; ++batch) {
     const size_t left = job.pairs - batch * kBatchPairs, following = batch + (left > kBatchPairs);
     const size_t pairs = left < kBatchPairs ? left : kBatchPairs;
     BatchRows &rows = both[batch % 2], &next = both[1 - batch % 2];
-    find_rows(job, job.inputs, following, 0, next);
+    find_rows<true>(job, job.inputs, following, 0, next);
     if (job.drawn_inputs) {
       train_group<true, 0>(rows, next, pairs, 0, job);
     } else {
@@ -151,8 +156,8 @@ void skip_gram(const SkipGramBatches& job) {
     }
     for (size_t first = job.drawn_inputs ? 0 : kNegativeGroup; first < job.negative_count;
          first += kNegativeGroup) {
-      find_rows(job, against_negatives, batch, first, alone);
-      find_rows(job, against_negatives, following, first, ahead);
+      find_rows<false>(job, against_negatives, batch, first, alone);
+      find_rows<false>(job, against_negatives, following, first, ahead);
       train_group<false>(alone, ahead, pairs, job.negative_count - first, job);
     }
   }

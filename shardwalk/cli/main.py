@@ -218,6 +218,10 @@ def walk(**shared: Any) -> None:
 @role_counts()
 @click.option("--ip_config", "--ip", "ip_config", type=PATH, help="The cluster to size.")
 @click.option("--memory", type=parse_size, metavar="SIZE", help="One machine's, such as 64GiB.")
+@click.option("--cores", type=click.IntRange(1, 4096), help="One machine's.")
+@click.option(
+    "--gbit", type=click.FloatRange(0.001, 10_000), default=10, help="Its link, a second."
+)
 @json_flag
 def estimate(as_json: bool, **given: Any) -> None:
     """Say how much memory each process of a job needs, from a config or from counts."""

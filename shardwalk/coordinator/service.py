@@ -1,7 +1,9 @@
 """Serves the coordinator's calls on parameter server 0. proto/params.proto has their contracts."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Sequence
 
 import msgspec
 
@@ -26,7 +28,9 @@ class CoordinatorService(CoordinatorApi):
 
     def __init__(self, save_dir: str, servers: ParameterClient) -> None:
         self._save_dir, self._servers = save_dir, servers
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting: list[tuple[pb.ClaimRequest, threading.Condition]] = []
         self._job: Job | None = None
         self._is_shut_down = False
 
@@ -51,14 +55,17 @@ class CoordinatorService(CoordinatorApi):
             return lease
 
     def claim(self, request: pb.ClaimRequest) -> pb.ClaimReply:
-        deadline = time.monotonic() + _POLL_SECONDS
         with self._changed:
-            # Another call may be waiting for a partition that this one releases.
-            self._changed.notify_all()
-            while (claim := self._current().claim(request)) is None:
-                if not request.wanted or not self._changed.wait(deadline - time.monotonic()):
-                    return pb.ClaimReply(granted=False)
-            return pb.ClaimReply(granted=True, partition=claim[0], number=claim[1])
+            claim = self._current().claim(request)
+            self._pass_on(request.released)
+            if claim is None and request.wanted:
+                self._waiting.append(waiting := (request, threading.Condition(self._lock)))
+                waiting[1].wait(_POLL_SECONDS)
+                self._waiting = [other for other in self._waiting if other is not waiting]
+                claim = self._current().claim(request)
+        if claim is None:
+            return pb.ClaimReply(granted=False)
+        return pb.ClaimReply(granted=True, partition=claim[0], number=claim[1])
 
     def complete(self, request: pb.CompleteRequest) -> Empty:
         with self._changed:
@@ -98,6 +105,17 @@ class CoordinatorService(CoordinatorApi):
             self._changed.wait_for(lambda: not job.has_tables, seconds)
         # With no tables there is nothing to save, and the thread may be waiting for a lost server.
         job.wait_for_thread(_POLL_SECONDS)
+
+    def _pass_on(self, released: Sequence[int]) -> None:
+        """Give released partitions to claims that wait, and wake only those. All may be waiting."""
+        free = set(released)
+        for request, woken in self._waiting:
+            with contextlib.suppress(StaleError):
+                if not free.isdisjoint(request.wanted) and (
+                    claim := self._current().claim(request)
+                ):
+                    free.discard(claim[0])
+                    woken.notify()
 
     def _latest(self) -> Job | None:
         if self._job:

@@ -13,7 +13,16 @@ from shardwalk.config.settings import Config
 from shardwalk.data.sources import inputs_of
 from shardwalk.errors import UserError
 from shardwalk.estimate.machines import Placement, listed_machines, smallest_placement
-from shardwalk.estimate.result import Disk, Estimate, Machine, Projection, Proposal, RolePeak
+from shardwalk.estimate.result import (
+    Disk,
+    Estimate,
+    Machine,
+    Projection,
+    Proposal,
+    RolePeak,
+    Scaling,
+    Size,
+)
 from shardwalk.graph.admission import second_worker
 from shardwalk.graph.size_sample import survey, survey_features
 from shardwalk.machine import allowed_cores, allowed_memory
@@ -26,6 +35,7 @@ from shardwalk.units import count_text
 
 _MAX_EDGES = 10**15
 _MAX_ID_DIGITS = 20
+_USUAL_CORES, _CLUSTER_SIZES = 32, (1, 2, 4, 16, 64)
 
 
 def estimate(
@@ -42,11 +52,14 @@ def estimate(
     workers: int | None = None,
     ip_config: Path | None = None,
     memory: int | None = None,
+    cores: int | None = None,
+    gbit: float = 10,
 ) -> Estimate:
     """Size a job. With `conf`, whatever else is given replaces what the config and files say."""
     config = _config(conf, overrides, dim, model)
     cluster = Cluster.read(ip_config) if ip_config else None
     on = _deployment(config, cluster, graph_servers, param_servers, workers, memory)
+    on = replace(on, cores=cores or on.cores)
     _check_counts(conf, edges, nodes)
     graph, basis = graph_size(config, bool(conf), edges, nodes)
     if weighted:
@@ -60,7 +73,7 @@ def estimate(
     smallest = smallest_placement(job, memory) if memory else None
     if smallest and not (cluster or graph_servers or workers or param_servers is not None):
         placement = smallest
-    return _result(placement, basis, memory, smallest)
+    return _result(placement, basis, memory, smallest, _scaling(job, cores or _USUAL_CORES, gbit))
 
 
 def graph_size(
@@ -183,7 +196,11 @@ def _assumed(config: Config) -> tuple[GraphSize, str]:
 
 
 def _result(
-    placement: Placement, basis: str, memory: int | None, smallest: Placement | None
+    placement: Placement,
+    basis: str,
+    memory: int | None,
+    smallest: Placement | None,
+    scaling: Scaling | None,
 ) -> Estimate:
     job = placement.job
     on, graph = job.on, job.graph
@@ -215,10 +232,23 @@ def _result(
         projection=Projection(
             on.cores, round(job.load_seconds), round(job.train_seconds), job.wire_bytes
         ),
+        scaling=scaling,
         memory_bytes=memory,
         proposal=Proposal(_machines(smallest), smallest.ip_list) if smallest else None,
         remedy=job.worker_remedy if memory else "",
     )
+
+
+def _scaling(job: JobFootprint, cores: int, gbit: float) -> Scaling | None:
+    job, sizes = replace(job, on=replace(job.on, cores=cores)), list[Size]()
+    for machines in _CLUSTER_SIZES:
+        if (scaled := job.scaled_out(machines, gbit * 1e9 / 8)) is None:
+            return None
+        efficiency = sizes[0].train_seconds / scaled.seconds / machines if sizes else 1.0
+        sizes.append(
+            Size(machines, scaled.seconds, efficiency, scaled.limit, scaled.bytes_per_pair)
+        )
+    return Scaling(cores, gbit, job.on.memory, sizes)
 
 
 def _machines(placement: Placement) -> list[Machine]:

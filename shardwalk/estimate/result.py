@@ -48,6 +48,37 @@ class Projection(msgspec.Struct, frozen=True):
     wire_bytes: int
 
 
+class Size(msgspec.Struct, frozen=True):
+    """Training on so many machines. `efficiency` is the speed of each, against one alone."""
+
+    machines: int
+    train_seconds: float
+    efficiency: float
+    limit: str
+    bytes_per_pair: float
+
+
+class Scaling(msgspec.Struct, frozen=True):
+    """How training speeds up with more machines of one kind."""
+
+    cores: int
+    gbit: float
+    memory_bytes: int
+    sizes: list[Size]
+
+    @property
+    def lines(self) -> list[str]:
+        return [
+            f"Training on machines of {plural(self.cores, 'core')}, {size_text(self.memory_bytes)} "
+            f"and {self.gbit:g} Gbit/s that each run every role, if the job fits on them",
+            *(
+                f"{duration_text(one.train_seconds):>11}  on {one.machines}: {one.efficiency:.0%} "
+                f"efficient, {one.bytes_per_pair:.1f} bytes a pair, limited by the {one.limit}"
+                for one in self.sizes
+            ),
+        ]
+
+
 class Proposal(msgspec.Struct, frozen=True):
     """The smallest cluster that fits, and an ip_list.txt for it."""
 
@@ -74,6 +105,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     machines: list[Machine]
     disk: Disk
     projection: Projection
+    scaling: Scaling | None
     memory_bytes: int | None
     proposal: Proposal | None
     remedy: str = ""
@@ -85,6 +117,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
             f"({count_text(self.stored_edges)} stored) and {count_text(self.nodes)} nodes"
         )
         sections = [[graph, self.basis], self._processes(), self._disk(), self._projection()]
+        if self.scaling:
+            sections.append(self.scaling.lines)
         if self.memory_bytes:
             sections.append(self._advice(self.memory_bytes))
         return "\n\n".join("\n".join(lines) for lines in sections)

@@ -54,6 +54,15 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Scaled:
+    """Training on machines that each run all the roles, or as one process on one machine."""
+
+    seconds: float
+    limit: str
+    bytes_per_pair: float
+
+
+@dataclass(frozen=True)
 class JobFootprint:
     """The cost of the graph and the tables, which every model has. Sizes are in bytes.
 
@@ -218,6 +227,10 @@ class JobFootprint:
     def train_seconds(self) -> float:
         cores = self.on.workers * self.threads(self.on.workers)
         return min(self.train_nanoseconds / 1e9 / cores, self.config.max_time or math.inf)
+
+    def scaled_out(self, machines: int, link_bytes: float) -> "Scaled | None":
+        """Project training on that many machines of `on`'s size, if the model has a cost model."""
+        return None
 
     @property
     def train_nanoseconds(self) -> float:

@@ -1,7 +1,7 @@
 """Swaps partitions between the parameter servers and a worker, while its arithmetic goes on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -52,16 +52,19 @@ class PartitionBuffer:
         )
         returned: list[Future[None]] = []
 
-        def take(turn: int) -> _LoadedPartition:
-            if turn >= held_at_once:
-                returned[turn - held_at_once].result()
-            claim = session.claim(lease, wanted=left)
+        def take(turn: int, released: Sequence[int] = ()) -> _LoadedPartition:
+            claim = session.claim(lease, left, released)
             left.remove(claim.partition)
             rounded, picked = pb.INT8 if in_8_bits else encoding, touched(claim.partition)
             wanted = Partition(
                 output_table, lease, claim.number, claim.partition, count, rounded, picked
             )
             return self._pull(wanted, buffers[1 + turn % held_at_once])
+
+        def take_ahead(turn: int) -> _LoadedPartition:
+            if turn >= held_at_once:
+                returned[turn - held_at_once].result()
+            return take(turn)
 
         def give_back(loaded: _LoadedPartition) -> None:
             self._push(loaded)
@@ -70,16 +73,20 @@ class PartitionBuffer:
         coming = self._takes.submit(take, 0)
         with session.timing("transfer"):
             own = Partition(input_table, lease, lease.number, lease.unit, lease.units, encoding)
-            inputs = self._pull(own, buffers[0])
-        for turn in range(count):
-            with session.timing("transfer"):
-                outputs = coming.result()
-            if held_at_once > 1 and turn + 1 < count:
-                coming = self._takes.submit(take, turn + 1)
+            inputs, outputs = self._pull(own, buffers[0]), coming.result()
+        for turn in range(1, count):
+            if held_at_once > 1:
+                coming = self._takes.submit(take_ahead, turn)
             yield inputs.for_trainer, outputs.for_trainer
-            returned.append(self._returns.submit(give_back, outputs))
-            if held_at_once == 1 and turn + 1 < count:
-                coming = self._takes.submit(take, turn + 1)
+            with session.timing("transfer"):
+                if held_at_once > 1:
+                    returned.append(self._returns.submit(give_back, outputs))
+                    outputs = coming.result()
+                else:
+                    self._push(outputs)
+                    outputs = take(turn, [outputs.partition.first_row])
+        yield inputs.for_trainer, outputs.for_trainer
+        returned.append(self._returns.submit(give_back, outputs))
         with session.timing("transfer"):
             self._push(inputs)
             for future in returned:

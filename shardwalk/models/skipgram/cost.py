@@ -139,10 +139,10 @@ class JobCost:
 
     @property
     def _row_calls(self) -> float:
-        """Each bucket claims a partition, pulls it, writes it back and releases it."""
+        """Each bucket claims a partition, pulls it and writes it back. A half is released apart."""
         pieces = max(self.param_servers, self.job.partition_bytes(self._outputs) / MESSAGE_BYTES)
         buckets = math.ceil(self.episodes) * self.parts * (self._outputs + 1)
-        return buckets * (2 + 2 * pieces) * bool(self.param_servers)
+        return buckets * (1 + self.grid.output_shift + 2 * pieces) * bool(self.param_servers)
 
     @property
     def _misses(self) -> float:

@@ -8,7 +8,7 @@ from shardwalk.arrays import MESSAGE_BYTES
 from shardwalk.models.skipgram.cost import JobCost
 from shardwalk.models.skipgram.planning import WalkJob
 from shardwalk.models.walks import WalkStyle, walk_times
-from shardwalk.sizing.job_footprint import JobFootprint
+from shardwalk.sizing.job_footprint import JobFootprint, Scaled
 from shardwalk.sizing.shard_footprint import MIB
 
 # What cutting takes for each node of the walks, and for each pair that is not packed yet.
@@ -59,15 +59,14 @@ class WalkFootprint(JobFootprint):
     def wire_bytes(self) -> int:
         return round(self._cost.wire_bytes)
 
-    def seconds_on(self, machines: int, link_bytes: float) -> tuple[float, str, float]:
-        """Return the time of training on that many machines, its limit, and its bytes a pair."""
+    def scaled_out(self, machines: int, link_bytes: float) -> Scaled:
         job, cores = self._job(machines * (machines > 1)), self.on.cores
         if machines == 1:
             cost = JobCost(job, job.local_plan(cores), 1, 0, cores)
         else:
             plan = job.shared_plan(machines, cores, self.on.memory)
             cost = JobCost(job, plan, machines, machines, cores)
-        return *cost.seconds_on(machines, cores, link_bytes), cost.wire_bytes / job.pairs
+        return Scaled(*cost.seconds_on(machines, cores, link_bytes), cost.wire_bytes / job.pairs)
 
     @cached_property
     def _cost(self) -> JobCost:
