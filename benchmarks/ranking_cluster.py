@@ -141,9 +141,9 @@ def hosts(source: str, nodes: str, model: str, rounds: int) -> None:
 @source
 @nodes
 @model
-@click.option("--mib", default=500, help="Each process's limit, which the kernel enforces.")
+@click.option("--mib", default=512, help="Each process's limit, which the kernel enforces.")
 @click.option(
-    "--shape", nargs=3, default=(1, 7, 16), help="Graph servers, parameter servers and workers."
+    "--shape", nargs=3, default=(1, 8, 16), help="Graph servers, parameter servers and workers."
 )
 @click.option("--dim", default=256)
 @click.option("--epochs", type=int)

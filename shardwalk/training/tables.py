@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
+from shardwalk.arrays import MESSAGE_BYTES, Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.formats.job import TableLayout
 from shardwalk.models.work import DenseRows, Rows, TablePartition, Tables, Touched, Versions
-from shardwalk.parallel import Pool
+from shardwalk.parallel import Pool, chunks
 from shardwalk.params.client import ParameterClient, Partition, Route
 from shardwalk.params.group import Group, cut
 from shardwalk.params.service import ParameterService
@@ -81,9 +81,12 @@ class _RemoteTables:
             lease.min_valid_token if lease.kind == lease.TRAIN or lease.members else lease.number
         )
         encoding = min(self._gradient_route.encoding, pb.BFLOAT16 if may_round else pb.FLOAT32)
+        # All members may write to one server at once, so the more they are, the less each sends.
+        step = max(1, 4 * MESSAGE_BYTES // max(2, lease.members) // (4 * spec.columns))
+        runs = [run for whole in ranges for run in chunks(whole.start, whole.stop, step)]
         pieces = [
             (Partition(table, lease, token, run.start, encoding=encoding), values)
-            for run, values in zip(ranges, cut(own[:, : spec.columns], ranges), strict=True)
+            for run, values in zip(runs, cut(own[:, : spec.columns], runs), strict=True)
         ]
         for partition, values in () if is_current else pieces:
             self._parameters.pull(partition, access.rows, values)
