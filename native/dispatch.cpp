@@ -17,6 +17,9 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512bf16 {
+extern const Kernels kKernels;
+}
 
 const std::vector<const Kernels*>& usable_kernels() {
   static const auto usable = [] {
@@ -29,6 +32,10 @@ const std::vector<const Kernels*>& usable_kernels() {
     if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq")) {
       sets.push_back(&avx512::kKernels);
+      // Only on AMD's processors has the 16-bit product been measured to be the faster one.
+      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+        sets.push_back(&avx512bf16::kKernels);
+      }
     }
 #endif
     return sets;

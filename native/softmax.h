@@ -32,6 +32,7 @@ struct Denominators {
   std::span<const float> shifts;              // Empty, or one for each destination.
   SparseRows excluded;                        // For each source, destinations that do not count.
   float temperature;
+  bool may_round = false;  // Whether the products may take their factors in 16 bits.
 };
 
 // Returns that sum. It adds to `source_gradients`, and overwrites `negative_gradients`, which has a

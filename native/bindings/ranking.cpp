@@ -144,17 +144,18 @@ void bind_steps(nb::module_& module) {
          const Values& masses, const Vector<const uint32_t>& negatives,
          const std::optional<Values>& shifts, const EntryArrays& excluded, float temperature,
          const Rows<float>& source_gradients, const Rows<float>& negative_gradients,
-         std::string_view instruction_set) {
+         std::string_view instruction_set, bool may_round) {
         return softmax_denominators(
             {matrix_of(sources), matrix_of(destinations), span_of(masses), span_of(negatives),
              span_or_empty(shifts),
-             entries_of(excluded).checked(sources.shape(0), destinations.shape(0)), temperature},
+             entries_of(excluded).checked(sources.shape(0), destinations.shape(0)), temperature,
+             may_round},
             matrix_of(source_gradients), matrix_of(negative_gradients),
             kernels_named(instruction_set));
       },
       "sources"_a, "destinations"_a, "masses"_a, "negatives"_a, "shifts"_a.none(), "excluded"_a,
       "temperature"_a, "source_gradients"_a.noconvert(), "negative_gradients"_a.noconvert(),
-      "instruction_set"_a, WithoutGil());
+      "instruction_set"_a, "may_round"_a = false, WithoutGil());
   module.def(
       "normalise",
       [](const Rows<float>& vectors, const Vector<float>& scales,

@@ -12,7 +12,8 @@ namespace shardwalk::SHARDWALK_SET {
 
 extern const Kernels kKernels = {SHARDWALK_NAME(SHARDWALK_SET),
                                  skip_gram,
-                                 multiply,
+                                 multiply<false>,
+                                 kMultiplyHalves,
                                  multiply_sparse,
                                  halve,
                                  dot_rows,

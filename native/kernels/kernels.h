@@ -125,6 +125,9 @@ struct Kernels {
   const char* name;
   void (*skip_gram)(const SkipGramBatches&);
   void (*multiply)(const Product&);
+  // The same, where each float of `left` and `right` holds two steps of the inner dimension in
+  // bfloat16. It is null in a set that has no instruction for that.
+  void (*multiply_halves)(const Product&);
   void (*multiply_sparse)(const SparseProduct&);
   void (*halve)(const Halving&);
   // result[i] = vector · rows[i], for a multiple of kProductColumns of rows of any width.

@@ -1,6 +1,10 @@
 // The dense and sparse matrix products. kernels.h states their contracts.
 #pragma once
 
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
 #include "kernels.h"
 #include "simd.h"
 
@@ -13,10 +17,22 @@ constexpr size_t kNarrowVectors = kProductColumns / kLanes;
 constexpr size_t kWideVectors = kLanes == 16 ? 4 : kNarrowVectors;
 constexpr size_t kTileRows = (kLanes == 16 ? 24 : 12) / kWideVectors;
 
-template <size_t kRows, size_t kVectors>
+template <bool kHalves>
+inline Floats multiply_add(Floats left, Floats right, Floats sums) {
+#ifdef __AVX512BF16__
+  if constexpr (kHalves) {
+    return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(left),
+                            reinterpret_cast<__m512bh>(right));
+  }
+#endif
+  return sums + left * right;
+}
+
+template <bool kHalves, size_t kRows, size_t kVectors>
 void multiply_tile(const Product& job, size_t row, size_t column) {
   if constexpr (kRows > 1) {
-    if (job.rows - row < kRows) return multiply_tile<kRows - 1, kVectors>(job, row, column);
+    if (job.rows - row < kRows)
+      return multiply_tile<kHalves, kRows - 1, kVectors>(job, row, column);
   }
   const size_t row_stride = job.left_row_stride, inner_stride = job.left_inner_stride;
   Floats sums[kRows][kVectors] = {};
@@ -24,7 +40,9 @@ void multiply_tile(const Product& job, size_t row, size_t column) {
   for (size_t k = job.inner; k > 0; --k, left += inner_stride, right += job.right_stride) {
     for (size_t r = 0; r < kRows; ++r) {
       const Floats factor = splat(left[r * row_stride]);
-      for (size_t v = 0; v < kVectors; ++v) sums[r][v] += factor * load(right + v * kLanes);
+      for (size_t v = 0; v < kVectors; ++v) {
+        sums[r][v] = multiply_add<kHalves>(factor, load(right + v * kLanes), sums[r][v]);
+      }
     }
   }
   float* result = job.result + row * job.result_stride + column;
@@ -40,16 +58,23 @@ void multiply_tile(const Product& job, size_t row, size_t column) {
 }
 
 // A panel of `right` stays in the first cache while the rows go by.
+template <bool kHalves>
 void multiply(const Product& job) {
   for (size_t column = 0; column < job.columns;) {
     const bool is_wide = job.columns - column >= kWideVectors * kLanes;
     for (size_t row = 0; row < job.rows; row += kTileRows) {
-      is_wide ? multiply_tile<kTileRows, kWideVectors>(job, row, column)
-              : multiply_tile<kTileRows, kNarrowVectors>(job, row, column);
+      is_wide ? multiply_tile<kHalves, kTileRows, kWideVectors>(job, row, column)
+              : multiply_tile<kHalves, kTileRows, kNarrowVectors>(job, row, column);
     }
     column += (is_wide ? kWideVectors : kNarrowVectors) * kLanes;
   }
 }
+
+#ifdef __AVX512BF16__
+constexpr auto kMultiplyHalves = multiply<true>;
+#else
+constexpr auto kMultiplyHalves = nullptr;
+#endif
 
 // The value of an entry, but for its row's factor.
 inline float entry_value(const SparseRows& matrix, int64_t edge) {

@@ -62,8 +62,8 @@ def test_the_solver_reaches_the_exact_minimum(kernels, seed, width, relations):
 
 
 @every_set
-@given(seeds, st.integers(1, 110), st.integers(1, 50), st.sampled_from([16, 64, 80]))
-def test_the_denominators_and_their_gradients(kernels, seed, count, negatives, width):
+@given(seeds, st.integers(1, 110), st.integers(1, 50), st.sampled_from([16, 64, 80]), st.booleans())
+def test_the_denominators_and_their_gradients(kernels, seed, count, negatives, width, may_round):
     rng = np.random.default_rng(seed)
     sources, items = (padded(rng.normal(0, width**-0.5, (n, width))) for n in (count, 30))
     masses, shifts = (rng.random(n, np.float32) for n in (count, 30))
@@ -73,14 +73,26 @@ def test_the_denominators_and_their_gradients(kernels, seed, count, negatives, w
     )
     ours, theirs = padded(np.ones((count, width))), padded(np.ones((negatives, width)))
     loss = _native.softmax_denominators(
-        sources, items, masses, drawn, shifts, entries_of(is_seen), 0.2, ours, theirs, kernels
+        sources,
+        items,
+        masses,
+        drawn,
+        shifts,
+        entries_of(is_seen),
+        0.2,
+        ours,
+        theirs,
+        kernels,
+        may_round,
     )
+    # bfloat16 has 8 bits, and the temperature magnifies a score's error.
+    error = 2e-2 if may_round and kernels == "avx512bf16" else 1e-4
     powers = (np.exp((sources.astype(float) @ items.T + shifts) / 0.2) * ~is_seen)[:, drawn]
     sums = np.where(powers.any(axis=1), powers.sum(axis=1), 1)
     shares = powers * (masses / sums)[:, None]
-    assert loss == pytest.approx(0.2 * masses @ np.log(sums), rel=1e-4, abs=1e-5)
-    np.testing.assert_allclose(ours, 1 + shares @ items[drawn], atol=1e-4)
-    np.testing.assert_allclose(theirs, shares.T @ sources, atol=1e-4)
+    assert loss == pytest.approx(0.2 * masses @ np.log(sums), rel=error, abs=error / 10)
+    np.testing.assert_allclose(ours, 1 + shares @ items[drawn], atol=error)
+    np.testing.assert_allclose(theirs, shares.T @ sources, atol=error)
 
 
 @every_set

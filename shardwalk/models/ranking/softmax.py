@@ -105,7 +105,9 @@ class SoftmaxLoss:
         for direction, draw in self.draw(rng).items():
             ends = direction.source, direction.destination
             arrays = [graph.of_type(table, end) for end in ends for table in (vectors, out)]
-            loss += self.denominators(direction, draw, range(len(arrays[0])), *arrays)
+            loss += self.denominators(
+                direction, draw, range(len(arrays[0])), *arrays, may_round=sample is not None
+            )
         return loss
 
     def positives(self, vectors: Floats, out: Floats, sample: Sample | None = None) -> float:
@@ -163,11 +165,14 @@ class SoftmaxLoss:
         out: Floats,
         window: Floats,
         window_out: Floats,
+        *,
+        may_round: bool = False,
     ) -> float:
         """Add the gradients of some sources' denominators, and return their part of the loss.
 
         `vectors` and `out` have a row for each of those sources. `window` and `window_out` have the
-        destinations of `draw.window(sources)`, or else all of them in their own order.
+        destinations of `draw.window(sources)`, or else all of them in their own order. With
+        `may_round`, a processor that is faster in 16 bits uses them.
         """
         graph, kernels, count = self._seen, instruction_set(), draw.destinations
         first = 0 if len(window) == count else draw.window(sources)[0]
@@ -194,6 +199,7 @@ class SoftmaxLoss:
                     out[at],
                     gradients[number],
                     kernels,
+                    may_round,
                 )
             return loss, rows.ravel(), gradients.reshape(rows.size, -1)
 

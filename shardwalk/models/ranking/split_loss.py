@@ -50,7 +50,7 @@ def split_gradient(
             own.place(direction.destination, draw.window(sources)),
         )
         arrays = [table[at] for at in places for table in (rows, gradients)]
-        total += loss.denominators(direction, draw, sources, *arrays)
+        total += loss.denominators(direction, draw, sources, *arrays, may_round=sample is not None)
     split.scatter(gradients, wanted, out, adds=True)
     return float(group.sum(np.array([total]))[0])
 

@@ -25,7 +25,7 @@ _HELD_SHARE, _LATEST_SHARE = 0.15, 0.1
 # Fewer held-out edges than this say too little to choose by.
 _MIN_HELD = 200
 _MIN_QUERIES, _MAX_QUERIES, _SCORES = 800, 4000, 10**8
-# Past this size, the sample grows with the square root of the graph.
+# Past this size, the sample grows with the cube root of the graph.
 _WHOLE_EDGES, _MAX_SAMPLE_EDGES = 2_000_000, 16_000_000
 # At this many edges for each second and thread of a time limit, trials take about a quarter of it.
 _EDGES_PER_SECOND = 20_000
@@ -42,7 +42,7 @@ def sample_edges(edges: int, nodes: int, config: Config, threads: int, memory: i
     # A sample soon meets most of the items, so its nodes fall only with the root of its edges.
     node_share = memory / (_BYTES_PER_VALUE * nodes * config.embed_size)
     affordable = min(in_time, memory / _BYTES_PER_EDGE, edges * node_share**2)
-    return math.ceil(min(edges, math.sqrt(edges * _WHOLE_EDGES), _MAX_SAMPLE_EDGES, affordable))
+    return math.ceil(min(edges, math.cbrt(edges * _WHOLE_EDGES**2), _MAX_SAMPLE_EDGES, affordable))
 
 
 class Validation:
