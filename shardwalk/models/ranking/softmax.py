@@ -121,7 +121,8 @@ class SoftmaxLoss:
 
     def turns(self, rng: "np.random.Generator") -> dict[NodeType, float]:
         """Return the share of its rows by which each type is turned in a step's `draw`."""
-        return {name: rng.random() for name in self._seen.types}
+        has_runs = any(one.chances is None for one in self._negatives.values())
+        return {name: rng.random() if has_runs else 0.0 for name in self._seen.types}
 
     def draw(self, rng: "np.random.Generator") -> dict[Relation, Draw]:
         """Over the groups, each destination gets close to its due share.
@@ -134,9 +135,12 @@ class SoftmaxLoss:
             ends = direction.source, direction.destination
             sources, count = (len(self._seen.types[end]) for end in ends)
             size = min(negatives.size, count)
-            # Where they can, the groups between them draw every destination equally often.
+            # Where they can, the groups between them draw every destination, and equally often.
             group = max(_MIN_GROUP, sources * size // count)
-            group //= math.ceil(group / _MAX_GROUP)
+            if negatives.chances is None:
+                group //= math.ceil(group / _MAX_GROUP)
+            else:
+                group = min(_MAX_GROUP, group - group % _MIN_GROUP)
             numbers, span = np.arange(math.ceil(sources / group))[:, None], count
             if negatives.chances is None:
                 turn = rng.random() if ends[0] == ends[1] else turns[ends[1]] - turns[ends[0]]
