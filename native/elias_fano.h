@@ -135,6 +135,8 @@ class EliasFano {
   }
 
  private:
+  friend struct WideDecoder;
+
   static constexpr uint32_t kMarkEvery = 64;
 
   static uint64_t mark_offset(uint32_t i) { return 4 * (uint64_t{i / kMarkEvery} - 1); }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "wide_decoder.h"
+
 namespace shardwalk {
 namespace {
 
@@ -31,6 +33,20 @@ class Merger {
     if (end > column_count_) add_run(degree, first, weights, scan, 0, end - column_count_);
     add_run(degree, first, weights, scan, static_cast<Row>(start), end);
     lists_.offsets.push_back(static_cast<int64_t>(size_));
+  }
+
+  // Adds the row faster, if only its columns are wanted and the processor can. Tells whether it
+  // did.
+  bool add_wide_row([[maybe_unused]] const NeighbourList& list) {
+#ifdef __x86_64__
+    if (!options_.weights && options_.times.empty() && options_.starts.empty() &&
+        WideDecoder::suits(list.layout)) {
+      size_ += WideDecoder::distinct(list.layout, list.bytes, lists_.columns.data() + size_);
+      lists_.offsets.push_back(static_cast<int64_t>(size_));
+      return true;
+    }
+#endif
+    return false;
   }
 
   MergedLists finish() {
@@ -100,6 +116,7 @@ MergedLists merge_lists(const Adjacency& adjacency, size_t begin, size_t end,
   with_fast_bits([&] {
     for (size_t source = begin; source < end; ++source) {
       const NeighbourList list = adjacency.list(static_cast<Row>(adjacency.first_source + source));
+      if (merger.add_wide_row(list)) continue;
       const bool is_weighted = options.weights && list.alias != nullptr;
       if (is_weighted) {
         weights.resize(list.degree);

@@ -37,6 +37,23 @@ def graph_of(seed, users=40, items=300, edges=4000, columns=3, is_local=True, ki
     return matrix.GraphMatrix(found, RankingState(target="u2i", weighting=kind), config, POOL)
 
 
+def packed(lists, universe):
+    """Lay lists out as native/elias_fano.h describes, for universes that no test could load."""
+    starts = _native.plan_lists(np.array(list(map(len, lists)), np.uint64), universe)
+    data = b""
+    for values, size in zip((one.tolist() for one in lists), np.diff(starts[1::2]), strict=True):
+        count = len(values)
+        low = max(0, (universe // max(1, count)).bit_length() - 1)
+        highs = 32 * len(values[64::64])
+        lows = highs + count + (universe >> low)
+        bits = sum(value >> low << 32 * n for n, value in enumerate(values[64::64]))
+        for i, value in enumerate(values):
+            bits |= 1 << highs + (value >> low) + i | value % (1 << low) << lows + i * low
+        data += bits.to_bytes(int(size), "little")
+    arrays = np.frombuffer(data + bytes(8), np.uint8), np.empty(0, np.uint64), np.ones(2, "f")
+    return _native.Shard([_native.Adjacency(0, 0, universe, starts, *arrays)])
+
+
 def factors_of(graph):
     return graph.factors(*np.random.default_rng(0).uniform(0.5, 2, (2, graph.nodes)).astype("f"))
 
@@ -72,6 +89,17 @@ def test_a_window_holds_just_its_own_pairs_with_their_totals(seed, columns, is_l
             np.testing.assert_allclose(found.weights, expected.weights, 1e-5)
             bare = edges.pairs(direction, rows, False, False, windows)
             np.testing.assert_array_equal(bare.indices, expected.indices)
+
+
+@given(seeds, st.integers(0, 31), st.integers(0, 400))
+def test_a_list_of_any_density_loses_just_its_repeats(seed, bits, count):
+    rng = np.random.default_rng(seed)
+    universe = int(rng.integers(1 << bits, (2 << bits) - 1, endpoint=True)) - (bits == 31)
+    values = np.sort(rng.random(count) ** 3 * universe).astype(np.uint32)
+    shard = packed([values, values[::2]], universe)
+    offsets, found, _, _ = _native.merge_packed_lists(shard, 0, 0, 2, False, None, None)
+    np.testing.assert_array_equal(found[: offsets[1]], np.unique(values))
+    np.testing.assert_array_equal(found[offsets[1] :], np.unique(values[::2]))
 
 
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
