@@ -21,30 +21,37 @@ inline uint32_t resolve(std::span<const AliasSlot> slots, uint32_t index, uint64
   return fraction(bits) < slot.keep || slot.other >= slots.size() ? index : slot.other;
 }
 
-// Weights must not be negative, and at least one must be positive. `scaled` is scratch.
-inline void build_alias(std::span<const float> weights, AliasSlot* slots,
-                        std::vector<double>& scaled) {
+struct AliasScratch {
+  std::vector<double> scaled;
+  std::vector<uint32_t> heavies;
+};
+
+// Returns the total weight. None may be negative, and at least one must be positive.
+inline double build_alias(std::span<const float> weights, AliasSlot* slots, AliasScratch& scratch) {
+  auto& [scaled, heavies] = scratch;
   const auto count = static_cast<uint32_t>(weights.size());
-  const double scale = count / std::accumulate(weights.begin(), weights.end(), 0.0);
-  scaled.resize(count);
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0), scale = count / total;
+  if (scaled.size() < count) scaled.resize(count);
+  if (heavies.size() <= count) heavies.resize(count + size_t{1});
+  uint32_t* heavy = heavies.data();
   for (uint32_t i = 0; i < count; ++i) {
     scaled[i] = weights[i] * scale;
     slots[i] = {1.0f, i};
+    *heavy = i;
+    heavy += !(scaled[i] < 1);
   }
-  const auto next_heavy = [&](uint32_t from) {
-    while (from < count && scaled[from] < 1) ++from;
-    return from;
-  };
-  uint32_t heavy = next_heavy(0);
+  *heavy = count;
+  heavy = heavies.data();
   for (uint32_t sweep = 0; sweep < count; ++sweep) {
     // A donor that turns light behind the sweep is settled at once; one ahead of it waits.
-    for (uint32_t light = sweep; light <= sweep && heavy < count && scaled[light] < 1;) {
-      slots[light] = {static_cast<float>(scaled[light]), heavy};
-      scaled[heavy] -= 1 - scaled[light];
-      light = heavy;
-      heavy = next_heavy(heavy);
+    for (uint32_t light = sweep; light <= sweep && *heavy < count && scaled[light] < 1;) {
+      slots[light] = {static_cast<float>(scaled[light]), *heavy};
+      scaled[*heavy] -= 1 - scaled[light];
+      light = *heavy;
+      heavy += scaled[light] < 1;
     }
   }
+  return total;
 }
 
 // Recovers each index's chance of being drawn, so the weights need not be stored as well.

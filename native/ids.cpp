@@ -165,6 +165,9 @@ void IdTable::find(std::span<const Id> all, uint32_t* all_numbers) const {
     uint16_t wanted[kGroup];
     size_t count = 0;
     for (size_t i = 0; i < ids.size(); ++i) {
+      if (!by_key.empty() && i + kAhead < ids.size()) {
+        __builtin_prefetch(&by_key[std::min<uint64_t>(ids[i + kAhead].key, by_key.size() - 1)]);
+      }
       if (ids[i].key < by_key.size() && ids[i].kind == Id::kUnsigned) {
         numbers[i] = by_key[ids[i].key];
       } else {

@@ -57,12 +57,11 @@ struct Lists {
     return {of(neighbours), of(weights), of(times)};
   }
 
-  // Calls visit(run) for each run of at least `least` edges to one neighbour.
-  void for_each_pair(size_t least, auto visit) const {
-    for (size_t begin = 0, end; begin < neighbours.size(); begin = end) {
-      for (end = begin + 1; end < neighbours.size() && neighbours[end] == neighbours[begin];) ++end;
-      if (end - begin >= least) visit(part(begin, end - begin));
-    }
+  // The edges to the same neighbour as edge `first`, from that one on.
+  Lists pair_from(size_t first) const {
+    size_t end = first + 1;
+    while (end < neighbours.size() && neighbours[end] == neighbours[first]) ++end;
+    return part(first, end - first);
   }
 };
 
@@ -78,6 +77,20 @@ void sort_repeats(const Lists& pair, Repeats& repeats) {
   }
   std::ranges::sort(repeats);
   for (size_t i = 0; i < repeats.size(); ++i) std::tie(pair.weights[i], pair.times[i]) = repeats[i];
+}
+
+// Sorts each pair's repeats. It looks closer only where two are out of order.
+void sort_all_repeats(const Lists& list, Repeats& repeats) {
+  const auto& [neighbours, weights, times] = list;
+  for (size_t i = 1; i < neighbours.size(); ++i) {
+    bool may_precede = !times.empty() && times[i] < times[i - 1];
+    if (!weights.empty()) may_precede |= weights[i] < weights[i - 1];
+    if (!(may_precede & (neighbours[i] == neighbours[i - 1]))) continue;
+    while (i > 0 && neighbours[i] == neighbours[i - 1]) --i;
+    const Lists pair = list.pair_from(i);
+    sort_repeats(pair, repeats);
+    i += pair.neighbours.size();
+  }
 }
 
 // The edges that were taken backwards are another pair of the input, and are weighed apart.
@@ -142,7 +155,7 @@ bool Packer::pack(size_t bin, Pieces pieces) const {
   const std::unique_ptr<double[]> times(new double[edges * layout.timed]);
   std::vector<uint64_t> cursors(end - first);
   for (size_t i = 0; i < cursors.size(); ++i) cursors[i] = starts[i].edge - base;
-  const bool is_narrow = layout.is_narrow();
+  const bool is_narrow = layout.is_narrow(), is_raw = weighting_ == Weighting::kRaw;
   const uint64_t skipped = first - bin_first, sources = end - first;
   for (size_t i = 0; i < words; i += step) {
     const uint32_t* edge = &sorted[i];
@@ -152,8 +165,12 @@ bool Packer::pack(size_t bin, Pieces pieces) const {
     const auto neighbour = static_cast<uint32_t>(edge[0] & low_mask(bits));
     require(position < edges && neighbour < layout.destinations, "an edge is out of range");
     neighbours[position] = neighbour;
-    if (layout.weighted) weights[position] = record.weight(edge);
-    if (layout.timed) times[position] = record.time(edge);
+    if (layout.weighted) {
+      const float weight = record.weight(edge), size = std::abs(weight);
+      require(size > 0 && size <= FLT_MAX, "a weight is out of range");
+      weights[position] = is_raw ? size : weight;
+    }
+    if (layout.timed) require(!std::isnan(times[position] = record.time(edge)), "a time is NaN");
   }
   sorted.reset();
   for (size_t i = 0; i < sources; ++i) {
@@ -162,32 +179,32 @@ bool Packer::pack(size_t bin, Pieces pieces) const {
   const Lists all{{neighbours.get(), edges},
                   {weights.get(), edges * layout.weighted},
                   {times.get(), edges * layout.timed}};
-  const auto is_weight = [](float weight) { return weight != 0 && std::isfinite(weight); };
-  require(std::ranges::all_of(all.weights, is_weight) &&
-              std::ranges::none_of(all.times, [](double time) { return std::isnan(time); }),
-          "a weight or a time is not a number");
 
   bool has_weights = false;
   Repeats repeats;
-  std::vector<double> scratch;
+  AliasScratch scratch;
   RecencyEncoder recency(age_limits_);
   for (size_t i = 0; i < sources; ++i) {
     const ListStart& start = starts[i];
     const Lists list = all.part(start.edge - base, starts[i + 1].edge - start.edge);
     const auto degree = static_cast<uint32_t>(list.neighbours.size());
-    if (weighting_ != Weighting::kRaw) {
-      list.for_each_pair(1, [&](const Lists& pair) { reweigh(pair, weighting_, repeats); });
+    for (size_t edge = 0; !is_raw && edge < degree;) {
+      const Lists pair = list.pair_from(edge);
+      reweigh(pair, weighting_, repeats);
+      for (float& weight : pair.weights) {
+        has_weights |= weight > 0 && weight != 1;
+        weight = std::abs(weight);
+      }
+      edge += pair.neighbours.size();
     }
-    for (float& weight : list.weights) {
-      has_weights |= weight > 0 && weight != 1;
-      weight = std::abs(weight);
-    }
-    if (layout.weighted || layout.timed) {
-      list.for_each_pair(2, [&](const Lists& pair) { sort_repeats(pair, repeats); });
+    if (layout.weighted || layout.timed) sort_all_repeats(list, repeats);
+    double total = degree;
+    if (degree > 0 && !arrays_.alias.empty()) {
+      total = build_alias(list.weights, &arrays_.alias[start.edge], scratch);
+    } else if (layout.weighted) {
+      total = std::accumulate(list.weights.begin(), list.weights.end(), 0.0);
     }
     if (!arrays_.strengths.empty()) {
-      const double total =
-          layout.weighted ? std::accumulate(list.weights.begin(), list.weights.end(), 0.0) : degree;
       arrays_.strengths[first - first_source_ + i] =
           static_cast<float>(std::min<double>(total, FLT_MAX));
     }
@@ -197,7 +214,6 @@ bool Packer::pack(size_t bin, Pieces pieces) const {
         EliasFano(degree, layout.destinations).encode(list.neighbours, &arrays_.bytes[start.byte]);
       });
     }
-    if (!arrays_.alias.empty()) build_alias(list.weights, &arrays_.alias[start.edge], scratch);
     if (!arrays_.recency.empty()) {
       recency.encode(list.neighbours, list.times, &arrays_.recency[start.edge]);
     }

@@ -27,7 +27,7 @@ class Packer {
          const AgeLimits& age_limits);
 
   // `pieces` hold all the bin's records. They come from other servers, and are not trusted.
-  // Returns whether an edge that was taken forwards has a weight other than 1. Thread-safe.
+  // Returns whether the weighting gave a forward edge a weight other than 1. Thread-safe.
   bool pack(size_t bin, std::span<const std::span<const uint32_t>> pieces) const;
 
  private:

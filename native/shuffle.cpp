@@ -22,9 +22,9 @@ bool translate(std::span<uint32_t> records, size_t column, size_t words,
 
 }  // namespace
 
-EdgeBins::EdgeBins(Spill& spill, BinLayout layout, uint64_t extent_bytes)
-    : spill_(spill), layout_(layout), extent_bytes_(extent_bytes) {
-  require(layout.shift < 32, "a bin has too many sources");
+EdgeBins::EdgeBins(Spill& spill, BinLayout layout, uint64_t extent_bytes, std::vector<bool> wanted)
+    : spill_(spill), layout_(layout), extent_bytes_(extent_bytes), wanted_(std::move(wanted)) {
+  require(layout.shift < 32 && wanted_.size() == layout.bins(), "the bins do not fit the layout");
   extents_.resize(layout.bins());
   room_.resize(layout.bins());
 }
@@ -65,7 +65,8 @@ void EdgeBins::add(std::span<const uint32_t> records, RecordLayout logged, bool 
     place(theirs, ours);
   });
   for (size_t bin = 0, begin = 0; bin < ends.size(); begin = ends[bin++]) {
-    if (ends[bin] > begin) append(bin, std::as_bytes(std::span(&binned[begin], ends[bin] - begin)));
+    if (ends[bin] == begin || !wanted_[bin]) continue;
+    append(bin, std::as_bytes(std::span(&binned[begin], ends[bin] - begin)));
   }
 }
 

@@ -26,8 +26,8 @@ struct BinLayout {
 
 class EdgeBins {
  public:
-  // A bin takes `extent_bytes` of the spill at a time.
-  EdgeBins(Spill& spill, BinLayout layout, uint64_t extent_bytes);
+  // A bin takes `extent_bytes` of the spill at a time. One that is not `wanted` stays empty.
+  EdgeBins(Spill& spill, BinLayout layout, uint64_t extent_bytes, std::vector<bool> wanted);
 
   // Safe to call from many threads. `records` hold rows. `flipped` takes each edge backwards.
   void add(std::span<const uint32_t> records, RecordLayout logged, bool flipped);
@@ -40,6 +40,7 @@ class EdgeBins {
   Spill& spill_;
   BinLayout layout_;
   uint64_t extent_bytes_;
+  std::vector<bool> wanted_;
   std::mutex mutex_;
   std::vector<std::vector<Extent>> extents_;
   std::vector<uint64_t> room_;  // What is left after each bin's last extent.

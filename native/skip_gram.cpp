@@ -238,7 +238,7 @@ NegativeSampler::NegativeSampler(std::span<const float> weights, const Grid& gri
   for (Row bound : grid.bounds) starts_.push_back(rows_in(partition, grid.outputs(), bound));
   slots_.resize(starts_.back());
   std::vector<float> own;
-  std::vector<double> scratch;
+  AliasScratch scratch;
   for (size_t range = 0; range < grid.ranges(); ++range) {
     own.clear();
     for (size_t index = starts_[range]; index < starts_[range + 1]; ++index) {

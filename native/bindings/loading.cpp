@@ -176,8 +176,8 @@ void bind_packing(nb::module_& module) {
       .def_prop_ro("record_bytes", [](const BinLayout& one) { return 4 * one.record().words(); });
 
   nb::class_<EdgeBins>(module, "EdgeBins")
-      .def(nb::init<Spill&, BinLayout, uint64_t>(), "spill"_a, "layout"_a, "extent_bytes"_a,
-           nb::keep_alive<1, 2>())
+      .def(nb::init<Spill&, BinLayout, uint64_t, std::vector<bool>>(), "spill"_a, "layout"_a,
+           "extent_bytes"_a, "wanted"_a, nb::keep_alive<1, 2>())
       .def(
           "extents",
           [](const EdgeBins& bins) {

@@ -46,7 +46,8 @@ SmallGraph::SmallGraph(const std::vector<std::string>& blocks, bool weighted) {
 
   Spill binned(fileno(scratch_file().get()));
   const BinLayout layout{nodes_, nodes_, 4, log.has_weights()};
-  EdgeBins forward(binned, layout, 256), backward(binned, layout, 256);
+  const std::vector<bool> all(layout.bins(), true);
+  EdgeBins forward(binned, layout, 256, all), backward(binned, layout, 256, all);
   const size_t threads = blocks.size();
   on_threads(threads, [&](size_t part) {
     const uint64_t first = log.size() * part / threads, end = log.size() * (part + 1) / threads;

@@ -71,6 +71,7 @@ class ShardBuilder:
         progress: Progress,
         zeros: Allocator = np.zeros,
     ) -> None:
+        self._scan_bytes = scan.team.spill.size
         if spec.min_count > 1:
             scan, numbering = without_rare_nodes(
                 scan, spec.min_count, spec.symmetry, spec.servers, pool
@@ -119,6 +120,8 @@ class ShardBuilder:
             if not self._spec.symmetry:
                 strengths[f"{direction}.in"] = self._incoming(direction, bins.get((direction, 1)))
         ids = self._numbering.ids(None if all_ids else server)
+        if self._team.size == 1:
+            self._team.spill.truncate(self._scan_bytes if keeps_scan else 0)
         self._progress.detail = f"{count_text(summary.edges)} edges"
         _native.return_freed_memory()
         return Store(summary, self._ownership, server, ids, lists, strengths)
@@ -166,7 +169,11 @@ class ShardBuilder:
             (direction, 0) in ends and direction in self._scan.times,
         )
         extent = edges * layout.record_bytes // (4 * layout.bins * self._team.size)
-        own = _native.EdgeBins(self._team.spill, layout, extent)
+        wanted = np.zeros(layout.bins, bool)
+        for server in self._team.servers:
+            owned = _bins_of(self._owned(direction, server), layout)
+            wanted[owned.start : owned.stop] = True
+        own = _native.EdgeBins(self._team.spill, layout, extent, wanted.tolist())
         return _Bins(direction, ends, edges, layout, own, [])
 
     def _shuffle(self, keeps_scan: bool) -> dict[End, _Bins]:
@@ -210,7 +217,7 @@ class ShardBuilder:
     def _incoming(self, relation: Relation, bins: _Bins | None) -> Floats:
         if bins is None:
             return self._numbering.degrees([(relation, 1)], self._spec.server_id).astype(np.float32)
-        strengths = np.zeros(len(self._owned(bins)), np.float32)
+        strengths = np.zeros(len(self._sources(bins)), np.float32)
         lists = _without_arrays(self._plan(bins))
         self._pool.each(
             partial(self._pack_group, bins, lists, strengths, _NO_AGES), self._groups(bins)
@@ -225,18 +232,21 @@ class ShardBuilder:
             self._zeros(int(starts[-2]) if counted.weighted else 0, np.uint64),
             self._zeros(int(starts[-2]) if counted.timed else 0, np.uint16),
         )
-        strengths = np.zeros(len(self._owned(bins)), np.float32)
+        strengths = np.zeros(len(self._sources(bins)), np.float32)
         ages = self._scan.age_limits(bins.direction) if counted.timed else _NO_AGES
         groups = self._groups(bins)
         for _ in self._pool.stream(partial(self._pack_group, bins, lists, strengths, ages), groups):
             self._advance(share / len(groups), f"packing {bins.direction}")
         return lists, strengths
 
-    def _owned(self, bins: _Bins) -> range:
-        """Returns the sources that this server owns, numbered within their type."""
-        rows = self._numbering.types[bins.direction.source]
-        owned = self._ownership.rows(rows, self._spec.server_id)
+    def _owned(self, direction: Relation, server: int) -> range:
+        """Returns the sources that a server owns, numbered within their type."""
+        rows = self._numbering.types[direction.source]
+        owned = self._ownership.rows(rows, server)
         return range(owned.start - rows.first, owned.stop - rows.first)
+
+    def _sources(self, bins: _Bins) -> range:
+        return self._owned(bins.direction, self._spec.server_id)
 
     def _plan(self, bins: _Bins) -> Counts:
         """Returns where each owned source's adjacency list will start."""
@@ -248,9 +258,8 @@ class ShardBuilder:
 
     def _groups(self, bins: _Bins) -> list[range]:
         """Returns the owned bins. A member has only a part of each, so one call fetches several."""
-        owned, shift = self._owned(bins), bins.layout.shift
-        end = ((owned.stop - 1) >> shift) + 1 if owned else 0
-        return list(chunks(owned.start >> shift, end, limits.bins_a_fetch(self._team.size)))
+        owned = _bins_of(self._sources(bins), bins.layout)
+        return list(chunks(owned.start, owned.stop, limits.bins_a_fetch(self._team.size)))
 
     def _pack_group(
         self, bins: _Bins, lists: PackedLists, strengths: Floats, ages: list[float], group: range
@@ -263,7 +272,7 @@ class ShardBuilder:
             ends = np.cumulative_sum(wanted[:, 1] // 4, include_initial=True).astype(int)
             words = self._team.get(rank, wanted, np.uint32)
             pieces.append(np.split(words, ends[firsts[1:-1] - firsts[0]]))
-        how = (bins.layout, self._owned(bins).start, self._weighting, ages)
+        how = (bins.layout, self._sources(bins).start, self._weighting, ages)
         pack: Callable[..., bool] = _native.pack_bin
         pack = partial(pack, *how, *lists.arrays, strengths)
         have_weights = [pack(number, own) for number, *own in zip(group, *pieces, strict=True)]
@@ -285,6 +294,11 @@ def _scatter(
     ends = rows[relation.source], rows[relation.destination]
     _native.shuffle_edges(log, span.start, len(span), *ends, bins[relation, 0].own, backward)
     return span
+
+
+def _bins_of(sources: range, layout: _native.BinLayout) -> range:
+    last = (sources.stop - 1) >> layout.shift
+    return range(sources.start >> layout.shift, last + 1) if sources else range(0)
 
 
 def _without_arrays(starts: Counts) -> PackedLists:

@@ -210,12 +210,12 @@ class ShardLoader:
         return SpillFolder(Path(tempfile.gettempdir()), "TMPDIR")
 
     @contextlib.contextmanager
-    def _guard(self, mapped: bool) -> Iterator[MemoryGuard]:
+    def _guard(self, mapped: bool, readers: int = 1) -> Iterator[MemoryGuard]:
         """Within the block, a failed write is blamed on the spills' folder."""
         spills = self._spill_folder()
         with writing_to(spills.path, spills.setting):
             spills.path.mkdir(parents=True, exist_ok=True)
-            yield MemoryGuard(self.config, self._servers, self._footprint, mapped, spills)
+            yield MemoryGuard(self.config, self._servers, self._footprint, mapped, spills, readers)
 
     def _build(
         self, source: Inputs | Scan, team: Team, guard: MemoryGuard, zeros: Allocator = np.zeros
@@ -224,7 +224,7 @@ class ShardLoader:
         # Freeing a large one now saves the page faults of fresh buffers for each block of a file.
         np.empty(16 << 20, np.uint8)
         options = self.config
-        with Pool(options.thread_count) as pool:
+        with Pool(options.thread_count) as pool, team.disconnecting_at_a_signal():
             if isinstance(source, Inputs):
                 scanner = Scanner(source, options, team, guard, pool, self.progress)
                 source = scanner.run(keeps_held_out=self._servers is None)
@@ -247,20 +247,12 @@ class ShardLoader:
         options, spills = self.config, self._spill_folder()
         paths = sorted(options.etype2files.items()) + sorted(options.ntype2files.items())
         inputs = [(name, listing[path]) for name, path in paths]
-        key = digest(
-            [
-                [
-                    graph_settings(options),
-                    reading_settings(options),
-                    self.placement.servers,
-                    self.is_whole,
-                ],
-                [
-                    (name, [(f.size, f.suffix, f.member, f.partitions) for f in files])
-                    for name, files in inputs
-                ],
-            ]
-        )
+        settings = graph_settings(options) | reading_settings(options)
+        parts = [
+            (name, [(file.size, file.suffix, file.member, file.partitions) for file in files])
+            for name, files in inputs
+        ]
+        key = digest([settings, self.placement.servers, self.is_whole, parts])
         files = list({file.path: file for _, of_input in inputs for file in of_input}.values())
 
         def read(team: Team) -> Store:
@@ -270,7 +262,7 @@ class ShardLoader:
             with contextlib.ExitStack() as stack:
                 writer = stack.enter_context(cache.ShardWriter(cached[0])) if cached else None
                 # A guard that is made now sees the disk space that an old cache has just freed.
-                guard = stack.enter_context(self._guard(mapped=bool(cached)))
+                guard = stack.enter_context(self._guard(bool(cached), team.size))
                 store = self._read_with(team, listing, guard, writer.zeros if writer else np.zeros)
                 return writer.commit(store, cached[1]) if writer and cached else store
 

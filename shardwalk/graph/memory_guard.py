@@ -32,7 +32,8 @@ class MemoryGuard:
     """Compares what a graph needs with this process's limits.
 
     With a `footprint`, the model's needs count too. `servers` is the number of graph servers, or
-    None in a process that holds the whole graph and trains on it.
+    None in a process that holds the whole graph and trains on it. `readers` of them share the
+    reading.
     """
 
     def __init__(
@@ -42,10 +43,11 @@ class MemoryGuard:
         footprint: Footprint | None,
         mapped: bool,
         spills: SpillFolder,
+        readers: int,
     ) -> None:
         self._options, self._footprint, self._mapped = options, footprint, mapped
         self.servers, self._trains = servers or 1, servers is None and footprint is not None
-        self.spills = spills
+        self.spills, self._readers = spills, readers
         self._limit, self._cores = allowed_memory(), allowed_cores()
         self._spills_in_memory = is_held_in_memory(spills.path)
         self._free_disk = shutil.disk_usage(spills.path).free
@@ -112,7 +114,7 @@ class MemoryGuard:
 
     def _disk(self, size: GraphSize) -> int:
         shard = self._shard(size, self.servers)
-        return shard.spill + (shard.at_rest if self._mapped else 0)
+        return shard.spill_among(self._readers) + (shard.at_rest if self._mapped else 0)
 
     def _remedies(self, size: GraphSize) -> list[str]:
         shards, limit, mapped = self._options.shard_num, self._limit, self._mapped

@@ -5,12 +5,13 @@ need from there. Nothing is pushed, so any call can be repeated. If a member is 
 form a new team and start again. A server that finds no other is a team of one.
 """
 
+import contextlib
 import math
 import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import checking_request, require
 from shardwalk.rpc.common_pb2 import Empty
 from shardwalk.rpc.services import GraphApi
+from shardwalk.signals import Terminated
 
 Result = TypeVar("Result")
 Extents = NDArray[np.uint64] | Sequence[tuple[int, int]]
@@ -123,6 +125,16 @@ class Team(Readers):
             self._fetches += request.step == self._steps - 1
             self._changed.notify_all()
             return pb.FetchReply(data=self._values[request.step])
+
+    @contextlib.contextmanager
+    def disconnecting_at_a_signal(self) -> Iterator[None]:
+        """Threads that retry a member that has stopped too would delay the exit."""
+        try:
+            yield
+        except (Terminated, KeyboardInterrupt):
+            for stub in self._stubs:
+                stub.close()
+            raise
 
     def leave(self, grace: float = 0) -> None:
         """Frees the spill. With `grace`, it waits that long for all to fetch the last value."""

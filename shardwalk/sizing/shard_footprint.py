@@ -69,10 +69,11 @@ class ShardFootprint:
 
     @property
     def spill(self) -> int:
-        """The peak on disk of a server that reads all the input, as one may have to.
+        """The peak on disk of a server that reads all the input, as one that was lost may."""
+        return self.spill_among(1)
 
-        The logs shrink as the bins grow, and the ids stay throughout.
-        """
+    def spill_among(self, readers: int) -> int:
+        """The peak on disk. The logs shrink as the bins grow, and the ids stay throughout."""
         graph = self.graph
         logs = sum(
             one.edges * _record_bytes(one.weighted, one.timed) for one in graph.relations.values()
@@ -80,8 +81,13 @@ class ShardFootprint:
         bins = sum(one.edges * self._bin_record_bytes(d) for d, one in graph.directions.items())
         if not graph.symmetry:
             bins += sum(one.edges * 12 for one in graph.relations.values() if one.weighted)
-        ids = graph.nodes * (_ID_RECORD_BYTES + 12 + graph.id_length * (1 + graph.text_ids))
-        return round(max(logs, bins) + ids + 2 * self._counts)
+        # An id has a record in each segment that has met it, so at worst one for each of its edges.
+        is_cut = self.servers > 1 and graph.nodes > limits.segment_ids(graph.edges, self.servers)
+        records = 2 * graph.edges / readers if is_cut else graph.nodes
+        counts = self._counts / max(1, graph.nodes)
+        ids = records * (_ID_RECORD_BYTES + 4 + counts + graph.text_ids * graph.id_length)
+        ids += graph.nodes / readers * (graph.id_length + 8 + counts)
+        return round(max(logs / readers, bins * self._share) + ids)
 
     def _bin_record_bytes(self, direction: Relation) -> int:
         one, declared = self.graph.directions[direction], self.graph.relations.get(direction)

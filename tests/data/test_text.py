@@ -251,3 +251,11 @@ def test_a_huge_line_is_refused_with_little_memory_and_time(name, message):
         file.truncate(8 << 30)
     flags = ["--ip_config", name] * (name == "cluster.txt")
     assert message in shardwalk("walk", "--conf", "job.yaml", *flags, code=2, preexec_fn=cap).stderr
+
+
+@pytest.mark.parametrize("size", [700, 701, 702, 703, 1111])
+def test_a_stray_quote_does_not_make_a_block_end_within_a_field(size, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", size)
+    rows = 'u1,1,a 5" disk\nu2,2,"x\nu3,3,y\nz"\nu4,4,"Spark\\"s\nu5,5,way"\n'
+    graph = load("user,item,note\n" + 300 * rows, columns=["user", "item"], separator="comma")
+    assert edges_of(graph) == {("u1", "1"): 300, ("u2", "2"): 300, ("u4", "4"): 300}

@@ -11,13 +11,17 @@ import deltalake
 import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 import s3fs
 from graphs import edges_of
 from harness import TOY, config_of, shardwalk, shardwalk_json, write_config
 from jobs import store
 from reading import read
+from teams import load_on
 
+from shardwalk.data import blocks
 from shardwalk.data.files import content_digest, list_files, version_digest
 from shardwalk.errors import UserError
 from shardwalk.formats.embeddings import (
@@ -26,6 +30,7 @@ from shardwalk.formats.embeddings import (
 )
 from shardwalk.formats.folders import folder_at
 from shardwalk.formats.publishing import Output
+from shardwalk.graph import team
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.ids import Ids
 
@@ -89,6 +94,36 @@ def test_each_part_costs_two_requests_and_they_overlap(s3, monkeypatch):
     files = list_files("s3://shop/many")
     content_digest(files), version_digest(files)
     assert not any(method == "get_object" for _, method in calls)
+
+
+@pytest.mark.parametrize("form", ["file", "parts", "parquet"])
+def test_four_servers_fetch_each_byte_about_once(s3, form, monkeypatch):
+    ends = np.random.default_rng(0).integers(0, 5000, (2, 200_000)) * 10**15
+    table, url = pa.table(list(ends), ["user", "item"]), f"s3://shop/shared-{form}"
+    for part in range(parts := 5 if form == "parts" else 1):
+        rows = table.slice(part * len(table) // parts, len(table) // parts)
+        with s3.open(f"{url}/{part}", "wb") as file:
+            if form == "parquet":
+                pq.write_table(rows, file, 4000, compression="none", use_dictionary=False)
+            else:
+                pyarrow.csv.write_csv(rows, file)
+    # What each server reads of a file's start is scaled down with the files.
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr("shardwalk.data.files._SKIM_BYTES", 40_000)
+    monkeypatch.setattr("shardwalk.data.parquet.BATCH_ROWS", 1000)
+    monkeypatch.setattr(team, "patience", lambda _: 120)
+    fetched, call = [], s3fs.S3FileSystem._cat_file
+
+    async def counted(*arguments, **keys):
+        fetched.append(len(data := await call(*arguments, **keys)))
+        return data
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", counted)
+    s3fs.S3FileSystem.clear_instance_cache()
+    config = config_of(etype2files={"user2item": url})
+    graph = load_on(4, config)
+    assert 1 <= sum(fetched) / s3.du(url) < 1.4
+    assert graph.summary == open_local_graph(config).summary
 
 
 def test_a_copy_in_s3_has_the_same_digest_and_a_delta_table_is_read_there(s3):

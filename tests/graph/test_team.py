@@ -8,8 +8,8 @@ import os
 import random
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,17 +17,14 @@ import pytest
 from graphs import names_of
 from harness import config_of, network, wait_until, write_edges
 from reading import write
+from teams import Cluster, Stub, load_on
 
 from shardwalk.config.schema import Relation
 from shardwalk.data import blocks, holdout, shares, tables
 from shardwalk.errors import JobError, UserError
 from shardwalk.graph import loader, team
-from shardwalk.graph.client import GraphClient
 from shardwalk.graph.connect import connect_graph, open_held_out_graph, open_local_graph
 from shardwalk.graph.loader import ShardLoader
-from shardwalk.graph.service import GraphService
-from shardwalk.rpc import graph_pb2 as pb
-from shardwalk.rpc.calls import Unreachable
 from shardwalk.sizing import limits
 
 
@@ -55,49 +52,6 @@ def parsed(monkeypatch):
 
     monkeypatch.setattr(tables.BadRowCounter, "_add", add)
     return counts
-
-
-class Cluster:
-    """Graph servers that are threads. Each call goes to whichever service now has that place."""
-
-    def __init__(self, servers):
-        self.services, self.on_fetch = [None] * servers, lambda server: None
-        self._stubs = [_Stub(self, server) for server in range(servers)]
-        self._threads = ThreadPoolExecutor(2 * servers)
-
-    def start(self, server, config):
-        peers = team.Peers(server, self._stubs, self._stubs, wait_seconds=120)
-        shard = ShardLoader(config, server, len(self._stubs), peers=peers)
-        self.services[server] = GraphService(shard)
-        return self._threads.submit(shard.load)
-
-    def graph(self):
-        described = [one.describe(pb.DescribeRequest()) for one in self.services]
-        return GraphClient(self.services, described)
-
-
-class _Stub:
-    def __init__(self, cluster, server):
-        self._cluster, self._server = cluster, server
-
-    def roll_call(self, request):
-        return self._service().roll_call(request)
-
-    def fetch(self, request):
-        self._cluster.on_fetch(self._server)
-        return self._service().fetch(request)
-
-    def _service(self):
-        if service := self._cluster.services[self._server]:
-            return service
-        raise Unreachable(self._server, "no answer", "Start it.")
-
-
-def load_on(servers, config):
-    cluster = Cluster(servers)
-    for load in [cluster.start(server, config) for server in range(servers)]:
-        load.result()
-    return cluster.graph()
 
 
 def refusals_on(servers, config):
@@ -310,8 +264,8 @@ def test_a_server_that_is_lost_during_the_load_comes_back(fetches):
 
 def test_a_late_server_is_waited_for_and_an_absent_one_is_not(parsed, monkeypatch):
     config, cluster = config_for(write("in.csv", "".join(LINES))), Cluster(3)
-    asked, real = threading.Event(), _Stub.roll_call
-    monkeypatch.setattr(_Stub, "roll_call", lambda *given: asked.set() or real(*given))
+    asked, real = threading.Event(), Stub.roll_call
+    monkeypatch.setattr(Stub, "roll_call", lambda *given: asked.set() or real(*given))
     first = cluster.start(2, config)
     assert asked.wait(120)
     for load in (cluster.start(1, config), cluster.start(0, config), first):
@@ -333,6 +287,15 @@ def test_servers_without_a_cache_share_the_reading_beside_those_that_have_one(pa
     assert sum(parsed) == 2 * len(ROWS)
     assert everything_in(load_on(4, config)) == first
     assert sum(parsed) == 2 * len(ROWS)
+
+
+def test_a_team_needs_only_its_share_of_the_disk(monkeypatch):
+    config = config_for(write("in.csv", "".join(f"{n % 20},{n % 23}\n" for n in range(8000))))
+    monkeypatch.setattr("shardwalk.graph.scan._CHECK_STEP", 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=40_000))
+    assert load_on(4, config).summary.edges == 8000
+    with pytest.raises(UserError, match="of disk"):
+        ShardLoader(config, 0, 4).load()
 
 
 def test_real_servers_reload_changed_files(processes):
