@@ -23,12 +23,12 @@ POOL, TARGET = Pool(2), Relation.parse("u2i")
 seeds = st.integers(0, 2**32)
 
 
-def graph_of(seed, users=40, items=300, edges=4000, columns=3, is_local=True, kind="raw"):
+def graph_of(seed, users=40, items=300, edges=4000, columns=3, is_local=True, kind="raw", **keys):
     """Skewed lists with repeats. A third column has weights, and a fourth has times."""
     rng = np.random.default_rng(seed)
     ends = (rng.random((edges, 2)) ** 2 * [users, items]).astype(int)
     rows = np.c_[ends, rng.integers(1, [4, 10**6], (edges, 2))][:, :columns]
-    keys = {"columns": [1, 2, 3], "time_column": 4} if columns == 4 else {}
+    keys |= {"columns": [1, 2, 3], "time_column": 4} if columns == 4 else {}
     config = config_of(
         model="lightgcn", etype2files={"u2i": write_edges("e.tsv", rows.tolist())}, **keys
     )
@@ -37,7 +37,7 @@ def graph_of(seed, users=40, items=300, edges=4000, columns=3, is_local=True, ki
     return matrix.GraphMatrix(found, RankingState(target="u2i", weighting=kind), config, POOL)
 
 
-def packed(lists, universe):
+def packed(lists, universe, damage=bytes):
     """Lay lists out as native/elias_fano.h describes, for universes that no test could load."""
     starts = _native.plan_lists(np.array(list(map(len, lists)), np.uint64), universe)
     data = b""
@@ -50,7 +50,11 @@ def packed(lists, universe):
         for i, value in enumerate(values):
             bits |= 1 << highs + (value >> low) + i | value % (1 << low) << lows + i * low
         data += bits.to_bytes(int(size), "little")
-    arrays = np.frombuffer(data + bytes(8), np.uint8), np.empty(0, np.uint64), np.ones(2, "f")
+    arrays = (
+        np.frombuffer(damage(data) + bytes(8), np.uint8),
+        np.empty(0, np.uint64),
+        np.ones(2, "f"),
+    )
     return _native.Shard([_native.Adjacency(0, 0, universe, starts, *arrays)])
 
 
@@ -100,6 +104,10 @@ def test_a_list_of_any_density_loses_just_its_repeats(seed, bits, count):
     offsets, found, _, _ = _native.merge_packed_lists(shard, 0, 0, 2, False, None, None)
     np.testing.assert_array_equal(found[: offsets[1]], np.unique(values))
     np.testing.assert_array_equal(found[offsets[1] :], np.unique(values[::2]))
+    damaged = packed([values, values[::2]], universe, lambda data: rng.bytes(len(data)))
+    for windows in (None, tuple(rng.integers(universe, size=(2, 2), dtype=np.uint32))):
+        found = _native.merge_packed_lists(damaged, 0, 0, 2, False, None, windows)[1]
+        assert (found < universe).all()
 
 
 @pytest.mark.parametrize("kernels", _native.instruction_sets())
@@ -145,6 +153,20 @@ def test_packed_held_and_fetched_lists_train_alike(monkeypatch, columns):
         model.step(tables[-1], 0, 8)
     for other in tables[1:]:
         np.testing.assert_array_equal(other[0], tables[0][0])
+
+
+def test_a_store_that_is_mapped_from_its_cache_gives_the_same_lists():
+    held, mapped = (graph_of(0, columns=4, **keys) for keys in ({}, {"cache_dir": "cache"}))
+    assert not mapped.edges.store.lists[0].packed.flags.writeable
+    rows = range(len(held.types["u"]))
+    for name in ("offsets", "indices", "weights", "times"):
+        ours, theirs = (getattr(one.lists(TARGET, rows), name) for one in (held, mapped))
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_large_graph_gets_fewer_steps():
+    steps = [LightGcn.steps_for(edges) for edges in (1, 3_000_000, 4_000_000, 6_000_000, 10**10)]
+    assert steps == [24, 24, 18, 12, 12]
 
 
 def test_a_step_reads_no_more_than_its_sample_of_a_dense_graph(monkeypatch):

@@ -56,7 +56,8 @@ class LightGcn(AdamMethod):
     @staticmethod
     def working_bytes(graph: GraphSize, row: int) -> float:
         sampled = sampled_entries(graph.nodes)
-        entry = 4 + 4 * any(one.weighted or one.timed for one in graph.relations.values())
+        # A sample's entry raises the measured peak by 10 bytes. A weight takes 4 more.
+        entry = 10 + 4 * any(one.weighted or one.timed for one in graph.relations.values())
         halves = max(graph.types.values()) * row / 2
         return 3 * graph.nodes * row + halves + entry * sampled * (graph.stored_edges > sampled)
 
@@ -69,13 +70,11 @@ class LightGcn(AdamMethod):
 
     @staticmethod
     def step_cost(graph: GraphSize, config: Config) -> float:
-        size, share = (
-            padded_width(config.embed_size),
-            sampled_entries(graph.nodes) / graph.stored_edges,
-        )
-        one_product = 0.45 * min(1, share) * product_cost(graph, config) + 1.1 * size * graph.nodes
+        size = padded_width(config.embed_size)
+        share = min(1, sampled_entries(graph.nodes) / graph.stored_edges)
+        one_product = 0.3 * product_cost(graph, config, share) + 0.8 * size * graph.nodes
         scores = (config.neg_num or NEGATIVES) * sum(d.sources for d in graph.directions.values())
-        return (1 + 2 * _layers(config)) * one_product + size * (0.056 * scores + 5 * graph.nodes)
+        return (1 + 2 * _layers(config)) * one_product + size * (0.04 * scores + 5 * graph.nodes)
 
     @staticmethod
     def fixed_cost(graph: GraphSize, config: Config) -> float:

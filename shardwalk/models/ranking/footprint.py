@@ -23,7 +23,9 @@ _UNPACKING_BYTES = 9
 # The passes that add up degrees and weights, for each entry.
 _SURVEY_NANOSECONDS = 12
 # Weights and whitening may each call for a second trial.
-_TRIALS = 1.7
+_TRIALS = 1.3
+# Saving and exporting one value of a vector.
+_WRITING_NANOSECONDS = 60
 # The messages of one worker's exchanges, with their copies.
 _ROUND_BYTES = 20 * MIB
 
@@ -71,7 +73,7 @@ class RankingFootprint(JobFootprint):
 
     @property
     def train_nanoseconds(self) -> float:
-        """It includes validation, and what the export computes."""
+        """It includes validation and the export."""
         graph, config, sample = self.graph, self.config, self._sample
         trials = sum(one.trial_steps * one.step_cost(sample, config) for one in self._suited)
         trials = _TRIALS * (trials + Als.steps * Als.step_cost(sample, config))
@@ -80,6 +82,7 @@ class RankingFootprint(JobFootprint):
             + one.fixed_cost(graph, config)
             for one in self._suited
         )
+        whole += _WRITING_NANOSECONDS * config.embed_size * graph.nodes
         return whole + _SURVEY_NANOSECONDS * graph.stored_edges + trials * self._validates
 
     @property

@@ -27,17 +27,23 @@ DEGREE = "degree"
 """The table that holds each source's count of target edges, by which infer sees new edges."""
 # Some rows are far more popular than others, so this is more than a usual cache.
 _CACHED_BYTES = 40 << 20
+_SHORT_LIST = 100
 
 
 def embedding_table(config: Config) -> TableSpec:
     return TableSpec(EMBEDDING, config.embed_size, 0.5 / math.sqrt(config.embed_size), padded=True)
 
 
-def product_cost(graph: GraphSize, config: Config) -> float:
-    """Estimate the nanoseconds of an exact product. Rows that miss the cache take the most."""
+def product_cost(graph: GraphSize, config: Config, share: float = 1) -> float:
+    """Estimate the nanoseconds of a product with a share of the edges.
+
+    Rows that miss the cache take the most. Long lists, which pass through a table in order and
+    have more repeats, miss it less.
+    """
     row = 4 * padded_width(config.embed_size)
-    return sum(
-        one.edges * row * (0.03 + 0.13 * max(0, 1 - _CACHED_BYTES / (row * one.destinations)))
+    miss = 0.13 * min(1, math.sqrt(_SHORT_LIST * graph.nodes / (share * graph.stored_edges)))
+    return share * sum(
+        one.edges * row * (0.03 + miss * max(0, 1 - _CACHED_BYTES / (row * one.destinations)))
         for one in graph.directions.values()
     )
 
