@@ -1,6 +1,6 @@
 """One whole default `lightgcn` job on a generated text file, of a billion edges by default.
 
-It needs about 40 GB of disk for the file and the load's spill.
+It needs about 30 GB of disk for the file and the load's spill.
 """
 
 import json
