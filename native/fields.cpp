@@ -117,6 +117,7 @@ void take_row(std::string_view& block, char separator, Fields& row, Unescaped& u
 }
 
 size_t open_lines(std::string_view block, char separator) {
+  if (block.empty()) return 0;
   const auto* last = static_cast<const char*>(memrchr(block.data(), '"', block.size()));
   if (last == nullptr) return 0;
   // A last quote that can neither open a field nor be escaped leaves nothing open.

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import io
 import os
 import subprocess
 import sys
@@ -102,11 +103,12 @@ def test_four_servers_fetch_each_byte_about_once(s3, form, monkeypatch):
     table, url = pa.table(list(ends), ["user", "item"]), f"s3://shop/shared-{form}"
     for part in range(parts := 5 if form == "parts" else 1):
         rows = table.slice(part * len(table) // parts, len(table) // parts)
-        with s3.open(f"{url}/{part}", "wb") as file:
-            if form == "parquet":
-                pq.write_table(rows, file, 4000, compression="none", use_dictionary=False)
-            else:
-                pyarrow.csv.write_csv(rows, file)
+        data = io.BytesIO()
+        if form == "parquet":
+            pq.write_table(rows, data, 4000, compression="none", use_dictionary=False)
+        else:
+            pyarrow.csv.write_csv(rows, data)
+        s3.pipe(f"{url}/{part}", data.getvalue())
     # What each server reads of a file's start is scaled down with the files.
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 20_000)
     monkeypatch.setattr("shardwalk.data.files._SKIM_BYTES", 40_000)
