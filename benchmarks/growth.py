@@ -11,7 +11,7 @@ from shardwalk.units import count_text, parse_count, size_text
 
 def cost_of(shop: TimedShop, server_id: int, servers: int) -> tuple[Cost, int]:
     store, cost = load_shop(shop, server_id, servers)
-    return cost, int(max(strengths.max() for strengths in store.strengths.values()))
+    return cost, int(max(strengths.max(initial=0) for strengths in store.strengths.values()))
 
 
 def in_a_new_process(shop: TimedShop, server_id: int = 0, servers: int = 1) -> tuple[Cost, int]:
@@ -48,12 +48,14 @@ def balance(edges: int, servers: int) -> None:
     """Loads each shard of a graph in which 5 items have a quarter of the edges."""
     shop = TimedShop.of(edges, edges // 100, communities=5, item_skew=7.6)
     print_header("Server", "Stored edges", "Of an even share", "Lists", "Peak")
+    hubs = []
     for server_id in range(servers):
         cost, hub = in_a_new_process(shop, server_id, servers)
+        hubs.append(hub)
         share = f"{cost.stored_edges * servers / (2 * edges):.3f}"
         memory = map(size_text, (cost.adjacency_bytes, cost.peak_bytes))
         print_row(server_id, f"{cost.stored_edges:,}", share, *memory)
-    print(f"\nThe largest hub has {hub:,} edges.")
+    print(f"\nThe largest hub has {max(hubs):,} edges.")
 
 
 if __name__ == "__main__":

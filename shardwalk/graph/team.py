@@ -254,8 +254,9 @@ class Peers:
                 # Asking every server each time would cost a large cluster more than its load.
                 until = min(time.monotonic() + 1, since + wait)
                 time.sleep(_POLL_SECONDS)
-                while time.monotonic() < until and self._ask(awaited[0]) == states[awaited[0]]:
-                    time.sleep(_POLL_SECONDS)
+                for server in awaited:
+                    while time.monotonic() < until and self._ask(server) == states[server]:
+                        time.sleep(_POLL_SECONDS)
 
     def _ask(self, server: int) -> pb.LoadState:
         try:
