@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 from collections import Counter
@@ -16,11 +17,13 @@ import yaml
 
 from chaos import checks, roles
 from chaos.proxy import Proxy, Trap
-from shardwalk.cluster.ip_list import Cluster
+from shardwalk.cluster.ip_list import Cluster, Role
 from shardwalk.config.loading import BUNDLED, load_config
 from shardwalk.graph.connect import connect_graph, open_local_graph
 from shardwalk.launch.local import free_ports
+from shardwalk.rpc.calls import Unreachable
 from shardwalk.rpc.client import ClusterConnector
+from shardwalk.rpc.graph_pb2 import DescribeRequest
 from shardwalk.rpc.security import Security
 
 WEIGHTS = {
@@ -40,16 +43,21 @@ TRAINING = (
     *("Query", "Walks", "Pairs", "Lists"),
 )
 HANG_SECONDS = 90
-Role = tuple[str, int]
+Process = tuple[str, int]
 GRAPH_SERVERS = [("graph_server", number) for number in range(3)]
 PARAM_SERVERS = [("param_server", number) for number in range(2)]
 WORKERS = [("trainer", number) for number in range(2)]
-_MOST_SPARED = 12
+# A fault lets up to this many calls pass before the one that it strikes.
+_MOST_SPARED, _MOST_SPARED_IN_A_LOAD = 5, 30
+_FRESH_STARTS = 0.3
 
 
 def write_config(folder: Path, **settings: Any) -> None:
     files = {"user2click2item": "clicks.tsv", "user2buy2item": "buys.tsv"}
-    files = {name: str(BUNDLED / "toy_data" / file) for name, file in files.items()}
+    files = {
+        name: str(shutil.copyfile(BUNDLED / "toy_data" / file, folder / file))
+        for name, file in files.items()
+    }
     settings |= {"etype2files": files, "threads": 1, "save_seconds": 0.1}
     (folder / "job.yaml").write_text(yaml.safe_dump(settings | {"wait_seconds": HANG_SECONDS}))
 
@@ -78,28 +86,46 @@ class Storm(contextlib.ExitStack):
             self.enter_context(contextlib.closing(Proxy(listed[role], self._bound[role])))
             for role in servers
         ]
-        self._processes: dict[Role, BaseProcess] = {}
+        self._processes: dict[Process, BaseProcess] = {}
         self.callback(self._stop_all)
 
-    def strike_a_load(self, fault: str | None = None) -> None:
-        """Load the graph anew with one fault, and check it. Call this before `strike`."""
+    def strike_a_load(self, only: str | None = None) -> None:
+        """Load the graph anew under faults, or under one of the kind `only`, and check it."""
+        config, said = load_config(self.folder / "job.yaml"), self.folder / "output.txt"
+        network = ClusterConnector(Cluster.read(self.folder / "ip_list.txt"), Security(), 0)
         weights = [WEIGHTS[one] for one in LOADING_FAULTS]
-        fault = fault or self._random.choices(LOADING_FAULTS, weights)[0]
-        self._stop_all()
-        trap = self._set_trap(fault, LOADING, self._random.randrange(4 * _MOST_SPARED))
-        config = load_config(self.folder / "job.yaml")
-        network = ClusterConnector(
-            Cluster.read(self.folder / "ip_list.txt"), Security(), HANG_SECONDS
-        )
-        said = self.folder / "output.txt"
-        said.write_text("")
 
-        def has_loaded() -> bool:
-            return said.read_text().count("is ready") >= len(GRAPH_SERVERS)
+        def next_trap() -> Trap:
+            fault = only or self._random.choices(LOADING_FAULTS, weights)[0]
+            return self._set_trap(fault, LOADING, self._random.randrange(_MOST_SPARED_IN_A_LOAD))
 
-        self._wait(lambda: trap.sprung.is_set() or has_loaded(), GRAPH_SERVERS)
-        self._inject(trap, GRAPH_SERVERS)
-        with connect_graph(config, network, refresh=False) as served:
+        with contextlib.ExitStack() as stack:
+            members = network.cluster.of(Role.GRAPH)
+            servers = [stack.enter_context(network.graph(member)) for member in members]
+            patient = network.retrying_for(HANG_SECONDS)
+
+            def has_loaded() -> bool:
+                with contextlib.suppress(Unreachable):
+                    return all(one.describe(DescribeRequest()).ready for one in servers)
+                return False
+
+            # Servers load when they start, and again when a job finds that the files have changed.
+            if self._random.random() < _FRESH_STARTS:
+                self._stop_all()
+            trap = next_trap()
+            with (self.folder / "buys.tsv").open("a") as file:
+                file.write(f"u{self._random.randrange(1000)}\t{self._random.randrange(1000)}\n")
+            for member in members if self._processes else []:
+                with patient.graph(member) as server:
+                    server.describe(DescribeRequest(refresh=True))
+            while True:
+                self._wait(lambda one=trap: one.sprung.is_set() or has_loaded(), GRAPH_SERVERS)
+                self._inject(trap, GRAPH_SERVERS)
+                if only or not trap.sprung.is_set():
+                    break
+                trap = next_trap()
+            self._wait(has_loaded, GRAPH_SERVERS)
+        with connect_graph(config, patient, refresh=False) as served:
             checks.check_graph(served, open_local_graph(config))
         assert "Traceback" not in said.read_text(), self.folder
 
@@ -133,7 +159,7 @@ class Storm(contextlib.ExitStack):
             proxy.trap = trap
         return trap
 
-    def _inject(self, trap: Trap, victims: list[Role]) -> None:
+    def _inject(self, trap: Trap, victims: list[Process]) -> None:
         """Do the damage that the wire does not. A fault counts only if it is seen to happen."""
         self._set_trap("", (), 0)
         victim = self._processes[role := self._random.choice(victims)]
@@ -168,7 +194,7 @@ class Storm(contextlib.ExitStack):
         return True
 
     def _wait(
-        self, condition: Callable[[], bool], running: list[Role], seconds: float = HANG_SECONDS
+        self, condition: Callable[[], bool], running: list[Process], seconds: float = HANG_SECONDS
     ) -> None:
         """Keep those roles running until the condition holds, or the job has ended."""
         deadline = time.monotonic() + seconds
@@ -178,7 +204,7 @@ class Storm(contextlib.ExitStack):
             self.proxies[0].trap.sprung.wait(0.02)
             self._restart_dead(running)
 
-    def _restart_dead(self, running: list[Role]) -> None:
+    def _restart_dead(self, running: list[Process]) -> None:
         for role in running:
             code = self._processes[role].exitcode if role in self._processes else 1
             self.is_done |= code == 0
