@@ -14,11 +14,13 @@ from scipy.optimize import nnls
 from shardwalk.machine import allowed_cores, allowed_memory
 from shardwalk.models.skipgram.cost import PRICES, JobCost
 from shardwalk.models.skipgram.planning import WalkJob
+from shardwalk.sizing.job_footprint import LOAD_NS_PER_EDGE
 from shardwalk.units import count_text
 
-WALK_LEN, WINDOW, COLUMNS, EDGES_PER_NODE = 24, 3, 64, 5
-# A process's CPU time also covers loading the edges, and setting up and saving the rows.
-KINDS = [*PRICES, "edge", "row"]
+WALK_LEN, COLUMNS, EDGES_PER_NODE = 24, 64, 5
+# A process's CPU time also covers loading, in which each graph server meets every other, and
+# setting up and saving the rows. What the edges themselves cost is known, and is taken off.
+KINDS = [*PRICES, "meeting", "row"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Run:
     walk_times: int
     shape: tuple[int, int, int] = (0, 0, 1)
     """The graph servers, parameter servers and workers. The default is one process."""
+    window: int = 3
 
     def measure(self, folder: Path) -> dict[str, Any]:
         edges = folder / f"{self.nodes}.tsv"
@@ -38,6 +41,7 @@ class Run:
             model="metapath2vec",
             etype2files={"user2item": str(edges)},
             walk_times=self.walk_times,
+            win_size=self.window,
             output_format="npy",
             keep_outputs=0,
             gate=None,
@@ -47,7 +51,7 @@ class Run:
         graph_servers, param_servers, workers = self.shape
         counts, threads = tuple(result["nodes"].values()), max(1, allowed_cores() // workers)
         job = WalkJob(
-            counts, COLUMNS, sum(counts) * self.walk_times, WALK_LEN, WINDOW, graph_servers
+            counts, COLUMNS, sum(counts) * self.walk_times, WALK_LEN, self.window, graph_servers
         )
         plan = job.local_plan(threads)
         if param_servers:
@@ -58,7 +62,10 @@ class Run:
         """Return each role's counts of work, and its measured CPU seconds."""
         cost = self.cost(result)
         by_role = {role: dict(counts) for role, counts in cost.by_role.items()}
-        by_role.get("graph_server", by_role["worker"])["edge"] = EDGES_PER_NODE * self.nodes
+        servers = self.shape[0]
+        loader = "graph_server" if servers else "worker"
+        by_role[loader]["meeting"] = servers * (servers - 1)
+        loading = {loader: LOAD_NS_PER_EDGE * EDGES_PER_NODE * self.nodes / 1e9}
         by_role.get("param_server", by_role["worker"])["row"] = cost.job.nodes
         usages = {
             "graph_server": result["graph_servers"],
@@ -69,20 +76,26 @@ class Run:
             np.array(
                 [[counts.get(kind, 0) for kind in KINDS] for counts in by_role.values()], float
             ),
-            np.array([sum(usage["cpu_seconds"] for usage in usages[role]) for role in by_role]),
+            np.array(
+                [
+                    sum(usage["cpu_seconds"] for usage in usages[role]) - loading.get(role, 0)
+                    for role in by_role
+                ]
+            ),
         )
 
 
 FITTED = [
-    Run(20_000, 30),
+    Run(20_000, 10, window=8),
+    Run(100_000, 10, window=1),
     Run(2_000_000, 1),
     Run(100_000, 10, (2, 2, 2)),
     Run(50_000, 10, (16, 2, 2)),
     Run(20_000, 20, (2, 16, 4)),
     Run(50_000, 20, (2, 2, 16)),
-    Run(600_000, 4, (4, 4, 4)),
+    Run(400_000, 4, (4, 4, 4)),
 ]
-CHECKED = Run(200_000, 10, (6, 3, 8))
+CHECKED = Run(150_000, 10, (3, 5, 7))
 
 
 @click.command(help=__doc__)

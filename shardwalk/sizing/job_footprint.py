@@ -26,8 +26,8 @@ SERVER_BYTES = PROCESS_BYTES + NETWORK_BYTES
 _CHECKPOINTS_AT_ONCE = 4
 _TEXT_BYTES_PER_VALUE = 11
 _MAX_WORKERS = 64
-# One core's nanoseconds. Every server reads every edge, but packs only its own.
-_READ_NS_PER_EDGE, _PACK_NS_PER_STORED_EDGE = 220, 70
+# One core's nanoseconds, with 64-bit ids. Servers divide the edges, and pay to pass them on.
+LOAD_NS_PER_EDGE, _SHUFFLE_NS_PER_EDGE = 150, 25
 
 
 def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:
@@ -219,9 +219,9 @@ class JobFootprint:
 
     @property
     def load_seconds(self) -> float:
-        packed = self.graph.stored_edges * (1 + 1 / self.on.graph_servers) / 2
-        work = _READ_NS_PER_EDGE * self.graph.edges + _PACK_NS_PER_STORED_EDGE * packed
-        return work / 1e9 / self.shard.threads
+        servers = self.on.graph_servers
+        work = self.graph.edges * (LOAD_NS_PER_EDGE + _SHUFFLE_NS_PER_EDGE * (servers > 1))
+        return work / 1e9 / servers / self.shard.threads
 
     @property
     def train_seconds(self) -> float:

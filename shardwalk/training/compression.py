@@ -39,12 +39,15 @@ _BITS = {pb.FLOAT32: 32, pb.BFLOAT16: 16, pb.INT8: 8}
 def choose_compression(
     config: Config, graph: GraphClient, parameters: ParameterClient
 ) -> CompressionOptions:
-    to_rows = to_graph = 0.0
-    if config.propagation == "full" and "propagation" in model_of(config).keys:
+    model, to_rows, to_graph = model_of(config), 0.0, 0.0
+    if config.propagation == "full" and "propagation" in model.keys:
         # Feature split gives one process's result, unless it is asked to round.
         options = _FIXED["none" if config.compression in ("auto", "none") else "bf16"]
     elif config.compression != "auto":
         options = _FIXED[config.compression]
+    elif model.family == "walk" and not model.pushes_gradients and not parameters.local:
+        # Skip-gram's pairs are packed on any link, and its plan says when rows need 8 bits.
+        options = _FIXED["bf16"]
     else:
         padding = bytes(_PROBE_BYTES)
         if not parameters.local:
@@ -63,11 +66,10 @@ def choose_compression(
     if parameters.local:
         return CompressionOptions(packs_nodes=options.packs_nodes and not graph.is_local)
     if to_rows:
-        is_skip_gram = model_of(config).family == "walk" and not model_of(config).pushes_gradients
         log.info(
             "The link to the rows carries %.0f Mbit/s, so they travel in %d bits.",
             8e-6 * _PROBE_BYTES / to_rows,
-            _BITS[options.write_backs if is_skip_gram else options.rows],
+            _BITS[options.rows],
         )
     return options
 

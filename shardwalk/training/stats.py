@@ -57,9 +57,12 @@ def advice(manifest: Manifest) -> str:
     total = sampling + transfer + idle + sum(stats.arithmetic_seconds for stats in workers)
     if total < _SHORT_JOB_SECONDS * len(workers):
         return "Add no machine: a job this short is as fast in one process."
+    for_rows = "rows. Add a parameter server, or a faster network"
+    if manifest.job.plan.grouped:
+        for_rows = "each other's rows. Add no worker unless memory is short"
     seconds, cause = max(
         (sampling, "walks and samples. Add a graph server, or give them more threads"),
-        (transfer, "rows. Add a parameter server, or a faster network"),
+        (transfer, for_rows),
         (idle, "each other. Add no worker, and look for a slow one above"),
     )
     if seconds < _MIN_WAITING_SHARE * total:

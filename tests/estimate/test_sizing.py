@@ -314,3 +314,14 @@ def test_a_cluster_is_near_its_estimate_and_keeps_nothing_in_shared_memory(proce
     for role in ROLES[:2]:
         peak = used[f"{role}s"][0]["peak_bytes"]
         assert getattr(said, role).peak_bytes == pytest.approx(peak, rel=0.15)
+
+
+def test_the_projection_names_the_limit_and_a_faster_link_lifts_it():
+    def sixteen(gbit):
+        sizes = estimate(edges=10**10, nodes=20 * 10**6, memory=64 * GIB, gbit=gbit).scaling.sizes
+        return next(one for one in sizes if one.machines == 16)
+
+    slow, fast = sixteen(1), sixteen(100)
+    assert (slow.limit, fast.limit) == ("network", "cores")
+    assert slow.efficiency < fast.efficiency / 2
+    assert slow.bytes_per_pair == fast.bytes_per_pair < 10

@@ -1,22 +1,36 @@
 """Skip-gram's pairs: how walks are cut, who gets them, and which rows they need."""
 
+import itertools
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import community_hit_rate, shardwalk_json, write_config
+from harness import (
+    TOY_EDGES,
+    community_hit_rate,
+    config_of,
+    shardwalk_json,
+    write_config,
+    write_edges,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from shardwalk import _native
 from shardwalk.arrays import aligned_zeros
+from shardwalk.coordinator.leases import LeaseScheduler
+from shardwalk.formats.job import Plan, Position, TableLayout, TableSpec
+from shardwalk.formats.summary import TypeRows
 from shardwalk.graph.pair_cache import PairCache
 from shardwalk.models.skipgram.tasks import cut_bucket, run_apart
 from shardwalk.models.walks import pairs_of
 from shardwalk.parallel import Pool
+from shardwalk.params.client import ParameterClient, Partition
+from shardwalk.params.service import ParameterService
+from shardwalk.rpc.params_pb2 import Lease
 
 NODES = 1000
 KERNELS = _native.instruction_sets()[-1]
@@ -116,6 +130,32 @@ def test_tasks_train_each_pair_once_and_move_exactly_the_marked_rows(seed, shape
     np.testing.assert_array_equal(others.any(axis=1), marked)
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_only_the_picked_rows_of_a_partition_travel(share):
+    rows = ParameterClient(
+        [ParameterService(config_of(), server_id=i, servers=3) for i in range(3)]
+    )
+    rows.open_tables("g", TableLayout([TypeRows("n", 0, 100)], [TableSpec("t", 4)], 0))
+    picked, lease = np.random.default_rng(0).random(50) < share, Lease(generation="g")
+    some, values = Partition("t", lease, 1, 1, 2, picked=picked), np.ones((50, 4), np.float32)
+    rows.overwrite(some, 100, values.cumsum(axis=0))
+    rows.pull(Partition("t", lease, 1), 100, whole := np.empty((100, 4), np.float32))
+    assert not whole[::2].any()
+    np.testing.assert_array_equal(whole[1::2], values.cumsum(axis=0) * picked[:, None])
+    rows.pull(some, 100, values)
+    np.testing.assert_array_equal(values, np.where(picked[:, None], whole[1::2], 1))
+
+
+def test_a_short_job_leaves_untouched_rows_on_their_servers():
+    idle = write_edges("idle.tsv", [(n, n + 1) for n in range(0, 80_000, 2)])
+    files = {"user2item": TOY_EDGES["user2click2item"], "idle2idle": idle}
+    conf = write_config(etype2files=files, meta_path="user2item-item2user", walk_times=20)
+    result = shardwalk_json("run", "--conf", conf, "--workers", 2, "--set", "compression=bf16")
+    # In four episodes the inputs go out four times, and whole outputs would go eight times more.
+    assert result["param_servers"][0]["sent_bytes"] < 5 * 80_800 * 64 * 2
+    assert community_hit_rate() > 0.9
+
+
 def test_threads_take_different_slices_while_there_are_any():
     tasks, both_hold_one, held = cut_bucket(3, 9, 1), threading.Barrier(2), []
 
@@ -163,3 +203,15 @@ def test_a_worker_gets_only_its_own_pairs_and_the_walks_are_made_once():
     assert shared["graph_servers"][0]["sent_bytes"] < 2.5 * shared["pairs"]
     # A partition has few rows of each type here, which once skewed the negatives.
     assert community_hit_rate() > max(0.9, hits_alone - 0.03)
+
+
+def test_a_worker_gets_the_unit_that_it_has_fetched_ahead_for():
+    board, request = LeaseScheduler(Plan(30, 10), Position(30)), itertools.count()
+    board.complete("a", board.lease("a", next(request), 3).number)
+    units = []
+    for order in ("abc", "cba", "cad"):
+        leases = {worker: board.lease(worker, next(request), 3) for worker in order}
+        for worker, lease in leases.items():
+            board.complete(worker, lease.number)
+        units.append({worker: lease.unit for worker, lease in leases.items()})
+    assert units == [{"a": 0, "b": 1, "c": 2}] * 2 + [{"a": 0, "d": 1, "c": 2}]

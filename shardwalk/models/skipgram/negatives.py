@@ -1,5 +1,7 @@
 """Chooses how skip-gram draws its negatives."""
 
+import threading
+
 import numpy as np
 
 from shardwalk import _native
@@ -23,9 +25,11 @@ class Samplers:
             weights = self._weights[of_type.first : of_type.rows.stop]
             weights /= np.float32(weights.sum(dtype=np.float64) or 1)
         self._made: dict[int, _native.NegativeSampler] = {}
+        self._lock = threading.Lock()
 
     def __getitem__(self, partition: int) -> _native.NegativeSampler:
-        if partition not in self._made:
-            grid = native_grid(self.grid)
-            self._made[partition] = _native.NegativeSampler(self._weights, grid, partition)
-        return self._made[partition]
+        with self._lock:
+            if partition not in self._made:
+                grid = native_grid(self.grid)
+                self._made[partition] = _native.NegativeSampler(self._weights, grid, partition)
+            return self._made[partition]

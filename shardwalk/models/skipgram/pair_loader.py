@@ -99,5 +99,7 @@ class PairLoader:
             partition=order.partition,
             episode_first=episode_first,
         )
-        reply = graph.servers[number % len(graph.servers)].pairs(request)
+        # An episode may have fewer calls than there are servers, so each starts at another.
+        server = graph.servers[(derive_seed(order.walks.start) + number) % len(graph.servers)]
+        reply = server.pairs(request)
         return _native.PairBlock(unpack(reply.pairs, np.uint8), grid)

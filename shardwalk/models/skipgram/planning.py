@@ -104,8 +104,8 @@ class WalkJob:
         pairs = _CHUNK_PAIRS_PER_SERVER * max(2, servers) if servers else _LOCAL_CHUNK_PAIRS
         per_walk = self.walk_len * min(self.window + 1, self.walk_len)
         most = min(min(pairs, _MAX_CHUNK_PAIRS) / per_walk, _MAX_CHUNK_NODES / self.walk_len)
-        rounds = math.ceil(count / max(1, int(most)) / max(1, servers))
-        return max(1, math.ceil(count / max(1, rounds * max(1, servers))))
+        calls = math.ceil(count / max(1, int(most)))
+        return math.ceil(count / calls) if calls else 1
 
     def grid(self, parts: int, output_shift: int, count: int, threads: int) -> PairGrid:
         """Choose the slices for an episode of `count` walks. A small type gets fewer of them."""

@@ -188,12 +188,11 @@ class SkipGramTrainer(Trainer):
             self._frozen[table][rows.number :: rows.count].copy() if self._frozen else None
             for table, rows in ((INPUT, inputs), (OUTPUT, outputs))
         ]
-        prepared = [prepare(outputs.number, task) for task in tasks]
 
         def train(number: int) -> None:
             task, share_done = tasks[number], (turn + (number + 0.5) / len(tasks)) / outputs.count
             rate = self._rate_at(work, task, share_done)
-            pairs, loss_sum, loss_count = prepared[number].train(
+            pairs, loss_sum, loss_count = prepare(outputs.number, task).train(
                 inputs.rows, outputs.rows, rate, self._kernels, frozen[0], frozen[1]
             )
             if not math.isfinite(loss_sum):
