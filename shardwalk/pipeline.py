@@ -105,7 +105,6 @@ def run_job(
             # The graph may have to make room for another.
             del graph
         checkpoint = trained.checkpoint
-        log.debug("Reading checkpoint %s", checkpoint.folder)
 
         with output.drafting() as draft:
             exporter, sampler = Exporter(config, trained, graphs, catalogues, pool), Sampler()
@@ -244,7 +243,7 @@ def _hold_back(
 
 def _log_counts(output: Output, manifest: EmbeddingsManifest) -> None:
     for text, counts in (
-        (f"Wrote to {output.folder} job {manifest.job_id}'s vectors of", manifest.nodes),
+        (f"Wrote to {output.folder} the vectors of", manifest.nodes),
         ("Inferred and not trained, as the .inferred files list:", manifest.inferred),
         ("Left out, because no walk or edge reached them:", manifest.left_out),
     ):

@@ -98,6 +98,7 @@ def _export(
             _add_to_published(runner, published, given, new_data)
             return
     files_changed = any(job.inputs.get(name, ours) != ours for name, ours in inputs.items())
+    log.info("Reading checkpoint %s", checkpoint.folder)
     run_job(runner, Trained(checkpoint, new_data, files_changed, replaces=published))
 
 

@@ -85,8 +85,9 @@ def test_tensorboard_reads_the_curves_and_every_log_line_is_json():
     assert events.Scalars("recall_at_20")[0].value == pytest.approx(
         json.loads(done.stdout)["eval"]["recall"]
     )
-    for text in (done.stderr, *(path.read_text() for path in Path("logs/job").glob("*.log"))):
-        assert {json.loads(line)["severity"] for line in text.splitlines()} == {"info"}
+    in_files = "".join(path.read_text() for path in Path("logs/job").glob("*.log"))
+    for text, severities in ((done.stderr, {"info"}), (in_files, {"info", "debug"})):
+        assert {json.loads(line)["severity"] for line in text.splitlines()} == severities
 
 
 def test_each_role_serves_its_metrics(processes):
