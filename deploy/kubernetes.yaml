@@ -111,10 +111,10 @@ spec:
         resources:
           requests:
             cpu: '8'
-            memory: 3694Mi
-            ephemeral-storage: 15069Mi
+            memory: 3500Mi
+            ephemeral-storage: 10804Mi
           limits:
-            memory: 3694Mi
+            memory: 3500Mi
         volumeMounts:
         - name: files
           mountPath: /etc/shardwalk

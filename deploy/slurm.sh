@@ -4,7 +4,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
-#SBATCH --mem=40570M
+#SBATCH --mem=40376M
 #SBATCH --signal=B:TERM@40
 set -euo pipefail
 files=$(mktemp -d)
