@@ -125,7 +125,8 @@ def test_old_checkpoints_are_pruned():
 
 @pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
 def test_max_time_ends_a_job_that_would_take_hours(model):
-    conf = write_config(model=model, epochs=5_000_000, max_time=4, threads=1)
+    # With short vectors, a fast machine would need only minutes.
+    conf = write_config(model=model, embed_size=256, epochs=100_000, max_time=4, threads=1)
     assert shardwalk_json("run", "--conf", conf)["pairs"] > 0
     position = manifests()[0].position
     assert 0 < position.first < position.total / 100
