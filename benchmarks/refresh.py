@@ -44,8 +44,10 @@ def plot(page: str) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--peers", required=True, help="A Python that has gensim and ensmallen.")
 @click.option("--pyg", required=True, help="A Python that has torch_geometric and pyg-lib.")
-def main(data: str, words: tuple[str, ...], peers: str, pyg: str) -> None:
-    places, failed = {"DATA": data, "PEERS": peers, "PYG": pyg}, []
+@click.option("--biggraph", required=True, help="A Python that has torchbiggraph.")
+@click.option("--old", required=True, help="A Python with a Shardwalk whose LightGCN is in torch.")
+def main(words: tuple[str, ...], **options: str) -> None:
+    places, failed = {name.upper(): value for name, value in options.items()}, []
     for command in _COMMAND.findall(PAGE.read_text()):
         if words and not any(word in command for word in words):
             continue
