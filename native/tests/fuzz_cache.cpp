@@ -9,7 +9,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Row sources = 1 + input.up_to(3u), destinations = 1 + input.mostly_up_to(5000u) % 1'000'000;
   std::vector<uint64_t> degrees(sources);
   for (uint64_t& degree : degrees) degree = input.up_to(300u);
-  std::vector<ListStart> starts = plan_lists(degrees, destinations);
+  auto starts = plan_lists(degrees, destinations);
   std::vector<uint8_t> bytes(starts.back().byte + kBitPadding - (input.up_to(40) == 40));
   std::vector<AliasSlot> alias(input.ConsumeBool() ? starts.back().edge : 0);
   if (input.up_to(9) == 9) {
