@@ -3,7 +3,7 @@
 
 #include "../dispatch.h"
 #include "../skip_gram.h"
-#include "checks.h"
+#include "fuzz_input.h"
 #include "table.h"
 
 using namespace shardwalk;
