@@ -149,6 +149,20 @@ void write_fields(std::span<const uint64_t> fields, unsigned width, uint8_t* byt
   }
 }
 
+// Everything is passed by value, so that the stores cannot make the loop read it again.
+void read_fields(const uint8_t* bytes, uint64_t position, size_t count, unsigned low, unsigned high,
+                 uint32_t input_base, uint32_t output_base, uint32_t* inputs, uint32_t* outputs) {
+  const auto low_bits = static_cast<uint32_t>(low_mask(low));
+  const auto high_bits = static_cast<uint32_t>(low_mask(high));
+  const auto from = [=](uint64_t at) { return load_word(bytes + at / 8) >> at % 8; };
+  const bool fits = low + high <= kBitsPerLoad;
+  for (size_t i = 0; i < count; ++i, position += low + high) {
+    const uint64_t pair = from(position), output = fits ? pair >> low : from(position + low);
+    inputs[i] = input_base + (static_cast<uint32_t>(pair) & low_bits);
+    outputs[i] = output_base + (static_cast<uint32_t>(output) & high_bits);
+  }
+}
+
 std::vector<uint8_t> pack_block(const Centres& centres, const Grid& grid, uint32_t window,
                                 uint32_t partition, std::vector<Cell>& cells) {
   const size_t first_group = partition * grid.ranges();
@@ -239,16 +253,10 @@ PairBlock::PairBlock(std::span<const uint8_t> bytes, const Grid& grid)
 }
 
 void PairBlock::read(size_t first, size_t count, uint32_t input_base, uint32_t output_base,
-                     uint32_t* __restrict inputs, uint32_t* __restrict outputs) const {
-  with_fast_bits([=, bytes = pairs_, low = input_bits_, high = output_bits_, at = position(first)] {
-    const unsigned width = low + high;
-    for (size_t i = 0; i < count; ++i) {
-      const uint64_t pair = read_bits(bytes, at + i * width, kBitsPerLoad);
-      inputs[i] = input_base + static_cast<uint32_t>(pair & low_mask(low));
-      const uint64_t output = width <= kBitsPerLoad ? pair >> low & low_mask(high)
-                                                    : read_bits(bytes, at + i * width + low, high);
-      outputs[i] = output_base + static_cast<uint32_t>(output);
-    }
+                     uint32_t* inputs, uint32_t* outputs) const {
+  with_fast_bits([&] {
+    read_fields(pairs_, position(first), count, input_bits_, output_bits_, input_base, output_base,
+                inputs, outputs);
   });
 }
 

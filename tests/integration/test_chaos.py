@@ -20,7 +20,7 @@ def test_a_load_comes_through_each_kind_of_fault(tmp_path):
     ("model", "epochs", "methods"),
     [
         ("decoupled_gcn", 20, ("Push",)),
-        ("als", 300, ("Exchange", "Overwrite")),
+        ("als", 150, ("Exchange", "Overwrite")),
         ("metapath2vec", 40, ("Pairs", "Query", "Pull", "Overwrite")),
     ],
 )

@@ -10,9 +10,9 @@ from shardwalk.rpc.graph_pb2 import PairGrid
 
 # One call makes about this many pairs. Each step of its walks is a call to every other server, so
 # a larger cluster makes more at once.
-_LOCAL_CHUNK_PAIRS, _CHUNK_PAIRS_PER_SERVER, _MAX_CHUNK_PAIRS = 1 << 19, 1 << 22, 1 << 26
+_LOCAL_CHUNK_PAIRS, _CHUNK_PAIRS_PER_SERVER, _MAX_CHUNK_PAIRS = 1 << 18, 1 << 22, 1 << 26
 _MAX_CHUNK_NODES = 1 << 24
-_LOCAL_CHUNKS_PER_THREAD = 8
+_LOCAL_CHUNKS_PER_THREAD = 16
 # With fewer episodes, a partition trains too long between exchanges, and quality falls.
 _MIN_EPISODES, _MIN_EPISODES_OF_MANY, FEW_PARTS = 4, 5, 4
 _MAX_EPISODES = 24
