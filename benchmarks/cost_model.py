@@ -17,7 +17,7 @@ from shardwalk.models.skipgram.planning import WalkJob
 from shardwalk.sizing.job_footprint import LOAD_NS_PER_EDGE
 from shardwalk.units import count_text
 
-WALK_LEN, COLUMNS, EDGES_PER_NODE = 24, 64, 5
+WALK_LEN, WINDOW, COLUMNS, EDGES_PER_NODE = 24, 3, 64, 5
 # A process's CPU time also covers loading, in which each graph server meets every other, and
 # setting up and saving the rows. What the edges themselves cost is known, and is taken off.
 KINDS = [*PRICES, "meeting", "row"]
@@ -29,7 +29,6 @@ class Run:
     walk_times: int
     shape: tuple[int, int, int] = (0, 0, 1)
     """The graph servers, parameter servers and workers. The default is one process."""
-    window: int = 3
 
     def measure(self, folder: Path) -> dict[str, Any]:
         edges = folder / f"{self.nodes}.tsv"
@@ -41,7 +40,6 @@ class Run:
             model="metapath2vec",
             etype2files={"user2item": str(edges)},
             walk_times=self.walk_times,
-            win_size=self.window,
             output_format="npy",
             keep_outputs=0,
             gate=None,
@@ -51,7 +49,7 @@ class Run:
         graph_servers, param_servers, workers = self.shape
         counts, threads = tuple(result["nodes"].values()), max(1, allowed_cores() // workers)
         job = WalkJob(
-            counts, COLUMNS, sum(counts) * self.walk_times, WALK_LEN, self.window, graph_servers
+            counts, COLUMNS, sum(counts) * self.walk_times, WALK_LEN, WINDOW, graph_servers
         )
         plan = job.local_plan(threads)
         if param_servers:
@@ -86,16 +84,15 @@ class Run:
 
 
 FITTED = [
-    Run(20_000, 10, window=8),
-    Run(100_000, 10, window=1),
+    Run(20_000, 30),
     Run(2_000_000, 1),
     Run(100_000, 10, (2, 2, 2)),
     Run(50_000, 10, (16, 2, 2)),
     Run(20_000, 20, (2, 16, 4)),
     Run(50_000, 20, (2, 2, 16)),
-    Run(400_000, 4, (4, 4, 4)),
+    Run(600_000, 4, (4, 4, 4)),
 ]
-CHECKED = Run(150_000, 10, (3, 5, 7))
+CHECKED = Run(200_000, 10, (6, 3, 8))
 
 
 @click.command(help=__doc__)

@@ -135,24 +135,18 @@ def test_each_codec_trains_as_well_on_fewer_bytes():
     assert sent[0] > 3 * sent[1] > 6 * sent[2]
 
 
-def test_walks_and_partitions_travel_compressed_too():
-    conf, sent = write_config(), []
+def test_partitions_follow_the_codec_and_pairs_are_always_packed():
+    def moved(servers):
+        return sum(one["sent_bytes"] + one["received_bytes"] for one in servers)
+
+    flags, rows = ["--conf", write_config(), "--workers", 2, "--graph_servers", 2], []
     for codec in ("none", "int8"):
-        sent.append(
-            shardwalk_json(
-                "run",
-                "--conf",
-                conf,
-                "--set",
-                f"compression={codec}",
-                "--workers",
-                2,
-                "--graph_servers",
-                2,
-            )["wire_bytes"]
-        )
+        result = shardwalk_json("run", *flags, "--set", f"compression={codec}")
+        rows.append(moved(result["param_servers"]))
+        # A pair takes 18 bits here. Unpacked, it and its share of the queries would take 10 bytes.
+        assert moved(result["graph_servers"]) < 3.2 * result["pairs"]
         assert community_hit_rate() > 0.9
-    assert sent[0] > 1.8 * sent[1]
+    assert rows[0] > 2.8 * rows[1]
 
 
 class Counting(ParameterService):

@@ -15,16 +15,9 @@ from shardwalk.models.skipgram.planning import DENSE_PAIRS_PER_ROW, WalkJob
 from shardwalk.rpc.graph_pb2 import PairGrid
 
 # Nanoseconds of one core. A byte and a call are paid for at both ends. A pair's price and a row's
-# are for 64 columns. A pair is split if it is sorted among several workers.
-PRICES = {
-    "pair": 40,
-    "row miss": 40,
-    "step": 70,
-    "split": 10,
-    "byte": 0.7,
-    "call": 1.5e5,
-    "process": 3.5e8,
-}
+# are for 64 columns. A pair's includes its share of the walks, which the runs cannot tell apart.
+# A pair is split if it is sorted among several workers.
+PRICES = {"pair": 41, "row miss": 39, "split": 16, "byte": 1.9, "call": 5.1e5, "process": 4.2e8}
 # Rows that fit in so many bytes are found in a cache.
 _CACHE_BYTES = 32 << 20
 _NEGATIVES_PER_PAIR = 5 / 16
@@ -77,7 +70,7 @@ class JobCost:
         pairs, misses = job.pairs * (0.3 + 0.7 * width), job.pairs * self._misses * width
         training = _counts({"pair": pairs, "row miss": misses, "process": self.workers})
         split = job.pairs * (self.parts > 1)
-        walking = _counts({"step": self._steps, "split": split, "process": servers})
+        walking = _counts({"split": split, "process": servers})
         if not servers:
             return {"worker": training + walking}
         fetches = _counts({"byte": self._pair_bytes, "call": self._chunks * self.parts})
