@@ -123,10 +123,11 @@ def test_old_checkpoints_are_pruned():
     assert [manifest.job_id for manifest in manifests()] == jobs[:0:-1]
 
 
-@pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
-def test_max_time_ends_a_job_that_would_take_hours(model):
-    # With short vectors, a fast machine would need only minutes.
-    conf = write_config(model=model, embed_size=256, epochs=100_000, max_time=4, threads=1)
+# A fast machine would need only minutes for LightGCN's short vectors. With long ones, skip-gram
+# would learn the toy shop's stray edges by heart, and the more so the faster the machine.
+@pytest.mark.parametrize(("model", "size"), [("metapath2vec", 16), ("lightgcn", 256)])
+def test_max_time_ends_a_job_that_would_take_hours(model, size):
+    conf = write_config(model=model, embed_size=size, epochs=100_000, max_time=4, threads=1)
     assert shardwalk_json("run", "--conf", conf)["pairs"] > 0
     position = manifests()[0].position
     assert 0 < position.first < position.total / 100
