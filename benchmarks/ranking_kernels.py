@@ -16,8 +16,8 @@ from shardwalk.config.settings import Config
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.machine import instruction_set
 from shardwalk.models.als.method import Als
+from shardwalk.models.dense import empty_like
 from shardwalk.models.lightgcn.method import NEGATIVES, LightGcn
-from shardwalk.models.ranking.dense import empty_like
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss

@@ -208,4 +208,23 @@ Walks walk(const Graph& graph, const WalkPlan& plan, uint64_t first, uint32_t co
   return walks;
 }
 
+Walks subsample(std::span<const Row> nodes, std::span<const uint16_t> lengths,
+                std::span<const uint8_t> chances, uint64_t key) {
+  require(std::accumulate(lengths.begin(), lengths.end(), size_t{0}) == nodes.size(),
+          "the walks' lengths do not add up");
+  require(nodes.empty() || std::ranges::max(nodes) < chances.size(), "a walk names no node");
+  Walks kept{std::vector<Row>(nodes.size()), {}};
+  size_t position = 0, count = 0;
+  for (const uint16_t length : lengths) {
+    const size_t before = count;
+    for (const Row node : nodes.subspan(position, length)) {
+      kept.nodes[count] = node;
+      count += random_at(~key, position++) >> 56 <= chances[node];
+    }
+    kept.lengths.push_back(static_cast<uint16_t>(count - before));
+  }
+  kept.nodes.resize(count);
+  return kept;
+}
+
 }  // namespace shardwalk

@@ -5,15 +5,22 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 
 from shardwalk.errors import JobError, UserError
 
+Bytes = bytes | memoryview
+_EARLY_FLUSH_BYTES = 16 << 20
 
-def checksum(data: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+
+def checksum(*pieces: Bytes) -> str:
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def file_checksum(path: Path) -> str:
@@ -24,11 +31,11 @@ def file_checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def write_synced(path: Path, data: bytes) -> None:
+def write_synced(path: Path, *pieces: Bytes) -> None:
     """Writes a file that takes its name only once it is whole. The caller syncs its folder."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(data)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
@@ -41,6 +48,26 @@ def sync_file(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def flushing_early() -> Iterator[Callable[[Path], None]]:
+    """Gives a function that has a growing file flushed in the background, unless one is already.
+
+    The system would keep gigabytes in memory, and leave the disk idle until the last sync.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        last = thread.submit(lambda: None)
+
+        def flush(path: Path) -> None:
+            nonlocal last
+            if last.done() and path.exists() and path.stat().st_size >= _EARLY_FLUSH_BYTES:
+                # A failed write is reported only once, so its error must not be lost.
+                last.result()
+                last = thread.submit(sync_file, path)
+
+        yield flush
+        last.result()
 
 
 @contextlib.contextmanager

@@ -142,6 +142,9 @@ class _Thinned(logging.Filter):
         if progress is None or progress.ended:
             return True
         now = time.monotonic()
+        # The last line says 100%, however long the work that is left after it takes.
+        if round(progress.share, 2) == 1:
+            return False
         if min(now - self._last_line, progress.seconds) < min(2 + progress.seconds / 5, 60):
             return False
         self._last_line = now

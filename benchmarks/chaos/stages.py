@@ -13,7 +13,11 @@ from chaos.storm import Storm, run_to_end, write_config
 
 # A ranking model repeats a broken step from its start, so no storm may change its vectors.
 RANKING = {model: {"compression": "none"} for model in ("als", "lightgcn", "auto")}
-MODELS = RANKING | {"metapath2vec": {"epochs": 8}, "decoupled_gcn": {"epochs": 4}}
+# From a spectral start, the communities would be found even if all training were lost.
+MODELS = RANKING | {
+    "metapath2vec": {"epochs": 8, "spectral_start": False},
+    "decoupled_gcn": {"epochs": 4},
+}
 STAGES = ("loading", *MODELS)
 
 

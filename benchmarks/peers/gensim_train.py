@@ -10,10 +10,8 @@ from gensim.models import Word2Vec
 
 walks_path, output = sys.argv[1:3]
 threads, dim, window = map(int, sys.argv[3:])
-# corpus_file is gensim's fastest way in, and sample=0 keeps it from dropping frequent nodes.
-model = Word2Vec(
-    vector_size=dim, window=window, negative=5, sg=1, min_count=0, sample=0, workers=threads
-)
+model = Word2Vec(vector_size=dim, window=window, negative=5, sg=1, min_count=0, workers=threads)
+# corpus_file is gensim's fastest way in.
 model.build_vocab(corpus_file=walks_path)
 started = time.perf_counter()
 model.train(corpus_file=walks_path, total_words=model.corpus_total_words, epochs=1)

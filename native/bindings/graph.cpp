@@ -100,6 +100,11 @@ void bind_shards(nb::module_& module) {
           "run_starts"_a, "run_owners"_a, "exchange"_a);
 }
 
+auto arrays_of(Walks walks) {
+  return std::pair(to_numpy<Row>(std::move(walks.nodes)),
+                   to_numpy<uint16_t>(std::move(walks.lengths)));
+}
+
 void bind_walks(nb::module_& module) {
   nb::class_<Metapath>(module, "Metapath")
       .def(nb::init<Row, Row, std::vector<Direction>, bool>(), "first_start"_a, "starts"_a,
@@ -110,11 +115,17 @@ void bind_walks(nb::module_& module) {
   module.def(
       "walk",
       [](const Graph& graph, const WalkPlan& plan, uint64_t first, uint32_t count, uint32_t group) {
-        Walks walks = without_gil([&] { return walk(graph, plan, first, count, group); });
-        return std::pair(to_numpy<Row>(std::move(walks.nodes)),
-                         to_numpy<uint16_t>(std::move(walks.lengths)));
+        return arrays_of(without_gil([&] { return walk(graph, plan, first, count, group); }));
       },
       "graph"_a, "plan"_a, "first"_a, "count"_a, "group"_a);
+  module.def(
+      "subsample",
+      [](Vector<const Row> nodes, Vector<const uint16_t> lengths, Vector<const uint8_t> chances,
+         uint64_t key) {
+        return arrays_of(without_gil(
+            [&] { return subsample(span_of(nodes), span_of(lengths), span_of(chances), key); }));
+      },
+      "nodes"_a, "lengths"_a, "chances"_a, "key"_a);
 }
 
 }  // namespace

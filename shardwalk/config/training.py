@@ -38,6 +38,9 @@ class TrainingOptions(GraphOptions, frozen=True, kw_only=True):
     """node2vec: a lower value returns more often."""
     q: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     """node2vec: a lower value roams further."""
+    spectral_start: bool = True
+    """Walk models: start a small graph's vectors from its eigenvectors, and then subsample busy
+    nodes. With false, the start is random and every pair is trained."""
     num_layers: Annotated[int, Meta(ge=0, le=16)] | None = None
     """Rounds of propagation. By default, the length of sample_num_list, or else the model's own."""
     propagation: Literal["full", "sampled"] | None = None

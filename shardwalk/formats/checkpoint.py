@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType
-from shardwalk.durable import checksum, sync_file, write_synced
+from shardwalk.durable import checksum, file_checksum, sync_file, write_synced
 from shardwalk.errors import JobError, UserError
 from shardwalk.events import log
 from shardwalk.formats.job import JobSpec, Position, WorkerRecord
@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 # A part is built in memory, and read whole.
 PART_BYTES = 16 << 20
+# With so many under way, the disk is busy while a part is copied or checked.
+PARTS_AT_ONCE = 3
 NAME = r"^\d{8}-\d{6}-[0-9a-f]{6}-\d{4,9}\Z"
 PART_NAME = r"^part-\d{5}-\d{5,9}\.safetensors\Z"
 
@@ -106,15 +108,31 @@ class Checkpoint:
 def write_part(
     path: Path, node_type: NodeType, first_row: int, ids: Ids, tables: dict[str, Floats]
 ) -> Part:
-    arrays: dict[str, Any] = {"id-text": ids.text, "id-offsets": ids.offsets, **tables}
-    data = safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)})
-    write_synced(path, data)
-    return Part(path.name, node_type, first_row, len(ids), len(data), checksum(data))
+    """Writes contiguous tables, which must not change meanwhile.
+
+    safetensors' own writer would copy them twice, and hold the GIL for longer than the disk takes.
+    """
+    # The widest elements come first, so that all are aligned.
+    arrays: dict[str, Any] = {"id-offsets": ids.offsets, **tables, "id-text": ids.text}
+    index: dict[str, Any] = {"__metadata__": {"format_version": str(FORMAT_VERSION)}}
+    end = 0
+    for name, array in arrays.items():
+        kind, span = (
+            f"{array.dtype.kind.upper()}{8 * array.itemsize}",
+            [end, end := end + array.nbytes],
+        )
+        index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": span}
+    header = msgspec.json.encode(index)
+    header += b" " * (-len(header) % 8)
+    pieces = [len(header).to_bytes(8, "little"), header, *(one.data for one in arrays.values())]
+    write_synced(path, *pieces)
+    size = 8 + len(header) + end
+    return Part(path.name, node_type, first_row, len(ids), size, checksum(*pieces))
 
 
 def is_intact(folder: Path, part: Part) -> bool:
     path = folder / part.file
-    return path.exists() and checksum(path.read_bytes()) == part.checksum
+    return path.exists() and file_checksum(path) == part.checksum
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -16,7 +16,7 @@ from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import OutputFormat
-from shardwalk.durable import file_checksum, sync_file, write_synced
+from shardwalk.durable import file_checksum, flushing_early, sync_file, write_synced
 from shardwalk.errors import GateFailed, JobError, UserError
 from shardwalk.formats import vector_files
 from shardwalk.formats.folders import copy_file, is_remote
@@ -52,6 +52,7 @@ def write_embeddings(
     runs, id_check = [], IdCheck(manifest.format)
     writers: dict[str, vector_files.Writer] = {}
     with contextlib.ExitStack() as stack:
+        flush = stack.enter_context(flushing_early())
         for piece in (piece for piece in pieces if len(piece.ids)):
             if not np.isfinite(piece.values).all():
                 cause = f"some {piece.node_type} vectors are not finite"
@@ -65,6 +66,7 @@ def write_embeddings(
                 writers[names[0]] = stack.enter_context(contextlib.closing(writer))
             id_check.add(piece.node_type, piece.ids.slice(0, 0) if piece.relation else piece.ids)
             writers[names[0]].add(piece.ids, piece.values)
+            flush(draft / names[0])
             if not piece.relation:
                 nodes[piece.node_type] += len(piece.ids)
                 runs += [(piece.node_type, len(piece.ids))] * (form == "graph4rec")

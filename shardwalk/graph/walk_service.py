@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from shardwalk import _native
-from shardwalk.arrays import RawWalks, pack
+from shardwalk.arrays import RawWalks, pack, unpack
 from shardwalk.graph.pair_cache import Block, PairCache
 from shardwalk.graph.routing import make_router
 from shardwalk.graph.store import Store
@@ -28,6 +30,13 @@ _CACHE_SHARE = 0.15
 
 def native_grid(grid: pb.PairGrid) -> _native.Grid:
     return _native.Grid(grid.inputs, grid.output_shift, grid.slices, list(grid.bounds))
+
+
+def cut_walks(walks: RawWalks, request: pb.PairsRequest) -> list[Block]:
+    """Returns each input partition's pairs."""
+    if chances := request.keep_chances:
+        walks = _native.subsample(*walks, unpack(chances, np.uint8), request.key)
+    return _native.cut_pairs(*walks, native_grid(request.grid), request.window, request.key)
 
 
 class WalkService:
@@ -52,21 +61,22 @@ class WalkService:
     def pairs(self, store: Store, request: pb.PairsRequest) -> pb.PairsReply:
         walks, partition, episode = request.walks, request.partition, request.episode_first
         with checking_request():
-            grid = native_grid(request.grid)
+            native_grid(request.grid)
         require(partition < request.grid.inputs, "no such partition")
         most = walks.count * walks.plan.length * min(request.window + 1, walks.plan.length)
         require(most <= MAX_PAIRS, "too many pairs for one call")
 
         def cut() -> list[Block]:
             with self._walking:
-                nodes, lengths = self._walk(store, walks)
+                made = self._walk(store, walks)
                 with checking_request():
-                    return _native.cut_pairs(nodes, lengths, grid, request.window, request.key)
+                    return cut_walks(made, request)
 
         key = (
             *(one.SerializeToString(deterministic=True) for one in (walks, request.grid)),
             request.window,
             request.key,
+            request.keep_chances,
         )
         cache = self._open_cache()
         cache.drop_before(episode)

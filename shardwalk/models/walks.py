@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RawWalks, RowArray
-from shardwalk.config.schema import Metapath, Schema
+from shardwalk.config.schema import Metapath, Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.graph.client import GraphClient
@@ -90,20 +90,30 @@ def pairs_of(walks: RawWalks, nodes: int, window: int, key: int) -> tuple[RowArr
     return _native.PairBlock(packed, grid).rows(grid, 0)
 
 
-def visit_rates(graph: GraphClient, metapaths: tuple[Metapath, ...]) -> Floats:
-    """Estimate how often walks visit each node, relative to the mean. Unreachable nodes get 0."""
-    summary = graph.summary
-    rates = np.zeros(summary.nodes, np.float64)
-    shares = {} if metapaths else dict.fromkeys(sorted(d.relation for d in summary.directions), 0.0)
+def crossing_rates(graph: GraphClient, metapaths: tuple[Metapath, ...]) -> dict[Relation, float]:
+    """Estimate how often walks cross an edge of weight 1 in each direction that they take."""
+    if not metapaths:
+        return dict.fromkeys(sorted(one.relation for one in graph.summary.directions), 1.0)
+    # A metapath gives each step its fixed share, whatever the weights.
+    shares: dict[Relation, float] = {}
     for steps in metapaths:
         walks = np.count_nonzero(graph.weighted_degrees(steps[0]))
         for step in steps:
             shares[step] = shares.get(step, 0.0) + walks / len(steps)
-    for direction, walked in shares.items():
+    return {
+        step: float(share / graph.weighted_degrees(step).sum(dtype=np.float64))
+        for step, share in shares.items()
+    }
+
+
+def visit_rates(graph: GraphClient, metapaths: tuple[Metapath, ...]) -> Floats:
+    """Estimate how often walks visit each node, relative to the mean. Unreachable nodes get 0."""
+    summary = graph.summary
+    rates = np.zeros(summary.nodes, np.float64)
+    for direction, rate in crossing_rates(graph, metapaths).items():
         for node_type, incoming in ((direction.source, False), (direction.destination, True)):
             rows = summary.type(node_type).rows
-            degrees = graph.weighted_degrees(direction, incoming).astype(np.float64)
-            # Walks that take any edge follow weight. A metapath gives each step its fixed share.
-            rates[rows.start : rows.stop] += degrees * (walked / degrees.sum() if walked else 1)
+            degrees = graph.weighted_degrees(direction, incoming)
+            rates[rows.start : rows.stop] += degrees * np.float64(rate)
     scaled = (rates / rates.mean()).astype(np.float32)
     return np.where(rates > 0, np.maximum(scaled, np.finfo(np.float32).tiny), scaled)

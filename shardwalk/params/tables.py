@@ -2,7 +2,6 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ import xxhash
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
+from shardwalk.config.schema import NodeType
 from shardwalk.durable import sync_file
 from shardwalk.errors import JobError, StaleError
 from shardwalk.formats import checkpoint
@@ -153,7 +153,17 @@ class Tables:
     def save(self, folder: Path) -> list[checkpoint.Part]:
         """Write the part files. Training goes on, so they may be a little ahead of the manifest."""
         folder.mkdir(parents=True, exist_ok=True)
-        parts = list(self._write_parts(folder))
+        step = max(1, checkpoint.PART_BYTES // sum(4 * spec.columns for spec in self.layout.tables))
+        runs = [
+            (of_type.name, run)
+            for of_type in self.layout.types
+            for run in chunks(
+                max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step
+            )
+        ]
+        paths = (folder / f"part-{self.server_id:05}-{n:05}.safetensors" for n in range(len(runs)))
+        with Pool(checkpoint.PARTS_AT_ONCE) as pool:
+            parts = list(pool.stream(self._write_part, zip(paths, runs, strict=True)))
         sync_file(folder)
         sync_file(folder.parent)
         return parts
@@ -172,27 +182,18 @@ class Tables:
                 self._version += 1
             return True
 
-    def _write_parts(self, folder: Path) -> Iterator[checkpoint.Part]:
-        step = max(1, checkpoint.PART_BYTES // sum(4 * spec.columns for spec in self.layout.tables))
-        runs = [
-            (of_type.name, run)
-            for of_type in self.layout.types
-            for run in chunks(
-                max(of_type.first, self.rows.start), min(of_type.rows.stop, self.rows.stop), step
-            )
-        ]
-        for number, (node_type, run) in enumerate(runs):
-            require(self._ids is not None, "the rows have no ids yet")
-            assert self._ids is not None
-            begin, end = run.start - self.rows.start, run.stop - self.rows.start
-            tables = {name: values[begin:end].copy() for name, values in self.values.items()}
-            if not all(np.isfinite(values).all() for values in tables.values()):
-                cause = "some vectors are no longer finite, so they were not saved"
-                raise JobError("training", cause, "Lower lr. The last good checkpoint is kept.")
-            path = folder / f"part-{self.server_id:05}-{number:05}.safetensors"
-            yield checkpoint.write_part(
-                path, node_type, run.start, self._ids.slice(begin, end), tables
-            )
+    def _write_part(self, wanted: tuple[Path, tuple[NodeType, range]]) -> checkpoint.Part:
+        path, (node_type, run) = wanted
+        require(self._ids is not None, "the rows have no ids yet")
+        assert self._ids is not None
+        begin, end = run.start - self.rows.start, run.stop - self.rows.start
+        tables = {name: values[begin:end].copy() for name, values in self.values.items()}
+        if not all(np.isfinite(values).all() for values in tables.values()):
+            cause = "some vectors are no longer finite, so they were not saved"
+            raise JobError("training", cause, "Lower lr. The last good checkpoint is kept.")
+        return checkpoint.write_part(
+            path, node_type, run.start, self._ids.slice(begin, end), tables
+        )
 
     def _randomise(self, values: Floats, key: int, scale: float, pool: Pool) -> None:
         def fill(run: range) -> None:

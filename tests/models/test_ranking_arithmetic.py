@@ -12,10 +12,10 @@ from shardwalk.arrays import aligned_zeros
 from shardwalk.csr import Csr
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.als import method as als
+from shardwalk.models.dense import product
 from shardwalk.models.ease import teacher
 from shardwalk.models.lightgcn.method import LightGcn
 from shardwalk.models.ranking import matrix
-from shardwalk.models.ranking.dense import product
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool

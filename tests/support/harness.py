@@ -36,6 +36,9 @@ def write_edges(path, edges):
 def write_config(name="job.yaml", **settings):
     """The toy shop, unless the settings say otherwise."""
     settings = {"model": "metapath2vec", "etype2files": TOY_EDGES} | settings
+    if settings["model"] in ("deepwalk", "node2vec", "metapath2vec") and not settings.get("slots"):
+        # The spectral start finds the communities by itself, which would hide a fault in training.
+        settings.setdefault("spectral_start", False)
     Path(name).write_text(yaml.safe_dump(settings, sort_keys=False))
     return name
 

@@ -24,7 +24,7 @@ from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import as_slice, gram, in_parallel, product, transform
+from shardwalk.models.dense import as_slice, gram, in_parallel, product, transform
 from shardwalk.models.ranking.matrix import Entries, Factors, GraphMatrix
 from shardwalk.models.ranking.method import Method, product_cost
 from shardwalk.models.ranking.search import Search, Trial

@@ -17,8 +17,8 @@ from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.models.als.method import Als
+from shardwalk.models.dense import as_slice, lengths, normalise
 from shardwalk.models.ease.teacher import Teacher, item_count
-from shardwalk.models.ranking.dense import as_slice, lengths, normalise
 from shardwalk.models.ranking.edges import Edges, filtered, grouped, transposed
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod, rate_share

@@ -12,7 +12,7 @@ import numpy as np
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
 from shardwalk.csr import Csr
-from shardwalk.models.ranking.dense import as_slice, in_parallel, product
+from shardwalk.models.dense import as_slice, in_parallel, product
 from shardwalk.models.ranking.edges import filtered, grouped, transposed
 from shardwalk.models.ranking.matrix import GraphMatrix, entries_of
 from shardwalk.models.ranking.recency import trend_ratios, unit_items

@@ -17,7 +17,7 @@ from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.models.als.method import Als
-from shardwalk.models.ranking.dense import as_slice, gram, normalise, product, transform
+from shardwalk.models.dense import as_slice, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, sampled_entries
 from shardwalk.models.ranking.method import AdamMethod, product_cost
 from shardwalk.models.ranking.search import Search, Trial

@@ -14,9 +14,9 @@ from shardwalk.config.schema import NodeType
 from shardwalk.formats.embeddings import Vectors
 from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
+from shardwalk.models.dense import as_slice, typical_length
 from shardwalk.models.export import Export, on_disk, runs_of
 from shardwalk.models.gnn.export import check_graph, tables_of
-from shardwalk.models.ranking.dense import as_slice, typical_length
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method

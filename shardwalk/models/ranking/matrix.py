@@ -18,7 +18,7 @@ from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.machine import allowed_memory, instruction_set
-from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel
+from shardwalk.models.dense import as_slice, by_rows, in_parallel
 from shardwalk.models.ranking.edges import Edges, Windows, merged_within, sliced
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks

@@ -14,7 +14,7 @@ from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.formats.job import TableSpec
 from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import by_rows
+from shardwalk.models.dense import by_rows
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.search import Trial
 from shardwalk.models.ranking.split import Split, column_slices, step_bytes

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from shardwalk.arrays import Floats
-from shardwalk.models.ranking.dense import as_slice, empty_like, in_parallel, normalise
+from shardwalk.models.dense import as_slice, empty_like, in_parallel, normalise
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import AGES

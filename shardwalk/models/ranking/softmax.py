@@ -15,7 +15,7 @@ from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.csr import Csr
 from shardwalk.machine import instruction_set
-from shardwalk.models.ranking.dense import as_slice, by_rows, in_parallel
+from shardwalk.models.dense import as_slice, by_rows, in_parallel
 from shardwalk.models.ranking.edges import sliced
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, entries_of
 from shardwalk.parallel import chunks

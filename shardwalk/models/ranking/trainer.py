@@ -23,8 +23,8 @@ from shardwalk.machine import allowed_memory
 from shardwalk.models.als.method import Als
 from shardwalk.models.als.treatment import TIME, WEIGHTS, choose_treatment, open_choices, trial_of
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
+from shardwalk.models.dense import lengths, typical_length
 from shardwalk.models.meter import Meter
-from shardwalk.models.ranking.dense import lengths, typical_length
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method

@@ -5,19 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardwalk.arrays import Floats
+from shardwalk.formats.checkpoint import Part
 from shardwalk.formats.embeddings import Vectors
 from shardwalk.models.export import Export
 from shardwalk.models.fold_in import neighbour_means
 from shardwalk.models.skipgram.tables import INPUT, OUTPUT, VISITS, embeddings_of
+from shardwalk.parallel import Pool
 
 
 def export_vectors(export: Export) -> Iterator[Vectors]:
     """Yield the vectors of the nodes that walks reached, and then those of any new nodes."""
     trained = export.checkpoint.manifest.job.graph
-    for rows in export.checkpoint:
-        values = embeddings_of(trained, rows.part.node_type, rows.tables)
-        walked = np.flatnonzero(rows.tables[VISITS])
-        yield Vectors(rows.part.node_type, rows.ids.take(walked), values[walked])
+
+    def vectors_in(part: Part) -> Vectors:
+        rows = export.checkpoint.read(part)
+        values = embeddings_of(trained, part.node_type, rows.tables)
+        if len(walked := np.flatnonzero(rows.tables[VISITS])) == len(values):
+            return Vectors(part.node_type, rows.ids, values)
+        return Vectors(part.node_type, rows.ids.take(walked), values[walked])
+
+    with Pool(1) as ahead:
+        yield from ahead.stream(vectors_in, export.checkpoint.manifest.parts)
     if export.has_new_data or export.open_whole_graph:
         yield from _new_nodes(export)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from shardwalk.arrays import MESSAGE_BYTES
 from shardwalk.models.skipgram.cost import JobCost
 from shardwalk.models.skipgram.planning import WalkJob
+from shardwalk.models.skipgram.spectral import start_rounds
 from shardwalk.models.walks import WalkStyle, walk_times
 from shardwalk.sizing.job_footprint import JobFootprint, Scaled
 from shardwalk.sizing.shard_footprint import MIB
@@ -48,8 +49,11 @@ class WalkFootprint(JobFootprint):
         outputs = job.partition_bytes(cost.parts << cost.grid.output_shift)
         moving = 4 * min(MESSAGE_BYTES * self.on.param_servers, outputs)
         pairs = job.held_pair_bytes(cost.grid, count)
+        working = rows + pairs + arriving + moving
+        if start_rounds(self.config, job, self.graph.stored_edges):
+            working = max(working, 3 * job.partition_bytes(1) + 10 * self.graph.stored_edges)
         # The 28 bytes a node are its visit rate and the tables that negatives are drawn from.
-        return 4 * MIB + rows + pairs + arriving + moving + 28 * job.nodes + self._id_traffic
+        return 4 * MIB + working + 28 * job.nodes + self._id_traffic
 
     @property
     def train_nanoseconds(self) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from shardwalk import _native
 from shardwalk.arrays import unpack
 from shardwalk.graph.client import GraphClient
-from shardwalk.graph.walk_service import native_grid
+from shardwalk.graph.walk_service import cut_walks, native_grid
 from shardwalk.models.seeds import derive_seed
 from shardwalk.models.skipgram.planning import WalkJob
 from shardwalk.models.work import Work
@@ -29,8 +29,11 @@ class _Order:
 class PairLoader:
     """The coordinator tries to give a worker the same part first in every episode."""
 
-    def __init__(self, graph: GraphClient, pool: Pool, plan: pb.WalkPlan, job: WalkJob) -> None:
+    def __init__(
+        self, graph: GraphClient, pool: Pool, plan: pb.WalkPlan, job: WalkJob, keep_chances: bytes
+    ) -> None:
         self._graph, self._pool, self._plan, self._job = graph, pool, plan, job
+        self._keep_chances = keep_chances
         self._fetchers = Pool(len(graph.servers) * max(2, pool.threads // 4))
         self._episode_first: int | None = None
         self._ordered: _Order | None = None
@@ -84,21 +87,21 @@ class PairLoader:
         self, order: _Order, episode_first: int, chunk: tuple[int, range]
     ) -> _native.PairBlock:
         (number, walks), graph, grid = chunk, self._graph, native_grid(order.grid)
-        window, key = self._job.window, derive_seed(self._plan.seed, walks.start)
-        if order.grid.inputs == 1:
-            # This worker trains all the pairs, and the walks are their shortest form.
-            (packed,) = _native.cut_pairs(*graph.walks(self._plan, walks), grid, window, key)
-            return _native.PairBlock(packed, grid)
         request = pb.PairsRequest(
             walks=pb.WalksRequest(
                 graph=graph.fingerprint, plan=self._plan, first=walks.start, count=len(walks)
             ),
-            window=window,
-            key=key,
+            window=self._job.window,
+            key=derive_seed(self._plan.seed, walks.start),
+            keep_chances=self._keep_chances,
             grid=order.grid,
             partition=order.partition,
             episode_first=episode_first,
         )
+        if order.grid.inputs == 1:
+            # This worker trains all the pairs, and the walks are their shortest form.
+            (packed,) = cut_walks(graph.walks(self._plan, walks), request)
+            return _native.PairBlock(packed, grid)
         # An episode may have fewer calls than there are servers, so each starts at another.
         server = graph.servers[(derive_seed(order.walks.start) + number) % len(graph.servers)]
         reply = server.pairs(request)

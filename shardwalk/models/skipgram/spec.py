@@ -14,7 +14,7 @@ from shardwalk.models.walks import WalkStyle
 def _walk_model(name: str, walks: WalkStyle) -> ModelSpec:
     return ModelSpec(
         name=name,
-        keys=walks.keys | {"walk_times", "neg_num", "lr", "weighting"},
+        keys=walks.keys | {"walk_times", "neg_num", "lr", "weighting", "spectral_start"},
         tables=table_specs,
         trainer=partial(SkipGramTrainer, name=name, style=walks),
         exporter=export_vectors,

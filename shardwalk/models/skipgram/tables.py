@@ -14,7 +14,7 @@ from shardwalk.config.settings import Config
 from shardwalk.formats.job import TableSpec
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.models.warm_start import PUBLISHED, WarmStartPolicy
-from shardwalk.serving.ranking import unit_rows
+from shardwalk.serving.ranking import inverse_lengths
 
 INPUT, OUTPUT, VISITS = "input", "output", "visits"
 # Popular destinations get slightly longer vectors, which puts back what negative sampling removes.
@@ -48,7 +48,9 @@ def embeddings_of(summary: GraphSummary, node_type: NodeType, tables: dict[str, 
         return tables[OUTPUT] * tables[VISITS] ** _POPULARITY_POWER
     if published == (INPUT,):
         return tables[INPUT]
-    return _PLAIN_LENGTH * unit_rows(tables[INPUT] + tables[OUTPUT])
+    sums = tables[INPUT] + tables[OUTPUT]
+    sums *= _PLAIN_LENGTH * inverse_lengths(sums)[:, None]
+    return sums
 
 
 class SkipGramWarmStart(WarmStartPolicy):

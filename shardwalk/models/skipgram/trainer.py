@@ -24,6 +24,8 @@ from shardwalk.models.seeds import derive_seed
 from shardwalk.models.skipgram.negatives import DEFAULT_NEGATIVES, Samplers
 from shardwalk.models.skipgram.pair_loader import PairLoader
 from shardwalk.models.skipgram.planning import DENSE_PAIRS_PER_ROW, FEW_PARTS, WalkJob
+from shardwalk.models.skipgram.spectral import spectral_vectors, start_rounds
+from shardwalk.models.skipgram.subsampling import keep_chances
 from shardwalk.models.skipgram.tables import (
     INPUT,
     OUTPUT,
@@ -32,7 +34,7 @@ from shardwalk.models.skipgram.tables import (
     published_tables,
 )
 from shardwalk.models.skipgram.tasks import Task, cut_bucket, run_apart
-from shardwalk.models.walks import WalkConfig, WalkStyle, visit_rates
+from shardwalk.models.walks import WalkConfig, WalkStyle, crossing_rates, visit_rates
 from shardwalk.models.warm_start import frozen_nodes
 from shardwalk.models.work import PhaseResult, TablePartition, Tables, Work
 
@@ -64,7 +66,12 @@ class SkipGramTrainer(Trainer):
             walks.window,
             0 if graph.is_local else len(graph.servers),
         )
-        self._loader = PairLoader(graph, context.pool, walks.plan, self._job)
+        self._start_rounds = start_rounds(
+            config, self._job, sum(one.edges for one in graph.summary.directions)
+        )
+        # Only a job with a spectral start can spare the pairs that subsampling drops.
+        chances = keep_chances(graph.summary, self._visits) if self._start_rounds else b""
+        self._loader = PairLoader(graph, context.pool, walks.plan, self._job, chances)
         self._samplers: Samplers | None = None
         self._frozen: dict[str, NDArray[np.bool_]] = {}
         self._kernels = instruction_set()
@@ -88,6 +95,20 @@ class SkipGramTrainer(Trainer):
     def initialise(self, work: Work, tables: Tables) -> PhaseResult:
         tables.write(VISITS, range(self._summary.nodes), self._visits[:, None])
         return PhaseResult()
+
+    def start(self, work: Work, tables: Tables, is_warm: bool) -> PhaseResult:
+        config, graph, nodes = self._config, self.context.graph, range(self._summary.nodes)
+        if self._start_rounds and not is_warm:
+            rates = crossing_rates(graph, self._style.metapaths(config))
+            seed, pool = derive_seed(config.seed), self.context.pool
+            vectors = spectral_vectors(
+                graph, rates, config.embed_size, self._start_rounds, seed, pool
+            )
+            tables.write(OUTPUT, nodes, vectors)
+            # The inputs keep their random values too, because two rows of zeros would never move.
+            vectors += tables.read(INPUT, nodes)
+            tables.write(INPUT, nodes, vectors)
+        return PhaseResult(work.state)
 
     def train(self, work: Work, tables: Tables, meter: Meter) -> None:
         with meter.timing("sampling"):
