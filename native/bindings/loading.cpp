@@ -1,6 +1,8 @@
 #include <malloc.h>
 #include <nanobind/stl/array.h>
 
+#include <climits>
+
 #include "../packer.h"
 #include "arrays.h"
 
@@ -88,9 +90,15 @@ void bind_heap(nb::module_& module) {
 #ifdef __GLIBC__
   module.def("share_one_heap", [] { mallopt(M_ARENA_MAX, 1); });
   module.def("return_freed_memory", [] { malloc_trim(0); }, WithoutGil());
+  module.def("keep_freed_memory", [] {
+    // The first is as high as glibc would raise it by itself.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, INT_MAX);
+  });
 #else
   module.def("share_one_heap", [] {});
   module.def("return_freed_memory", [] {});
+  module.def("keep_freed_memory", [] {});
 #endif
 }
 

@@ -20,6 +20,13 @@ inline Floats load(const float* from) {
   return value;
 }
 inline void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+// Keeps the compiler from loading a value again for each use, which x86 has too few ports for.
+inline Floats in_register(Floats value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
 inline Floats splat(float value) { return value - Floats{}; }
 
 // Each lane with bit kHalf clear gets two lanes of a, and each other lane two of b.

@@ -25,17 +25,12 @@ inline void score(const BatchRows& rows, const BatchRows& next, const SkipGramBa
   for (size_t pair = 0; pair < kBatchPairs; pair += 2) {
     Floats sums[kColumns][2] = {};
     const float* coming = next.negatives[pair / 2 < kNegatives ? pair / 2 : 0];
-    for (size_t at = 0; at < job.width; at += kLineFloats) {
-      if (pair / 2 < kNegatives) __builtin_prefetch(coming + at, 1);
-      for (size_t j = 0; j < 2; ++j) {
-        __builtin_prefetch(next.inputs[pair + j] + at, 1);
-        if (kPositives) __builtin_prefetch(next.outputs[pair + j] + at, 1);
-      }
-    }
+#pragma GCC unroll 2
     for (size_t at = 0; at < job.width; at += kLanes) {
+      if (kNegatives > 0) __builtin_prefetch(coming + at);
       const Floats inputs[2] = {load(rows.inputs[pair] + at), load(rows.inputs[pair + 1] + at)};
       for (size_t k = 0; k < kNegatives; ++k) {
-        const Floats negative = load(rows.negatives[k] + at);
+        const Floats negative = in_register(load(rows.negatives[k] + at));
         for (size_t j = 0; j < 2; ++j) sums[k][j] += inputs[j] * negative;
       }
       for (size_t j = 0; kPositives && j < 2; ++j) {
@@ -55,14 +50,21 @@ inline void score(const BatchRows& rows, const BatchRows& next, const SkipGramBa
   }
 }
 
-// A slice of the negatives and of their updates stays in registers while the pairs go by.
+// A slice of the negatives and of their updates stays in registers while the pairs go by. The next
+// batch's rows are fetched a line at a time meanwhile, because a burst would stall the arithmetic.
 template <size_t kNegatives, bool kPositives>
-[[gnu::always_inline]] inline void update(const BatchRows& rows, const BatchRows& to, size_t pairs,
-                                          size_t width, const Gradients& gradients) {
+[[gnu::always_inline]] inline void update(const BatchRows& rows, const BatchRows& to,
+                                          const BatchRows& next, size_t pairs, size_t width,
+                                          const Gradients& gradients) {
   for (size_t at = 0; at < width; at += kLanes) {
     Floats negatives[kNegativeGroup], moves[kNegativeGroup] = {};
     for (size_t k = 0; k < kNegatives; ++k) negatives[k] = load(rows.negatives[k] + at);
+    // Where a line holds several vectors, the inputs and the outputs take turns.
+    float* const* coming = kPositives && at % kLineFloats == 0 ? next.outputs : next.inputs;
+#pragma GCC unroll 2
     for (size_t pair = 0; pair < pairs; ++pair) {
+      __builtin_prefetch(coming[pair] + at);
+      if (kPositives && kLanes == kLineFloats) __builtin_prefetch(next.inputs[pair] + at);
       const float* const input_at = rows.inputs[pair] + at;
       float* const input_to = to.inputs[pair] + at;
       const Floats input = load(input_at);
@@ -116,14 +118,15 @@ void train_group(const BatchRows& rows, const BatchRows& next, size_t pairs, siz
   score<kNegatives, kPositives>(rows, next, job, gradients);
   if (job.frozen_inputs) [[unlikely]] {
     const BatchRows to = sparing_frozen<kPositives>(rows, kNegatives, job);
-    update<kNegatives, kPositives>(rows, to, pairs, job.width, gradients);
+    update<kNegatives, kPositives>(rows, to, next, pairs, job.width, gradients);
   } else {
-    update<kNegatives, kPositives>(rows, rows, pairs, job.width, gradients);
+    update<kNegatives, kPositives>(rows, rows, next, pairs, job.width, gradients);
   }
 }
 
+// Each row's first line is fetched here, so that all the misses of the TLB overlap.
 inline void find(float* table, size_t width, const uint32_t* indexes, size_t count, float** rows) {
-  for (size_t i = 0; i < count; ++i) rows[i] = table + indexes[i] * width;
+  for (size_t i = 0; i < count; ++i) __builtin_prefetch(rows[i] = table + indexes[i] * width);
 }
 
 // Finds the rows of one batch, with its negatives from number `first` on.

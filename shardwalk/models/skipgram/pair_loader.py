@@ -34,6 +34,9 @@ class PairLoader:
     ) -> None:
         self._graph, self._pool, self._plan, self._job = graph, pool, plan, job
         self._keep_chances = keep_chances
+        if not graph.is_local:
+            # An episode's pairs then reuse the pages of the last but one.
+            _native.keep_freed_memory()
         self._fetchers = Pool(len(graph.servers) * max(2, pool.threads // 4))
         self._episode_first: int | None = None
         self._ordered: _Order | None = None
