@@ -157,9 +157,10 @@ void IdTable::grow() {
 }
 
 void IdTable::find(std::span<const Id> all, uint32_t* all_numbers) const {
-  const std::shared_lock lock(mutex_);
-  const std::span<const uint32_t> by_key = by_key_;
   for (size_t first = 0; first < all.size(); first += kGroup) {
+    // A thread that has new ids to add then waits for one group, and not for a whole batch.
+    const std::shared_lock lock(mutex_);
+    const std::span<const uint32_t> by_key = by_key_;
     const auto ids = all.subspan(first, std::min(kGroup, all.size() - first));
     uint32_t* const numbers = all_numbers + first;
     uint16_t wanted[kGroup];

@@ -12,7 +12,7 @@ using Pieces = std::span<const std::span<const uint32_t>>;
 // A radix sort of the records by the low `bits` of their first word.
 template <size_t kWords>
 Words sort_by_destination(Pieces pieces, size_t words, unsigned bits) {
-  constexpr unsigned kWidestDigit = 11;
+  constexpr unsigned kWidestDigit = 12;
   const auto passes = static_cast<unsigned>(divide_up(bits, kWidestDigit));
   const auto width = static_cast<unsigned>(divide_up(bits, passes));
   const auto mask = static_cast<uint32_t>(low_mask(width));

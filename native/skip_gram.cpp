@@ -10,6 +10,7 @@ namespace {
 // The kernel gets at most this many pairs of one cell at a time.
 constexpr size_t kTurnPairs = 1024;
 constexpr size_t kFewRows = 64, kPairsPerLoss = 2048;
+constexpr size_t kManyRows = 1 << 17, kRunSlots = 8;
 
 // The chance that two distant entries are the same row.
 float repeat_rate(std::span<const uint32_t> rows) {
@@ -253,9 +254,15 @@ void NegativeSampler::draw(size_t range, uint64_t key, std::span<uint32_t> negat
   require(range < grid_.ranges() && rows(range) > 0, "the range has no row");
   const uint32_t first = starts_[range];
   const auto slots = std::span(slots_).subspan(first, rows(range));
-  for (size_t i = 0; i < negatives.size(); ++i) {
-    negatives[i] = static_cast<uint32_t>(below(random_at(key, i), slots.size()));
-    __builtin_prefetch(&slots[negatives[i]]);
+  // Rows are in random order, so a short run of slots is a fair sample too. It lies in one page,
+  // and so do most of its rows, which pays where they are too many for the TLB.
+  const size_t run = slots.size() < kManyRows ? 1 : kRunSlots;
+  for (size_t i = 0; i < negatives.size(); i += run) {
+    auto slot = static_cast<uint32_t>(below(random_at(key, i), slots.size()));
+    for (size_t at = i; at < std::min(i + run, negatives.size()); ++at) {
+      __builtin_prefetch(&slots[negatives[at] = slot]);
+      slot = slot + 1 == slots.size() ? 0 : slot + 1;
+    }
   }
   for (size_t i = 0; i < negatives.size(); ++i) {
     // The choice is random, so it is made without a branch.

@@ -112,6 +112,8 @@ class ShardBuilder:
             self._guard.require_memory(self.size())
         _native.return_freed_memory()
         summary, lists, strengths = self._summary(), [], {}
+        # This fills the time in which one thread plans the first lists.
+        fetching_ids = self._pool.submit(self._numbering.ids, None if all_ids else server)
         for direction, counted in zip(self._directions, summary.directions, strict=True):
             share = (1 - _SHUFFLE_SHARE) * counted.edges / summary.edges / (1 + self._spec.symmetry)
             own = bins[self._ends(direction)[0]]
@@ -119,7 +121,7 @@ class ShardBuilder:
             lists.append(packed)
             if not self._spec.symmetry:
                 strengths[f"{direction}.in"] = self._incoming(direction, bins.get((direction, 1)))
-        ids = self._numbering.ids(None if all_ids else server)
+        ids = fetching_ids.result()
         if self._team.size == 1:
             self._team.spill.truncate(self._scan_bytes if keeps_scan else 0)
         self._progress.detail = f"{count_text(summary.edges)} edges"
@@ -186,9 +188,10 @@ class ShardBuilder:
         bins = {end: one for one in every for end in one.ends}
         edges = sum(len(log) for segment in self._scan.segments for log in segment.logs.values())
         for number, segment in enumerate(self._scan.segments):
-            names = list(self._scan.columns)
-            found = self._pool.stream(partial(self._numbering.rows_of, number), names)
-            rows = dict(zip(names, found, strict=True))
+            rows = {
+                name: self._numbering.rows_of(number, name, self._pool)
+                for name in self._scan.columns
+            }
             for relation, log in segment.logs.items():
                 spans = list(chunks(0, len(log), limits.bin_edges(bins[relation, 0].edges)))
                 scatter = partial(_scatter, log, relation, rows, bins)

@@ -149,6 +149,8 @@ class GraphClient:
             request.begin += len(ids)
 
     def all_ids(self, rows: range) -> Ids:
+        if self.store:
+            return self.store.ids.slice(rows.start, rows.stop)
         return Ids.join(list(self.ids(rows)))
 
     def weighted_degrees(self, direction: Relation, incoming: bool = False) -> Floats:

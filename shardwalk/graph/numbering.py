@@ -123,7 +123,7 @@ class Numbering:
         largest = max(one.largest[column] for one in blocks)
         return DegreeSkew(float(typical) * self.types[name].count / edges, largest / edges)
 
-    def rows_of(self, segment: int, name: NodeType) -> RowArray:
+    def rows_of(self, segment: int, name: NodeType, pool: Pool) -> RowArray:
         """Returns the row within its type of each arrival number of one of our segments."""
         runs = [run for _, run in self._runs[name]]
         own = runs[self._first_segment + segment]
@@ -145,8 +145,11 @@ class Numbering:
                 np.add(piece, first, out=piece, where=piece != _native.NO_ROW)
                 first += numbered.rows
         places = self._team.get(self._team.rank, [(own.places, 4 * own.count)], np.uint32)
-        for span in chunks(0, len(places), 1 << 16):
+
+        def look_up(span: range) -> None:
             places[span.start : span.stop] = rows.take(places[span.start : span.stop])
+
+        pool.each(look_up, chunks(0, len(places), 1 << 16))
         return places
 
     def ids(self, server: int | None) -> Ids:
@@ -263,7 +266,7 @@ def without_rare_nodes(
 def _recounted(scan: Scan, number: int, common: Numbering, symmetry: bool, pool: Pool) -> Segment:
     """Returns a segment whose counts cover only the edges between the nodes that have a row."""
     team, segment = scan.team, scan.segments[number]
-    rows = {name: common.rows_of(number, name) for name in scan.columns}
+    rows = {name: common.rows_of(number, name, pool) for name in scan.columns}
 
     def recount(relation: Relation) -> None:
         segment.logs[relation].recount(rows[relation.source], rows[relation.destination])

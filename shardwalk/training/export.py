@@ -177,7 +177,9 @@ def _popular(graph: GraphClient, target: str) -> dict[str, Popular]:
         if (relation.source, relation.destination) not in pairs:
             pairs.add((relation.source, relation.destination))
             weights = graph.weighted_degrees(relation, incoming=True)
-            best = np.argsort(-weights, kind="stable")[:MAX_POPULAR]
+            place = max(0, len(weights) - MAX_POPULAR)
+            heavy = np.flatnonzero(weights >= np.partition(weights, place)[place])
+            best = heavy[np.argsort(-weights[heavy], kind="stable")[:MAX_POPULAR]]
             ids = graph.ids_of(relation.destination).take(best)
             found[counted.name] = Popular(list(ids), weights[best].tolist())
     return found
