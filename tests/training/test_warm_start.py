@@ -178,3 +178,18 @@ def test_latest_starts_cold_after_a_change_of_size():
     _, after = run("tonight", warm_start_from="latest", embed_size=16)
     assert {len(vector) for vector in after["item"].values()} == {16}
     assert community_hit_rate() > 0.9
+
+
+def test_lightgcn_does_not_learn_its_edges_by_heart_over_many_warm_nights():
+    def fit_to_own_edges():
+        """The share of each user's ten best items that they have clicked."""
+        _, vectors = run("tonight", model="lightgcn", warm_start_from="latest", embed_size=64)
+        users, items = (list(vectors[name]) for name in ("user", "item"))
+        scores = np.stack([*vectors["user"].values()]) @ np.stack([*vectors["item"].values()]).T
+        best, clicked = np.argsort(-scores)[:, :10], set(CLICKS)
+        return np.mean(
+            [[(u, items[i]) in clicked for i in b] for u, b in zip(users, best, strict=True)]
+        )
+
+    fits = [fit_to_own_edges() for _ in range(8)]
+    assert max(fits) < fits[0] + 0.02

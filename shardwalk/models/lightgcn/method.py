@@ -17,7 +17,7 @@ from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.models.als.method import Als
-from shardwalk.models.dense import as_slice, gram, normalise, product, transform
+from shardwalk.models.dense import as_slice, by_rows, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, sampled_entries
 from shardwalk.models.ranking.method import AdamMethod, product_cost
 from shardwalk.models.ranking.search import Search, Trial
@@ -33,6 +33,7 @@ _SOURCE_POWER = 0.5
 _MAX_SMALL_EDGES = 3_000_000
 # At the default rate, a step moves a row by this share of its length at the start of the job.
 _COLD_STEP, _WARM_STEP = 1.0, 0.08
+_RESTART_SHARE = 0.2
 # Edges that call for a higher temperature are mostly noise, which whitening would amplify.
 _WHITENING_FLOOR, _MAX_WHITENED_TEMPERATURE = 1e-3, 0.13
 _TRIAL_TEMPERATURE, _TRIAL_NEGATIVES = 0.1, 256
@@ -143,6 +144,29 @@ class LightGcn(AdamMethod):
         is_zero, size = normalise(self.graph.pool, table) == 0, self.config.embed_size
         rng = np.random.default_rng([self.config.seed, self.split.group.rank])
         table[is_zero, :size] = rng.normal(0, size**-0.5, (is_zero.sum(), size))
+
+    def restart(self, table: Floats) -> None:
+        """Move the rows a part of the way back to a cold start, rotated into their coordinates.
+
+        Steps add up from night to night, and the edges would otherwise be learnt by heart.
+        """
+        pool, fresh = self.graph.pool, self.new_tables()[0]
+        self.start(fresh)
+        products = by_rows(pool, table, lambda at: product(fresh[at].T, table[at]))
+        total = sum(products, np.zeros((table.shape[1],) * 2))
+        left, _, right = np.linalg.svd(self.split.group.sum(total))
+        rotation = (left @ right * (self.state.row_length or 1)).astype(np.float32)
+        # Rounding must not leak into the padding.
+        rotation[:, self.config.embed_size :] = 0
+        share = _RESTART_SHARE * min(1, (self.config.lr or RATE) / RATE)
+        shares = np.full((len(table), 1), share, np.float32)
+        if self.frozen is not None:
+            shares[self.split.own(self.frozen)] = 0
+
+        def mix(at: slice) -> None:
+            table[at] += shares[at] * (product(fresh[at], rotation) - table[at])
+
+        by_rows(pool, table, mix)
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         rng = np.random.default_rng([self.config.seed, number])

@@ -134,6 +134,9 @@ class Method(ABC):
     def start(self, table: Floats) -> None:  # noqa: B027
         """Turn random rows into those that a cold job starts from."""
 
+    def restart(self, table: Floats) -> None:  # noqa: B027
+        """Turn an earlier job's rows into those that a warm job starts from."""
+
     @abstractmethod
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
         """Pass over all edges once, and return the mean loss."""

@@ -113,9 +113,9 @@ class RankingTrainer(Trainer):
             least = kind.min_warm_steps * (2 if config.freeze else 1)
             steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
         method = kind(graph, config, state, frozen if config.freeze else None, split)
-        if not is_warm and kind is not started:
+        if kind is not started:
             with tables.edit(EMBEDDING, split.rows) as table:
-                method.start(table)
+                (method.restart if is_warm else method.start)(table)
         with tables.edit(DEGREE, split.rows) as degrees:
             split.of_type(degrees, source)[:, 0] = graph.edge_counts(split.share[source])
         self._method = method
