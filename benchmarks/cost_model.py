@@ -40,6 +40,7 @@ class Run:
             model="metapath2vec",
             etype2files={"user2item": str(edges)},
             walk_times=self.walk_times,
+            spectral_start=False,
             output_format="npy",
             keep_outputs=0,
             gate=None,

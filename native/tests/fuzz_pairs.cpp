@@ -3,6 +3,7 @@
 
 #include "../dispatch.h"
 #include "../skip_gram.h"
+#include "../walk.h"
 #include "fuzz_input.h"
 #include "table.h"
 
@@ -23,6 +24,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   size_t total = input.up_to(40) == 40;
   for (uint16_t length : lengths) total += length;
   const auto nodes = input.list<Row>(total, bounds.back() - 1);
+
+  const auto chances = input.list<uint8_t>(input.up_to<size_t>(250), 255);
+  tests::is_accepted([&] {
+    const Walks kept = subsample(nodes, lengths, chances, key);
+    CHECK(std::accumulate(kept.lengths.begin(), kept.lengths.end(), size_t{0}) ==
+          kept.nodes.size());
+  });
 
   tests::is_accepted([&] {
     const Grid grid(inputs, shift, slices, bounds);

@@ -56,7 +56,6 @@ class CheckpointManager(contextlib.ExitStack):
             return None
         newest = manifests[0]
         if newest.finished:
-            say(f"Training anew, because the last job, {newest.job_id}, has finished.")
             return None
         if changes := self._changes(newest):
             say(f"Training anew, because the unfinished job {newest.job_id} differs: {changes}.")

@@ -119,14 +119,13 @@ class Columns:
     def describe(self, head: Head) -> str:
         weight = "no weight" if self.weight is None else f"weight {head.label(self.weight)}"
         ends = f"source {head.label(self.source)}, destination {head.label(self.destination)}"
-        rows = " and ".join(str(condition) for _, condition in self.where)
         orders = {DayOrder.DAY_FIRST: " (day first)", DayOrder.MONTH_FIRST: " (month first)"}
         time = (
             ""
             if self.time is None
             else f", time {head.label(self.time)}{orders.get(self.day_order, '')}"
         )
-        return f"{ends}, {weight}{time}" + (f", rows with {excerpt(rows)}" if rows else "")
+        return f"{ends}, {weight}{time}"
 
 
 def choose_columns(head: Head, spec: ColumnSpec, place: str) -> Columns:

@@ -132,8 +132,9 @@ def held_out_source(options: GraphOptions, relation: Relation) -> EdgeSource:
 
 def inputs_of(options: GraphOptions, whole: bool = False, readers: Readers = ALONE) -> Inputs:
     """With `whole`, no edge is held out. The readers share the search for a cut in time."""
-    edges = {
-        Relation.parse(name): edge_source(path, options, name)
+    said = {path: set[str]() for path in options.etype2files.values()}
+    edges: dict[Relation, EdgeSource] = {
+        Relation.parse(name): TableEdges(path, _spec_of(options, name), options, said[path])
         for name, path in options.etype2files.items()
     }
     if (

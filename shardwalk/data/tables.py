@@ -45,7 +45,10 @@ class _Lead:
 class TableEdges:
     """The EdgeSource of a file, a folder, a glob or an archive."""
 
-    def __init__(self, path: str, spec: ColumnSpec, options: ReadOptions) -> None:
+    def __init__(
+        self, path: str, spec: ColumnSpec, options: ReadOptions, said: set[str] | None = None
+    ) -> None:
+        """Relations that read one table share `said`, the lines that have been logged about it."""
         self._spec, self._options, self._name = spec, options, without_secrets(path)
         if spec.where:
             self._name += f" where {excerpt(' and '.join(map(str, spec.where)))}"
@@ -54,7 +57,7 @@ class TableEdges:
             for file in list_parts(path, spec.format)
             if all(_may_hold(condition, file) for condition in spec.where)
         ]
-        self._said: set[str] = set()
+        self._said = set[str]() if said is None else said
         self.size = sum(file.size for file in self._files)
         self.left_out = 0
 
@@ -271,8 +274,9 @@ class TableEdges:
 
     def _say(self, level: int, place: str, text: str) -> None:
         """Logs a text once, however many parts it holds for and however often they are read."""
-        if text not in self._said:
-            self._said.add(text)
+        is_of_some_rows = self._spec.where and place == self._name
+        if (key := f"{place}: {text}" if is_of_some_rows else text) not in self._said:
+            self._said.add(key)
             log.log(level, "%s: %s", place, text)
 
 

@@ -116,7 +116,8 @@ class ShardLoader:
         With `whole`, the files' edges include those that `eval.hold_out` keeps from training.
         """
         with self._loading:
-            self.progress, self.is_whole = Progress("Loading"), whole and self._holds_out
+            self.is_whole = whole and self._holds_out
+            self.progress = Progress("Loading" + " with the held-out edges" * self.is_whole)
             try:
                 self.store = self._load(inputs)
             finally:

@@ -93,7 +93,7 @@ class WalkService:
     def _open_cache(self) -> PairCache:
         with self._lock:
             if self._cache is None:
-                # Each call needs what the last has freed, and new pages cost more than filling them.
+                # Each call needs what the last has freed, and new pages are slow to get.
                 _native.keep_freed_memory()
                 free = allowed_memory() - memory_status("RssAnon")
                 self._cache = PairCache(max(0, int(_CACHE_SHARE * free)))

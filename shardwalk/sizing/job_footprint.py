@@ -27,7 +27,7 @@ _CHECKPOINTS_AT_ONCE = 4
 _TEXT_BYTES_PER_VALUE = 11
 _MAX_WORKERS = 64
 # One core's nanoseconds, with 64-bit ids. Servers divide the edges, and pay to pass them on.
-LOAD_NS_PER_EDGE, _SHUFFLE_NS_PER_EDGE = 150, 25
+LOAD_NS_PER_EDGE, _SHUFFLE_NS_PER_EDGE = 220, 25
 
 
 def fewest(peak: Callable[[int], int], limit: int, most: int) -> int | None:

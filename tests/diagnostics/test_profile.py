@@ -8,6 +8,7 @@ from harness import TOY, config_of, write_edges
 
 from shardwalk.diagnostics.profile import profile_data
 from shardwalk.errors import UserError
+from shardwalk.graph.connect import open_local_graph
 
 RING = [(n % 100, (n * 7 + n // 100) % 100) for n in range(400)]
 
@@ -139,3 +140,13 @@ def test_a_format_that_cannot_hold_an_id_is_refused(name, output_format, refusal
     Path("edges.csv").write_text(f'x,1\n"{name}",2\ny,3\n')
     with pytest.raises(UserError, match=refusal):
         profile_data(config_of(etype2files={"u2i": "edges.csv"}, output_format=output_format))
+
+
+def test_a_table_that_two_relations_read_is_described_once(caplog):
+    Path("events.csv").write_text("user,item,event\na,x,buy\nb,y,click\n")
+    files = dict.fromkeys(["user2buy2item", "user2click2item"], "events.csv")
+    where = {"user2buy2item": "event=buy", "user2click2item": "event=click"}
+    with caplog.at_level("INFO", "shardwalk"):
+        open_local_graph(config_of(etype2files=files, where=where))
+    assert caplog.text.count("separator comma") == 1
+    assert caplog.text.count("took 1 of 2 rows") == 2

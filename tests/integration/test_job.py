@@ -1,6 +1,7 @@
 """Whole jobs, from the command line."""
 
 import json
+import logging
 import os
 import pty
 import re
@@ -24,6 +25,7 @@ from harness import (
     write_edges,
 )
 
+from shardwalk import events
 from shardwalk.events import Progress
 from shardwalk.models.registry import MODELS
 
@@ -209,3 +211,19 @@ def test_a_bad_held_out_line_is_found_before_training():
     test = {"test": write_edges("test.tsv", [("u1", 1000), ("u2",)]), "etype": "user2buy2item"}
     assert "test.tsv, line 2" in shardwalk("run", "--conf", write_config(eval=test), code=2).stderr
     assert not Path("checkpoints").exists()
+
+
+def test_a_long_wait_after_the_last_step_is_not_logged_again_and_again(monkeypatch):
+    clock, shown = [0.0], []
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    handler = logging.Handler()
+    handler.emit = lambda record: shown.append(record.progress.share)
+    handler.addFilter(events._Thinned())
+    monkeypatch.setattr(events.log, "handlers", [handler])
+    monkeypatch.setattr(events.log, "isEnabledFor", lambda _: True)
+    progress = events.Progress("Training")
+    for share in (0.5, 0.999, 1, 1):
+        clock[0] += 100
+        progress.update(share, "")
+    progress.end()
+    assert shown == [0.5, 1]

@@ -112,6 +112,16 @@ def test_negatives_are_drawn_exactly_and_within_their_range():
         assert chisquare(drawn[rows], share / share.sum() * 500_000).pvalue > 1e-4
 
 
+def test_the_negatives_of_a_large_table_come_in_runs_and_still_by_weight():
+    rows = 200_000
+    kinds = np.random.default_rng(0).integers(4, size=rows)
+    sampler = _native.NegativeSampler(kinds.astype(np.float32), _native.Grid(1, 0, 1, [0, rows]), 0)
+    drawn = sampler.draw(0, 7, 4_000_003).astype(int)
+    assert np.median(np.abs(np.diff(drawn))) < rows / 100
+    assert np.bincount(kinds[drawn]) / len(drawn) == pytest.approx(np.arange(4) / 6, abs=0.003)
+    assert np.count_nonzero(np.bincount(drawn)) > 0.9999 * np.count_nonzero(kinds)
+
+
 @given(seeds, grids(), st.sampled_from([5, 50, 5000]), st.booleans())
 def test_tasks_train_each_pair_once_and_move_exactly_the_marked_rows(seed, shape, size, draws):
     rng, grid, outputs = np.random.default_rng(seed), _native.Grid(*shape), shape[0] << shape[1]

@@ -71,7 +71,7 @@ def spectral_vectors(
         for name in walked:
             means, own = spare[rows[name]], degrees[rows[name]]
             terms = [(lists[d], vectors[rows[d.destination]]) for d in lists if d.source == name]
-            _sum_neighbours(pool, terms, 1 / own, means)
+            _sum_neighbours(pool, terms, np.reciprocal(own), means)
             # The very first eigenvector is constant, and tells no nodes apart.
             np.subtract(means, np.einsum("i,ij->j", own / own.sum(), means), vectors[rows[name]])
     normalise(pool, vectors)

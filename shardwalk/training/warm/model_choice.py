@@ -18,7 +18,7 @@ def with_model_of_source(config: Config, checkpoints: CheckpointClient) -> Confi
     earlier = find_earlier(config, checkpoints)
     if earlier is None or (name := _model_of(earlier, config)) not in MODELS:
         return config
-    log.info("The model is %s, as in %s.", name, earlier.place)
+    log.debug("The model is %s, as in %s.", name, earlier.place)
     config = replace(config, model=name)
     require_trainable(config)
     return config
