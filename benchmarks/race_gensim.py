@@ -31,7 +31,7 @@ THEIRS = "gensim, its training alone"
 @click.option("--threads", default=2)
 def main(data: Path, peer_python: str, rounds: int, threads: int) -> None:
     settings = {**dataset(data, "blogcatalog"), **RACE, "neg_num": 5, "threads": threads}
-    ours = {"Shardwalk": [], "Shardwalk, held to AVX2": ["env", "SHARDWALK_KERNELS=avx2"]}
+    ours = {"Shardwalk": True, "Shardwalk, with every pair from a random start": False}
     seconds: dict[str, list[float]] = {name: [] for name in (*ours, THEIRS)}
     scores: dict[str, list[float]] = {name: [] for name in seconds}
     with tempfile.TemporaryDirectory() as name:
@@ -41,10 +41,9 @@ def main(data: Path, peer_python: str, rounds: int, threads: int) -> None:
             with (folder / "walks.txt").open("w") as walks:
                 argv = map(str, shardwalk("walk", "--conf", conf))
                 subprocess.run(list(argv), stdout=walks, stderr=subprocess.DEVNULL, check=True)
-            for system, prefix in ours.items():
-                seconds[system].append(
-                    run_job(folder, prefix=prefix, seed=seed, **settings).seconds
-                )
+            for system, start in ours.items():
+                run = run_job(folder, seed=seed, spectral_start=start, **settings)
+                seconds[system].append(run.seconds)
                 scores[system].append(
                     blogcatalog_micro_f1(data, read_vectors(folder / "embeddings/job/user.tsv"))
                 )

@@ -25,6 +25,15 @@ from shardwalk.units import parse_count
 
 DIM, WALK_LEN, WINDOW, THREADS = 64, 10, 2, 2
 JUDGED = 4000
+SETTINGS = {
+    "model": "deepwalk",
+    "embed_size": DIM,
+    "threads": THREADS,
+    "output_format": "npy",
+    "walk_times": 1,
+    "walk_len": WALK_LEN,
+    "win_size": WINDOW,
+}
 
 
 def hit_rate(shop: Shop, names: list[str], values: np.ndarray) -> float:
@@ -43,19 +52,10 @@ def hit_rate(shop: Shop, names: list[str], values: np.ndarray) -> float:
 def main(peer_python: str, nodes: int) -> None:
     # Both ends are drawn from the same nodes.
     shop, found = Shop(4 * nodes, nodes, nodes), {}
-    walks = {"walk_times": 1, "walk_len": WALK_LEN, "win_size": WINDOW}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         files = {"node2node": str(shop.write(folder / "edges.tsv"))}
-        ours = run_job(
-            folder,
-            model="deepwalk",
-            etype2files=files,
-            embed_size=DIM,
-            threads=THREADS,
-            output_format="npy",
-            **walks,
-        )
+        ours = run_job(folder, etype2files=files, **SETTINGS)
         vectors = read_vectors(folder / "embeddings/job", "node")
         our_hits = hit_rate(shop, list(vectors.ids), vectors.values)
         with (folder / "walks.txt").open("w") as file:

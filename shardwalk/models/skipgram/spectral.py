@@ -87,9 +87,8 @@ def _scaled_lists(
     scales = {one: np.float64(rates.get(one, 0) + rates.get(one.reversed, 0)) for one in directions}
     degrees = np.zeros(graph.summary.nodes)
     for one, scale in scales.items():
-        degrees[as_slice(graph.summary.type(one.source).rows)] += scale * graph.weighted_degrees(
-            one
-        )
+        sources = as_slice(graph.summary.type(one.source).rows)
+        degrees[sources] += scale * graph.weighted_degrees(one)
     lists, mean = {}, degrees.mean()
     for one, scale in scales.items():
         found = graph.lists(one)
