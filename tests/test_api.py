@@ -404,6 +404,7 @@ libc.malloc_stats()
 """
 
 
+@pytest.mark.slow
 def test_fit_leaves_the_host_program_as_it_was():
     unset = {
         name: value for name, value in os.environ.items() if not name.startswith(("OMP", "MALLOC"))

@@ -84,6 +84,7 @@ FEATURES = {"slots": ["1", "2"], "nfeat_info": [["u", "s", "string", 1]]}
 SAGE = {key: value for key, value in LIGHTGCN.items() if key != "sage_layer_type"} | {"epochs": 6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "model"),
     [

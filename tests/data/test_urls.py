@@ -68,6 +68,7 @@ def test_a_job_reads_from_s3_and_writes_to_it(s3):
     assert s3.cat("shop/vectors/job/item.tsv").count(b"\n") == 320
 
 
+@pytest.mark.slow
 def test_each_part_costs_two_requests_and_they_overlap(s3, monkeypatch):
     for n in range(30):
         s3.pipe(f"shop/many/day={n:02}/part", f"{n}\t1\n{n}\t2\n".encode())

@@ -6,7 +6,7 @@ import tempfile
 
 import psutil
 import pytest
-from harness import CLUSTER_2_2_2, ODD_NAME, community_hit_rate, wait_until, write_config
+from harness import CLUSTER_2_2_2, NARROW, ODD_NAME, community_hit_rate, wait_until, write_config
 from lan import FIRST, SECOND, need
 
 
@@ -34,7 +34,7 @@ def test_a_job_on_two_nodes_outlives_a_killed_actor(environment, lan):
         "runtime started"
     )
 
-    conf = write_config(task_name=ODD_NAME, epochs=80)
+    conf = write_config(task_name=ODD_NAME, epochs=110, **NARROW)
     words = ["launch", "ray", "--conf", conf, "--address", f"{FIRST}:6379", *CLUSTER_2_2_2]
     job = lan.start(FIRST, "shardwalk", *words, env=environment).wait_for("Joined job", 120)
     assert all(lan.processes(host, "--conf") for host in (FIRST, SECOND))

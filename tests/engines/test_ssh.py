@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ODD_NAME, community_hit_rate, wait_until, write_config, write_edges
+from harness import NARROW, ODD_NAME, community_hit_rate, wait_until, write_config, write_edges
 from lan import DESK, FIRST, SECOND, need
 
 HOSTS = (FIRST, SECOND)
@@ -52,7 +52,7 @@ def ours(lan):
 
 
 def test_a_job_outlives_a_lost_server_and_its_results_come_here(lan, launch):
-    write_config(task_name=ODD_NAME, epochs=60, threads=1)
+    write_config(task_name=ODD_NAME, epochs=85, threads=1, **NARROW)
     job = launch().wait_for("Joined job")
     (server,) = lan.processes(SECOND, "launch param_server")
     assert "TOKEN" not in Path(f"/proc/{server}/cmdline").read_text()

@@ -227,6 +227,7 @@ def test_a_sample_projects_the_edges_the_nodes_and_the_lists(form):
     assert packed == pytest.approx(sum(one.packed.nbytes for one in store.lists), rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_graph_of_twice_the_limit_is_refused_with_a_count_of_servers_that_fits(processes):
     block = "".join(f"{n % 499}\t{n % 503}\t2\n" for n in range(100_000))
     Path("edges.tsv").write_text(105 * block)

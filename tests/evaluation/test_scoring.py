@@ -105,6 +105,7 @@ def test_a_hold_out_by_time_keeps_every_relation_s_later_events_out(spelt):
     assert not trained & {row[:2] for row in late}
 
 
+@pytest.mark.slow
 def test_vectors_that_were_trained_on_the_held_out_edges_are_not_scored():
     conf = write_config(walk_times=1)
     shardwalk("run", "--conf", conf)
@@ -121,6 +122,7 @@ def test_vectors_that_were_trained_on_the_held_out_edges_are_not_scored():
     assert shardwalk_json("eval", *holding)["queries"] == 50
 
 
+@pytest.mark.slow
 def test_labels_are_scored_and_shuffled_ones_score_as_chance():
     conf = write_config(label_type="item", eval={"labels": "labels.tsv"})
     write_edges("labels.tsv", [(item, f"c{item % 8},half{item % 2}") for item in range(1000, 1330)])

@@ -61,6 +61,7 @@ def test_each_relation_keeps_its_own_vectors_through_save():
     assert found == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_other_programs_open_the_exports():
     import faiss
     import pyarrow.parquet
@@ -119,6 +120,7 @@ def test_a_reader_never_finds_the_output_missing():
     assert not any(missing)
 
 
+@pytest.mark.slow
 def test_the_gate_keeps_the_old_output_and_rollback_brings_back_older_ones():
     buys = write_edges("buys.tsv", toy_pairs("buys.tsv"))
     gate = {"min_recall_ratio": 0.7, "min_node_ratio": 0.9, "min_edge_ratio": 0.9}
@@ -172,6 +174,7 @@ def test_similar_ranks_by_cosine_within_a_type_and_by_dot_product_across():
     assert "Did you mean item?" in shardwalk("similar", "out", "itme:b", code=2).stderr
 
 
+@pytest.mark.slow
 def test_recommend_lists_the_best_unseen_items():
     conf = write_config(walk_times=4)
     shardwalk("run", "--conf", conf)

@@ -33,7 +33,7 @@ from shardwalk.errors import UserError
 ON_CLUSTER = ["--conf", "job.yaml", "--ip_config", "cluster.txt"]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_standing_cluster_runs_job_after_job_with_no_shared_disk(processes):
     shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
     files = {
@@ -71,6 +71,7 @@ def test_a_standing_cluster_runs_job_after_job_with_no_shared_disk(processes):
     assert all(server.ends_with(0, seconds=5).count("error") <= 1 for server in servers[2:])
 
 
+@pytest.mark.slow
 def test_a_stopped_cluster_starts_again_at_once_and_a_held_port_is_explained(processes):
     write_config()
     servers = processes.cluster(graph_servers=1, param_servers=1)
@@ -105,6 +106,7 @@ def test_a_wrong_list_is_refused_with_its_line(text, message):
         Cluster.parse(text, Path("ip_list.txt"))
 
 
+@pytest.mark.slow
 def test_a_server_refuses_an_id_or_address_that_is_not_its_own():
     write_config()
     # An address reserved for documentation. The server only tries to bind it, and sends nothing.
@@ -126,6 +128,7 @@ def test_a_server_refuses_an_id_or_address_that_is_not_its_own():
     )
 
 
+@pytest.mark.slow
 def test_a_worker_names_what_differs_from_the_servers(processes):
     write_config()
     processes.cluster(graph_servers=1, param_servers=1)
@@ -157,6 +160,7 @@ def test_graph_servers_that_read_different_edges_are_refused(processes):
     assert "user2click2item is" not in said
 
 
+@pytest.mark.slow
 def test_workers_that_clash_with_a_running_one_are_refused(processes):
     write_config(epochs=2000)
     processes.cluster(graph_servers=1, param_servers=1)
@@ -174,6 +178,7 @@ def test_workers_that_clash_with_a_running_one_are_refused(processes):
     wait_until(lambda: not network().is_in_use(), "the cluster to be free", seconds=10)
 
 
+@pytest.mark.slow
 def test_without_a_parameter_server_a_second_worker_is_refused(processes):
     write_config(epochs=2000, threads=1)
     processes.cluster(graph_servers=1)
@@ -183,7 +188,7 @@ def test_without_a_parameter_server_a_second_worker_is_refused(processes):
     assert first.poll() is None
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_slow_worker_holds_up_no_result(processes):
     write_config(epochs=4, threads=1)
     processes.cluster(graph_servers=1, param_servers=1)
@@ -238,6 +243,7 @@ def test_with_no_flags_the_trainer_uses_the_bundled_server_if_it_fits(processes)
     assert "in one process" in command("trainer", "--conf", other).stderr.splitlines()[0]
 
 
+@pytest.mark.slow
 def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
     write_config(walk_times=1)
     write_ip_list(graph_servers=1, param_servers=1, name="ip_list.txt")
@@ -252,7 +258,7 @@ def test_the_printed_infer_command_names_a_list_that_was_only_found(processes):
     assert "may still be running" in shardwalk("stop", code=1).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_once(processes):
     shutil.copy(TOY / "clicks.tsv", "clicks.tsv")
     write_config(etype2files={"user2item": "clicks.tsv"}, epochs=3000, gate=None)
@@ -271,6 +277,7 @@ def test_a_job_that_its_worker_has_left_is_put_away_and_new_edges_are_seen_at_on
     assert set(read_tsv("user")) == {"new"}
 
 
+@pytest.mark.slow
 def test_workers_that_halve_their_partitions_find_the_communities_too():
     # So wide a table takes long enough to move that its partitions are halved.
     padding = write_edges("padding.tsv", [(n, n + 1) for n in range(0, 9000, 2)])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from harness import (
     CLUSTER_2_2_2,
+    NARROW,
     TOY_EDGES,
     child,
     community_hit_rate,
@@ -30,7 +31,7 @@ from shardwalk.training.worker import train_alone, train_on_cluster
 
 TASK = Path("checkpoints/job")
 # Long enough to be caught in the middle, on any machine.
-LONG = {"epochs": 12, "threads": 1, "save_seconds": 0.05, "embed_size": 128}
+LONG = {"epochs": 30, "threads": 1, "save_seconds": 0.05, **NARROW}
 
 
 def interrupted(processes, how=signal.SIGKILL, checkpoints=1, **settings):
@@ -108,8 +109,9 @@ def test_sigterm_saves_and_a_second_run_of_the_task_is_refused(processes):
     assert manifests()[0].position.first > 0
 
 
+@pytest.mark.slow
 def test_a_stalled_server_is_named_and_the_last_checkpoint_still_loads(processes):
-    write_config(**LONG | {"epochs": 40}, wait_seconds=3)
+    write_config(**LONG | {"epochs": 100}, wait_seconds=3)
     stalled = processes.cluster(graph_servers=1, param_servers=2)[-1]
     worker = processes.worker()
     wait_until(manifests, "a checkpoint")
@@ -123,17 +125,19 @@ def test_old_checkpoints_are_pruned():
     assert [manifest.job_id for manifest in manifests()] == jobs[:0:-1]
 
 
-# A fast machine would need only minutes for LightGCN's short vectors. With long ones, skip-gram
-# would learn the toy shop's stray edges by heart, and the more so the faster the machine.
-@pytest.mark.parametrize(("model", "size"), [("metapath2vec", 16), ("lightgcn", 256)])
-def test_max_time_ends_a_job_that_would_take_hours(model, size):
-    conf = write_config(model=model, embed_size=size, epochs=100_000, max_time=4, threads=1)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
+def test_max_time_ends_a_job_that_would_take_hours(model):
+    # With narrow vectors, a fast machine would need only minutes for LightGCN.
+    width = {"embed_size": 256} if model == "lightgcn" else NARROW
+    conf = write_config(model=model, epochs=100_000, max_time=4, threads=1, **width)
     assert shardwalk_json("run", "--conf", conf)["pairs"] > 0
     position = manifests()[0].position
     assert 0 < position.first < position.total / 100
     assert community_hit_rate() > 0.9
 
 
+@pytest.mark.slow
 def test_workers_that_come_and_go_leave_no_trace_in_a_ranking_model(processes, monkeypatch):
     def rows(checkpoint):
         return np.concatenate([part.tables["embedding"] for part in checkpoint])

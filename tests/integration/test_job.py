@@ -31,8 +31,11 @@ from shardwalk.models.registry import MODELS
 
 
 def marks_of(model, cluster):
-    is_quick = MODELS[model].family == "walk" or model == "lightgcn" or not cluster
-    return [] if is_quick else [pytest.mark.slow]
+    if MODELS[model].family == "walk" or model == "lightgcn":
+        return [pytest.mark.slow] if cluster and model != "metapath2vec" else []
+    if cluster:
+        return [pytest.mark.nightly]
+    return [] if model in ("auto", "als", "ease", "decoupled_gcn") else [pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +139,7 @@ def test_a_folder_of_other_things_is_never_replaced():
     assert not Path("checkpoints").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_child_outlives_a_run(how, processes):
     run = processes.start("shardwalk", "run", "--conf", write_config(epochs=5000), *CLUSTER_2_2_2)

@@ -203,6 +203,7 @@ def random_nights(output_dir, seed, steps, most_writes, monkeypatch):
     assert sum(bool(folders.names_in(earlier / n)) for n in folders.names_in(earlier)) <= KEEP
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_on_a_disk_the_output_is_always_one_accepted_run(seed, monkeypatch):
     if seed == 2:

@@ -16,6 +16,7 @@ from shardwalk.launch.local import free_ports
 ODD = "</title></svg><script>document.title='x'</script><img src=x>&amp;"
 
 
+@pytest.mark.slow
 def test_the_report_is_whole_in_a_browser_and_its_names_stay_text():
     edges = [(f"<b>{n % 40}", f"<i>{n * n % 31}") for n in range(400)]
     conf = write_config(

@@ -221,7 +221,7 @@ def test_the_published_model_gives_the_published_vectors_and_needs_no_torch():
     np.testing.assert_allclose(model.vectors(table)[-len(NEW) :], expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_neural_model_takes_a_table_on_a_cluster_and_new_rows_afterwards():
     features = catalogue("text", items=OLD)
     conf = write_config(model="graphsage", epochs=4, sample_num_list=[4], features=features)

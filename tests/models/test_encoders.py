@@ -145,6 +145,7 @@ def test_a_batch_in_which_no_node_has_a_neighbour_stays_finite(model):
     assert all(one.isfinite().all() for one in (vectors, *gradients))
 
 
+@pytest.mark.slow
 def test_five_relations_on_two_graph_servers_each_get_vectors():
     files = {
         f"u2{verb}2i": write_edges(f"{verb}.tsv", [(n, n * n % 9 + at) for n in range(1 + 10 * at)])

@@ -170,6 +170,7 @@ def infer(**news):
     infer_here(flags.config(), **{f"new_{kind}": files for kind, files in news.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["metapath2vec", "deepwalk", "lightgcn", "graphsage", "gatne"])
 def test_a_new_item_is_folded_in_from_its_neighbours(model):
     run_alone(config_of(model=model, **({} if "2" in model or "walk" in model else {"epochs": 6})))
@@ -204,6 +205,7 @@ def test_edge_files_that_have_grown_need_no_flag(model):
     assert new_items_hit_rate() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
@@ -246,7 +248,7 @@ def test_one_edge_outweighs_features_that_never_meant_anything(model):
     assert new_items_hit_rate() > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_features_work_on_a_cluster_and_from_the_command_line():
     conf = write_config(model="graphsage", epochs=6, sample_num_list=[5], **featured())
     shardwalk("run", "--conf", conf, *CLUSTER_2_2_2)
@@ -259,6 +261,7 @@ def test_features_work_on_a_cluster_and_from_the_command_line():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "propagation"), [("decoupled_gcn", "full"), ("decoupled_gat", "sampled")]
 )

@@ -244,6 +244,7 @@ def test_validation_edges_are_in_no_batch_and_no_sum(positives):
         assert held & summed(propagator, None)
 
 
+@pytest.mark.slow
 @given(weighted_edges, st.integers(0, 3))
 def test_a_pass_takes_each_edge_as_often_as_its_weight_asks(edges, turn):
     def counts(edges, numbers):

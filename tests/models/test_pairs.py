@@ -204,6 +204,7 @@ def test_walks_are_made_once_for_all_workers_and_again_after_a_miss():
     assert cache.size == 0
 
 
+@pytest.mark.slow
 def test_a_worker_gets_only_its_own_pairs_and_the_walks_are_made_once():
     conf = write_config(threads=1, gate=None)
     alone, hits_alone = shardwalk_json("run", "--conf", conf), community_hit_rate()

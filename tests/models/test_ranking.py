@@ -88,6 +88,7 @@ def test_threads_and_blocks_change_nothing(model, monkeypatch):
     assert not np.array_equal(table_of(train(model=model, embed_size=20, seed=1)), first)
 
 
+@pytest.mark.slow
 def test_a_cluster_trains_the_same_model_with_no_torch_and_says_what_it_chose(
     tmp_path, monkeypatch
 ):

@@ -119,6 +119,7 @@ def test_subsampling_keeps_each_node_by_its_chance():
         _native.subsample(nodes, lengths, np.zeros(2, np.uint8), 1)
 
 
+@pytest.mark.slow
 def test_one_type_is_subsampled_alike_on_a_cluster_and_a_ranked_type_never():
     def pairs(relation, *flags, start=True):
         files = {relation: write_edges("edges.tsv", friends())}

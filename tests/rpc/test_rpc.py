@@ -78,6 +78,7 @@ def serving(service, member=None):
         yield server, member
 
 
+@pytest.mark.slow
 def test_a_token_guards_every_call_but_health_and_is_never_shown(processes):
     token = "correct-horse-battery"
     write_config(walk_times=1)
@@ -102,6 +103,7 @@ def test_a_token_guards_every_call_but_health_and_is_never_shown(processes):
     assert token not in "".join(shown)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is missing")
 def test_tls(processes):
     for folder in ("tls", "stranger"):
@@ -183,6 +185,7 @@ def messages(descriptor, known):
     return st.builds(GetMessageClass(descriptor), **fields)
 
 
+@pytest.mark.slow
 def test_malformed_requests_get_errors_and_change_nothing(processes):
     config = config_of()
     servers = processes.cluster(graph_servers=1, param_servers=1)

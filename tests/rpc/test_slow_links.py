@@ -111,7 +111,7 @@ def test_auto_compresses_only_where_the_link_makes_it_pay():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_each_codec_trains_as_well_on_fewer_bytes():
     wide = "torch.nn.Sequential(torch.nn.Linear(dim, 1024), torch.nn.Linear(1024, dim))"
     Path("wide.py").write_text(
@@ -135,6 +135,7 @@ def test_each_codec_trains_as_well_on_fewer_bytes():
     assert sent[0] > 3 * sent[1] > 6 * sent[2]
 
 
+@pytest.mark.slow
 def test_partitions_follow_the_codec_and_pairs_are_always_packed():
     def moved(servers):
         return sum(one["sent_bytes"] + one["received_bytes"] for one in servers)
@@ -251,7 +252,7 @@ def test_a_dense_gradient_that_has_missed_too_many_steps_is_dropped():
     assert (server.gather(wanted(0)).version, server.last_gradients[0]) == (3, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_workers_use_an_aggregator_and_go_direct_when_it_dies(processes):
     ports, on_cluster = (
         free_ports(3),

@@ -24,6 +24,8 @@ TOY = ROOT / "toy_data"
 TOY_EDGES = {"user2click2item": str(TOY / "clicks.tsv"), "user2buy2item": str(TOY / "buys.tsv")}
 # It must stay text in any command, script or manifest.
 ODD_NAME = "a b'c\"$(touch hit)`id` %j *"
+# In a long job, wider vectors would learn the toy shop's stray edges by heart.
+NARROW = {"embed_size": 32}
 CLUSTER_2_2_2 = ["--graph_servers", "2", "--param_servers", "2", "--workers", "2"]
 
 

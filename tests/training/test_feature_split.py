@@ -39,7 +39,7 @@ def assert_same_as_one_process(**settings):
         np.testing.assert_allclose(list(ours.values()), list(alone.values()), atol=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_team_equals_one_process_though_the_columns_do_not_divide():
     settings = SPLIT | {"model": "decoupled_gat"} | featured()
     said = shardwalk("run", "--conf", write_config(**settings), "--workers", 3).stderr
@@ -47,7 +47,7 @@ def test_a_team_equals_one_process_though_the_columns_do_not_divide():
     assert_same_as_one_process(**settings)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_team_keeps_frozen_vectors_as_one_process_does():
     settings = SPLIT | {"model": "lightgcn", "loss": "bpr"}
     run_alone(config_of(**settings, task_name="first"))
@@ -58,7 +58,7 @@ def test_a_team_keeps_frozen_vectors_as_one_process_does():
     assert_same_as_one_process(**settings)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_under_torchrun_with_tls_labels_and_a_disk_for_each_worker():
     labels = write_edges("labels.tsv", [(n, n % 8) for n in range(1000, 1080)])
     settings = (
@@ -91,7 +91,7 @@ def test_under_torchrun_with_tls_labels_and_a_disk_for_each_worker():
     assert_same_as_one_process(**settings)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_team_that_loses_a_member_goes_on_in_half_precision(processes):
     settings = {"epochs": 12, "save_seconds": 0.05, "compression": "bf16", "embed_size": 32}
     conf = write_config(**SPLIT | settings, model="lightgcn")
