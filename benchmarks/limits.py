@@ -20,6 +20,7 @@ from measure import (
     run_job,
     shardwalk,
 )
+from race_large import SETTINGS
 
 from shardwalk.config.settings import Config
 from shardwalk.graph.connect import open_local_graph
@@ -27,7 +28,7 @@ from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool
 
 DIM, NEGATIVES, SOFTMAX_NEGATIVES, PAIRS_SHARING = 64, 5, 512, 16
-GOWALLA_STORED_EDGES, LAYERS, STEPS_PER_EPOCH, EPOCHS = 2 * 810_128, 3, 24, 4
+EPOCHS = 4
 
 
 def fastest(work: Callable[[], object]) -> float:
@@ -73,13 +74,13 @@ def main(data: Path) -> None:
         stages = (f"{one:.1f}" for one in (hot, waiting, seconds - hot - waiting))
         print_row(job, *stages, bound, f"{work / hot / limits[bound]:.1%}")
 
-    def show_run(job: str, run: Timed, bound: str, per_pair: float, more: float = 0) -> None:
+    def show_run(job: str, run: Timed, bound: str, per_pair: float) -> None:
         tallies = [worker["tally"] for worker in run.result["workers"]]
         hot, *waits = (
             np.mean([tally[f"{stage}_seconds"] for tally in tallies])
             for stage in ("arithmetic", "sampling", "transfer", "idle")
         )
-        show(job, run.seconds, hot, sum(waits), bound, per_pair * run.result["pairs"] + more)
+        show(job, run.seconds, hot, sum(waits), bound, per_pair * run.result["pairs"])
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -94,14 +95,12 @@ def main(data: Path) -> None:
 
         gowalla = {"etype2files": dataset(data, "gowalla")["etype2files"], "model": "lightgcn"}
         softmax = 6 * DIM * SOFTMAX_NEGATIVES
-        sparse = 4 * DIM * GOWALLA_STORED_EDGES * LAYERS * STEPS_PER_EPOCH * EPOCHS
-        for propagation, more in (("full", sparse), ("sampled", 0)):
-            run = run_job(folder, **gowalla, epochs=EPOCHS, propagation=propagation)
-            show_run(f"LightGCN, {propagation}", run, "arithmetic", softmax, more)
+        run = run_job(folder, **gowalla, epochs=EPOCHS, propagation="sampled", gate=None)
+        show_run("LightGCN, sampled", run, "arithmetic", softmax)
 
         edges = Shop(20_000_000, 5_000_000, 5_000_000).write(folder / "edges.tsv")
         large = {"model": "deepwalk", "etype2files": {"node2node": str(edges)}}
-        run = run_job(folder, **large, walk_times=1, walk_len=10, win_size=2, output_format="npy")
+        run = run_job(folder, **large | SETTINGS, gate=None, keep_outputs=0)
         # A node has about three pairs. Its two rows, and the negatives', are read and written.
         rows = 2 / 3 + NEGATIVES / PAIRS_SHARING
         show_run("Skip-gram, 5M nodes", run, "memory", 2 * 4 * DIM * rows)

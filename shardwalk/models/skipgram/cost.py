@@ -17,7 +17,7 @@ from shardwalk.rpc.graph_pb2 import PairGrid
 # Nanoseconds of one core. A byte and a call are paid for at both ends. A pair's price and a row's
 # are for 64 columns. A pair's includes its share of the walks, which the runs cannot tell apart.
 # A pair is split if it is sorted among several workers.
-PRICES = {"pair": 41, "row miss": 39, "split": 16, "byte": 1.9, "call": 5.1e5, "process": 4.2e8}
+PRICES = {"pair": 98, "row miss": 43, "split": 40, "byte": 3.8, "call": 1.2e6, "process": 5.9e8}
 # Rows that fit in so many bytes are found in a cache.
 _CACHE_BYTES = 32 << 20
 _NEGATIVES_PER_PAIR = 5 / 16
