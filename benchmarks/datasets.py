@@ -16,6 +16,13 @@ _RELATIONS = {
 _RANKED = {"gowalla": 20, "movietweetings": 20, "taobao": 10}
 _FEATURED = {"cora": "paper", "movietweetings": "item"}
 RACE = {"model": "deepwalk", "embed_size": 128, "walk_times": 10, "walk_len": 80, "win_size": 10}
+LARGE = RACE | {
+    "embed_size": 64,
+    "walk_times": 1,
+    "walk_len": 10,
+    "win_size": 2,
+    "output_format": "npy",
+}
 
 
 def dataset(data: Path, name: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from datasets import RACE, dataset
+from datasets import LARGE, RACE, dataset
 from generator import Shop
 from measure import (
     Timed,
@@ -20,7 +20,6 @@ from measure import (
     run_job,
     shardwalk,
 )
-from race_large import SETTINGS
 
 from shardwalk.config.settings import Config
 from shardwalk.graph.connect import open_local_graph
@@ -100,7 +99,7 @@ def main(data: Path) -> None:
 
         edges = Shop(20_000_000, 5_000_000, 5_000_000).write(folder / "edges.tsv")
         large = {"model": "deepwalk", "etype2files": {"node2node": str(edges)}}
-        run = run_job(folder, **large | SETTINGS, gate=None, keep_outputs=0)
+        run = run_job(folder, **large | LARGE, gate=None, keep_outputs=0)
         # A node has about three pairs. Its two rows, and the negatives', are read and written.
         rows = 2 / 3 + NEGATIVES / PAIRS_SHARING
         show_run("Skip-gram, 5M nodes", run, "memory", 2 * 4 * DIM * rows)

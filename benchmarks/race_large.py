@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from datasets import LARGE
 from generator import Shop, id_of
 from measure import (
     PEERS,
@@ -23,17 +24,9 @@ from shardwalk.formats.embeddings import read_vectors
 from shardwalk.serving.ranking import unit_rows
 from shardwalk.units import parse_count
 
-DIM, WALK_LEN, WINDOW, THREADS = 64, 10, 2, 2
+DIM, WALK_LEN, WINDOW = (LARGE[key] for key in ("embed_size", "walk_len", "win_size"))
+THREADS = 2
 JUDGED = 4000
-SETTINGS = {
-    "model": "deepwalk",
-    "embed_size": DIM,
-    "threads": THREADS,
-    "output_format": "npy",
-    "walk_times": 1,
-    "walk_len": WALK_LEN,
-    "win_size": WINDOW,
-}
 
 
 def hit_rate(shop: Shop, names: list[str], values: np.ndarray) -> float:
@@ -55,7 +48,7 @@ def main(peer_python: str, nodes: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         files = {"node2node": str(shop.write(folder / "edges.tsv"))}
-        ours = run_job(folder, etype2files=files, **SETTINGS)
+        ours = run_job(folder, etype2files=files, threads=THREADS, **LARGE)
         vectors = read_vectors(folder / "embeddings/job", "node")
         our_hits = hit_rate(shop, list(vectors.ids), vectors.values)
         with (folder / "walks.txt").open("w") as file:

@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 import click
+from datasets import LARGE
 from generator import Shop
 from measure import print_header, print_machine, print_ratio, print_row, spread, timed, write_config
-from race_large import SETTINGS, hit_rate
+from race_large import THREADS, hit_rate
 
 from shardwalk.formats.embeddings import read_vectors
 from shardwalk.units import parse_count
@@ -19,7 +20,7 @@ def run(python: str, shop: Shop, edges: Path) -> tuple[float, float, float]:
     """Returns the seconds of the whole command and of its load, and the hits."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        conf = write_config(folder, etype2files={"node2node": str(edges)}, **SETTINGS)
+        conf = write_config(folder, etype2files={"node2node": str(edges)}, threads=THREADS, **LARGE)
         seconds = timed(
             [python, "-m", "shardwalk", "run", "--conf", conf, "--json"], folder
         ).seconds
