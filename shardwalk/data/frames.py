@@ -154,7 +154,11 @@ def write_table(source: Any, path: Path, node_type: str | None = None) -> None:
         if node_type:
             table = _with_type(pa.table(table), node_type)
         batches = pa.RecordBatchReader.from_stream(table)
-        with pq.ParquetWriter(path, batches.schema, compression="none") as writer:
+        # The file is read back at once, and making it smaller would take longer than that.
+        coded = [field.name for field in batches.schema if pa.types.is_dictionary(field.type)]
+        with pq.ParquetWriter(
+            path, batches.schema, compression="none", use_dictionary=coded, write_statistics=False
+        ) as writer:
             for batch in batches:
                 writer.write_batch(batch)
     except pa.ArrowException as error:
