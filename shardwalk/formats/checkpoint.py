@@ -117,11 +117,9 @@ def write_part(
     index: dict[str, Any] = {"__metadata__": {"format_version": str(FORMAT_VERSION)}}
     end = 0
     for name, array in arrays.items():
-        kind, span = (
-            f"{array.dtype.kind.upper()}{8 * array.itemsize}",
-            [end, end := end + array.nbytes],
-        )
-        index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": span}
+        begin, end = end, end + array.nbytes
+        kind = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [begin, end]}
     header = msgspec.json.encode(index)
     header += b" " * (-len(header) % 8)
     pieces = [len(header).to_bytes(8, "little"), header, *(one.data for one in arrays.values())]

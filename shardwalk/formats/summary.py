@@ -99,9 +99,13 @@ class GraphSummary(msgspec.Struct, frozen=True):
         return sum(relation.edges for relation in self.relations)
 
     @property
+    def stored_edges(self) -> int:
+        return sum(direction.edges for direction in self.directions)
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether every edge is stored both ways."""
-        return sum(direction.edges for direction in self.directions) == 2 * self.edges
+        return self.stored_edges == 2 * self.edges
 
     def type(self, name: NodeType) -> TypeRows:
         return next(rows for rows in self.types if rows.name == name)

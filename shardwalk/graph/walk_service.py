@@ -60,6 +60,7 @@ class WalkService:
 
     def pairs(self, store: Store, request: pb.PairsRequest) -> pb.PairsReply:
         walks, partition, episode = request.walks, request.partition, request.episode_first
+        # A bad grid is refused before any walk is made.
         with checking_request():
             native_grid(request.grid)
         require(partition < request.grid.inputs, "no such partition")

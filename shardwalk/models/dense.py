@@ -65,12 +65,14 @@ def lengths(table: Floats) -> Floats:
     return np.sqrt(squares)
 
 
-def gram(pool: Pool, vectors: Floats, weights: Floats | None = None) -> NDArray[np.float64]:
-    """Return the weighted sum of each row's outer product with itself."""
+def gram(
+    pool: Pool, vectors: Floats, weights: Floats | None = None, others: Floats | None = None
+) -> NDArray[np.float64]:
+    """Return the weighted sum of each row's outer product with itself, or with that of `others`."""
 
     def of_rows(at: slice) -> Floats:
-        rows = vectors[at]
-        return product(rows.T, rows if weights is None else rows * weights[at, None])
+        rows = (vectors if others is None else others)[at]
+        return product(vectors[at].T, rows if weights is None else rows * weights[at, None])
 
     total = np.zeros((vectors.shape[1],) * 2)
     for part in by_rows(pool, vectors, of_rows):

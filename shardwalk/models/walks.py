@@ -68,8 +68,7 @@ class WalkConfig:
             paths = [PlannedPath(starts=summary.nodes, steps=[step], repeats=True)]
         p, q = (config.p, config.q) if style.is_biased else (1, 1)
         plan = WalkPlan(metapaths=paths, length=config.walk_len, seed=config.seed, p=p, q=q)
-        stored = sum(direction.edges for direction in summary.directions)
-        times = walk_times(config, stored, sum(path.starts for path in paths))
+        times = walk_times(config, summary.stored_edges, sum(path.starts for path in paths))
         return WalkConfig(plan, times, style.window(config))
 
     @property

@@ -101,7 +101,7 @@ class GraphSize:
                 one.relation: RelationSize(one.edges, one.weighted, timed=one.timed)
                 for one in summary.relations
             },
-            sum(one.edges for one in summary.directions) > summary.edges,
+            summary.stored_edges > summary.edges,
             id_length,
             features=FeatureSize.of(summary),
         )

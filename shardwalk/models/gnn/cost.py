@@ -22,5 +22,5 @@ def sampled_nanoseconds(pairs: float, rows: float) -> float:
 
 def full_bytes(summary: GraphSummary, columns: int, members: int, streams: bool = False) -> int:
     """Size full propagation for each of the `members` that split the columns."""
-    stored = 0 if streams else sum(direction.edges for direction in summary.directions)
+    stored = 0 if streams else summary.stored_edges
     return ENTRY_BYTES * stored + _FULL_TABLES * 4 * summary.nodes * columns // members

@@ -70,7 +70,7 @@ def choose_propagation(
 
 def _epoch_nanoseconds(summary: GraphSummary, layers: int) -> tuple[float, float]:
     """Project an epoch's time with `layers` exact layers, and with one sampled layer."""
-    pairs, stored = sizes.epoch_pairs(summary), sum(one.edges for one in summary.directions)
+    pairs, stored = sizes.epoch_pairs(summary), summary.stored_edges
     full_steps = max(sizes.STEPS_PER_EPOCH, pairs / sizes.MAX_FULL_PAIRS)
     sampled_steps = max(sizes.STEPS_PER_EPOCH, pairs / sizes.MAX_SAMPLED_PAIRS)
     rows = min(3 * (1 + sizes.FAN_OUTS[0]) * pairs, sampled_steps * summary.nodes)

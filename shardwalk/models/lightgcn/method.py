@@ -152,9 +152,7 @@ class LightGcn(AdamMethod):
         """
         pool, fresh = self.graph.pool, self.new_tables()[0]
         self.start(fresh)
-        products = by_rows(pool, table, lambda at: product(fresh[at].T, table[at]))
-        total = sum(products, np.zeros((table.shape[1],) * 2))
-        left, _, right = np.linalg.svd(self.split.group.sum(total))
+        left, _, right = np.linalg.svd(self.split.group.sum(gram(pool, fresh, others=table)))
         rotation = (left @ right * (self.state.row_length or 1)).astype(np.float32)
         # Rounding must not leak into the padding.
         rotation[:, self.config.embed_size :] = 0

@@ -66,9 +66,7 @@ class SkipGramTrainer(Trainer):
             walks.window,
             0 if graph.is_local else len(graph.servers),
         )
-        self._start_rounds = start_rounds(
-            config, self._job, sum(one.edges for one in graph.summary.directions)
-        )
+        self._start_rounds = start_rounds(config, self._job, graph.summary.stored_edges)
         # Only a job with a spectral start can spare the pairs that subsampling drops.
         chances = keep_chances(graph.summary, self._visits) if self._start_rounds else b""
         self._loader = PairLoader(graph, context.pool, walks.plan, self._job, chances)
