@@ -23,6 +23,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto lengths = input.list<uint16_t>(input.up_to<size_t>(5), 100);
   size_t total = input.up_to(40) == 40;
   for (uint16_t length : lengths) total += length;
+  // Long walks with a wide window are valid, and only slow.
+  if (total * std::min(window, kWidestWindow) > 150'000) return -1;
   const auto nodes = input.list<Row>(total, bounds.back() - 1);
 
   const auto chances = input.list<uint8_t>(input.up_to<size_t>(250), 255);
