@@ -284,6 +284,23 @@ def test_a_telling_relation_is_used_unless_the_config_says_otherwise():
     assert recall(train(seen, tags), seen, held) > 1.15 * without
 
 
+def test_lightgcn_raises_a_relation_beyond_what_als_chose():
+    rng = np.random.default_rng(0)
+    viewed = [rng.permutation(1500)[:24] for _ in range(1500)]
+    views, seen, held = (
+        [(user, item) for user, items in enumerate(viewed) for item in items[part]]
+        for part in (slice(24), slice(4), slice(4, 6))
+    )
+    others = {"user2view2item": write_edges("views.tsv", views)}
+    train(seen, others, model="als")
+    key = "relation_weights.user2view2item"
+    of_als = chosen()[key]
+    found = recall(train(seen, others, model="lightgcn"), seen, held)
+    assert chosen()[key] > of_als
+    fixed = train(seen, others, model="lightgcn", relation_weights={"user2view2item": of_als})
+    assert found > 1.05 * recall(fixed, seen, held)
+
+
 def drifting_log():
     """Each user moves to another group of items halfway, and some items come into fashion late."""
     rng, edges = np.random.default_rng(0), []

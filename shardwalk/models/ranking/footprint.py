@@ -22,7 +22,7 @@ _SAMPLE_EDGE_BYTES = 40
 _UNPACKING_BYTES = 9
 # The passes that add up degrees and weights, for each entry.
 _SURVEY_NANOSECONDS = 12
-# Weights and whitening may each call for a second trial.
+# Weights and whitening may each call for a second trial. Each further relation takes one more.
 _TRIALS = 1.3
 # Saving and exporting one value of a vector.
 _WRITING_NANOSECONDS = 60
@@ -76,7 +76,8 @@ class RankingFootprint(JobFootprint):
         """It includes validation and the export."""
         graph, config, sample = self.graph, self.config, self._sample
         trials = sum(one.trial_steps * one.step_cost(sample, config) for one in self._suited)
-        trials = _TRIALS * (trials + Als.steps * Als.step_cost(sample, config))
+        trials += Als.steps * Als.step_cost(sample, config)
+        trials *= _TRIALS + len(graph.relations) - 1
         whole = max(
             (config.epochs or one.steps_for(graph.edges)) * one.step_cost(graph, config)
             + one.fixed_cost(graph, config)

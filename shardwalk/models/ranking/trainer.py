@@ -21,14 +21,20 @@ from shardwalk.formats.checkpoint import Manifest
 from shardwalk.formats.job import Plan
 from shardwalk.machine import allowed_memory
 from shardwalk.models.als.method import Als
-from shardwalk.models.als.treatment import TIME, WEIGHTS, choose_treatment, open_choices, trial_of
+from shardwalk.models.als.treatment import (
+    TIME,
+    WEIGHTS,
+    choose_treatment,
+    open_choices,
+    review_treatment,
+    trial_of,
+)
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
 from shardwalk.models.dense import lengths, typical_length
 from shardwalk.models.meter import Meter
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import DEGREE, EMBEDDING, Method
-from shardwalk.models.ranking.search import MIN_GAIN
 from shardwalk.models.ranking.split import TABLE_SHARE, Split
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import Validation, sample_edges
@@ -249,16 +255,15 @@ class RankingTrainer(Trainer):
             if len(self._methods) == 1 or method.suits(target, edges.counts, row, allowed_memory()):
                 states[name], recalls[name] = method.tune(trial, max(recalls.values(), default=0))
         name = max(recalls, key=recalls.__getitem__)
-        best = states[name]
-        if best.gains.get(WEIGHTS) and name != Als.name:
-            # What helps ALS can harm another model, so the winner has the last word on weights.
-            plain = replace(trial.state, weighting="none")
-            del trial
-            plain, recall = self._methods[name].tune(trial_of(validation, config, plain), 0)
-            gain = recalls[name] / max(recall, 1e-9) - 1
-            if 1 + gain < MIN_GAIN:
-                best, recalls[name], gain = plain, max(recall, recalls[name]), 0
-            best = replace(best, gains=best.gains | {WEIGHTS: gain})
+        best, treatment = states[name], trial.state
+        del trial
+        if name != Als.name:
+            best, recalls[name] = review_treatment(
+                lambda state: self._methods[name].tune(trial_of(validation, config, state), 0),
+                treatment,
+                best,
+                recalls[name],
+            )
         return replace(best, recalls=recalls)
 
     def _inherited(self) -> RankingState | None:
