@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "random.h"
+#include "walk.h"
 
 namespace shardwalk {
 namespace {
@@ -215,10 +216,8 @@ std::vector<std::vector<uint8_t>> cut_pairs(std::span<const Row> nodes,
                                             std::span<const uint16_t> lengths, const Grid& grid,
                                             uint32_t window, uint64_t key) {
   require(window >= 1 && window <= kWidestWindow, "bad window");
-  require(std::accumulate(lengths.begin(), lengths.end(), size_t{0}) == nodes.size() &&
-              nodes.size() <= UINT32_MAX,
-          "the walks' lengths do not add up");
-  require(nodes.empty() || std::ranges::max(nodes) < grid.bounds.back(), "a walk names no node");
+  require(nodes.size() <= UINT32_MAX, "too many steps");
+  check_walks(nodes, lengths, grid.bounds.back());
   std::vector<std::vector<uint8_t>> blocks;
   with_fast_bits([&] {
     const Centres centres(nodes, lengths, grid, window, key);

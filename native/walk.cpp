@@ -208,11 +208,15 @@ Walks walk(const Graph& graph, const WalkPlan& plan, uint64_t first, uint32_t co
   return walks;
 }
 
-Walks subsample(std::span<const Row> nodes, std::span<const uint16_t> lengths,
-                std::span<const uint8_t> chances, uint64_t key) {
+void check_walks(std::span<const Row> nodes, std::span<const uint16_t> lengths, size_t rows) {
   require(std::accumulate(lengths.begin(), lengths.end(), size_t{0}) == nodes.size(),
           "the walks' lengths do not add up");
-  require(nodes.empty() || std::ranges::max(nodes) < chances.size(), "a walk names no node");
+  require(nodes.empty() || std::ranges::max(nodes) < rows, "a walk names no node");
+}
+
+Walks subsample(std::span<const Row> nodes, std::span<const uint16_t> lengths,
+                std::span<const uint8_t> chances, uint64_t key) {
+  check_walks(nodes, lengths, chances.size());
   Walks kept{std::vector<Row>(nodes.size()), {}};
   size_t position = 0, count = 0;
   for (const uint16_t length : lengths) {

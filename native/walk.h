@@ -33,6 +33,9 @@ struct Walks {
 Walks walk(const Graph& graph, const WalkPlan& plan, uint64_t first, uint32_t count,
            uint32_t group);
 
+// Refuses walks that are not whole, or that name a node at or past `rows`.
+void check_walks(std::span<const Row> nodes, std::span<const uint16_t> lengths, size_t rows);
+
 // Keeps each visit with the chance (chances[node] + 1) / 256, as word2vec drops frequent words.
 Walks subsample(std::span<const Row> nodes, std::span<const uint16_t> lengths,
                 std::span<const uint8_t> chances, uint64_t key);

@@ -257,9 +257,11 @@ class TableEdges:
     def _report(self, totals: Totals) -> None:
         self.left_out = totals.empty_id + totals.negative_weight
         rows = plural(totals.taken + totals.filtered + self.left_out + totals.bad, "row")
+        # Relations that take other rows of one file may have the same counts by chance.
+        say = partial(self._say, place=self._name, is_own=bool(self._spec.where))
         if totals.filtered:
             kind = f", for the type {self._spec.types[0]}" * self._spec.is_nodes
-            self._say(INFO, self._name, f"took {totals.taken:,} of {rows}{kind}.")
+            say(INFO, text=f"took {totals.taken:,} of {rows}{kind}.")
         if self.left_out:
             empty = "id" if self._spec.kind != "values" else f"id or {self._spec.types[1]}"
             counts = {
@@ -267,15 +269,14 @@ class TableEdges:
                 "a negative weight": totals.negative_weight,
             }
             causes = " and ".join(f"{n:,} with {cause}" for cause, n in counts.items() if n)
-            self._say(INFO, self._name, f"left out {self.left_out:,} of {rows}: {causes}.")
+            say(INFO, text=f"left out {self.left_out:,} of {rows}: {causes}.")
         if totals.bad:
             shown = "".join(f"\n  {bad.place}: {bad.cause}" for _, bad in totals.examples)
-            self._say(WARNING, self._name, f"skipped {plural(totals.bad, 'bad line')}:{shown}")
+            say(WARNING, text=f"skipped {plural(totals.bad, 'bad line')}:{shown}")
 
-    def _say(self, level: int, place: str, text: str) -> None:
+    def _say(self, level: int, place: str, text: str, is_own: bool = False) -> None:
         """Logs a text once, however many parts it holds for and however often they are read."""
-        is_of_some_rows = self._spec.where and place == self._name
-        if (key := f"{place}: {text}" if is_of_some_rows else text) not in self._said:
+        if (key := f"{place}: {text}" if is_own else text) not in self._said:
             self._said.add(key)
             log.log(level, "%s: %s", place, text)
 

@@ -112,16 +112,20 @@ class RankingTrainer(Trainer):
             kind.defaults(graph, config, state), fold_in=_fold_in(graph, state, config, kind)
         )
         split, source = self._split(graph, group), self._target.source
+        kept_still = frozen if config.freeze else None
         if is_warm:
             with tables.edit(EMBEDDING, split.rows) as table:
                 state = _with_row_length(state, split, table, frozen, kind.propagates)
+                method = kind(graph, config, state, kept_still, split)
+                method.restart(table)
             # Around frozen rows, the others have more to relearn.
             least = kind.min_warm_steps * (2 if config.freeze else 1)
             steps = min(steps, max(least, math.ceil(self._policy.share * steps)))
-        method = kind(graph, config, state, frozen if config.freeze else None, split)
-        if kind is not started:
-            with tables.edit(EMBEDDING, split.rows) as table:
-                (method.restart if is_warm else method.start)(table)
+        else:
+            method = kind(graph, config, state, kept_still, split)
+            if kind is not started:
+                with tables.edit(EMBEDDING, split.rows) as table:
+                    method.start(table)
         with tables.edit(DEGREE, split.rows) as degrees:
             split.of_type(degrees, source)[:, 0] = graph.edge_counts(split.share[source])
         self._method = method
