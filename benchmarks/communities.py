@@ -11,9 +11,9 @@ import numpy as np
 from generator import Shop
 from measure import print_header, print_machine, print_row, shardwalk, timed, write_config
 
+from shardwalk.arrays import unit_rows
 from shardwalk.formats.embeddings import read_vectors
 from shardwalk.launch.local import free_ports
-from shardwalk.serving.ranking import unit_rows
 from shardwalk.units import count_text, parse_count, size_text
 
 # Short, to keep the run to a few minutes.

@@ -35,8 +35,9 @@ def timed(argv: Sequence[object], folder: Path) -> Timed:
 
 
 def write_config(folder: Path, **settings: Any) -> Path:
+    """Unrelated jobs share a folder, so no gate compares one with the last."""
     path = folder / "job.yaml"
-    path.write_text(yaml.safe_dump(settings))
+    path.write_text(yaml.safe_dump({"gate": None} | settings))
     return path
 
 

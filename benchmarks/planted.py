@@ -6,12 +6,12 @@ import numpy as np
 from generator import BATCH_EDGES, FIRST_SHORT_ID, Shop, short_lines
 from numpy.typing import NDArray
 
-from shardwalk.arrays import Floats
+from shardwalk.arrays import Floats, unit_rows
 from shardwalk.csr import Csr
 from shardwalk.formats.embeddings import read_vectors
 from shardwalk.machine import allowed_cores
 from shardwalk.parallel import Pool, chunks
-from shardwalk.serving.ranking import score_lists, search, unit_rows
+from shardwalk.serving.ranking import score_lists, search
 
 K, QUERIES, JUDGED = 20, 10_000, 4000
 _HELD_PER_USER = 10

@@ -20,8 +20,8 @@ from measure import (
 )
 from scoring import peer_vectors
 
+from shardwalk.arrays import unit_rows
 from shardwalk.formats.embeddings import read_vectors
-from shardwalk.serving.ranking import unit_rows
 from shardwalk.units import parse_count
 
 DIM, WALK_LEN, WINDOW = (LARGE[key] for key in ("embed_size", "walk_len", "win_size"))

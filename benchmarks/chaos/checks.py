@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from shardwalk.arrays import unit_rows
 from shardwalk.errors import ShardwalkError
 from shardwalk.formats.checkpoint import list_checkpoints
 from shardwalk.formats.embeddings import read_vectors
 from shardwalk.graph.client import GraphClient
-from shardwalk.serving.ranking import unit_rows
 
 TOY_NODES = {"user": 480, "item": 320}
 
