@@ -1,4 +1,4 @@
-"""Names the array types, and packs arrays into the bytes of a message."""
+"""Names the array types, and makes, measures and packs arrays."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -37,3 +37,19 @@ def aligned_zeros(rows: int, width: int, make: Callable[..., Floats] = np.zeros)
     memory = make(rows * width + _CACHE_LINE_FLOATS, np.float32)
     skip = -(memory.ctypes.data // memory.itemsize) % _CACHE_LINE_FLOATS
     return memory[skip : skip + rows * width].reshape(rows, width)
+
+
+def lengths(table: Floats) -> Floats:
+    squares: Floats = np.einsum("ij,ij->i", table, table)
+    return np.sqrt(squares)
+
+
+def inverse_lengths(values: Floats) -> Floats:
+    """Returns the factors that turn dot products with these rows into cosines."""
+    found = lengths(values)
+    return np.divide(1, found, out=np.zeros_like(found), where=found > 0)
+
+
+def unit_rows(values: Floats) -> Floats:
+    found = lengths(values)[:, None]
+    return np.divide(values, found, out=np.zeros_like(values), where=found > 0)

@@ -95,3 +95,56 @@ class Csr:
 
 def _keys(rows: NDArray[np.integer], indices: NDArray[np.integer]) -> NDArray[np.uint64]:
     return rows.astype(np.uint64) << np.uint64(32) | indices.astype(np.uint64)
+
+
+def empty_lists(count: int) -> Csr:
+    return Csr(np.zeros(count + 1, np.int64), np.empty(0, np.uint32))
+
+
+def merged(lists: Csr) -> Csr:
+    """Make one entry of each pair in sorted lists, with its total weight and its latest time."""
+    is_first = np.ones(len(lists.indices) + 1, bool)
+    np.not_equal(lists.indices[1:], lists.indices[:-1], out=is_first[1:-1])
+    is_first[lists.offsets] = True
+    if is_first.all():
+        return lists
+    starts = np.flatnonzero(is_first)
+    weights = (
+        np.diff(starts).astype(np.float32)
+        if lists.weights is None
+        else np.add.reduceat(lists.weights, starts[:-1])
+    )
+    times = None if lists.times is None else np.minimum.reduceat(lists.times, starts[:-1])
+    return Csr(np.searchsorted(starts, lists.offsets), lists.indices[starts[:-1]], weights, times)
+
+
+def sliced(lists: Csr, rows: range) -> Csr:
+    """Return consecutive rows, which share the arrays of `lists`."""
+    offsets = lists.offsets[rows.start : rows.stop + 1]
+    return _picked(lists, offsets - offsets[0], slice(offsets[0], offsets[-1]))
+
+
+def filtered(lists: Csr, is_kept: NDArray[np.bool_]) -> Csr:
+    """Return the same rows with only some of their entries."""
+    kept = np.flatnonzero(is_kept)
+    return _picked(lists, np.searchsorted(kept, lists.offsets), kept)
+
+
+def transposed(lists: Csr, columns: int) -> Csr:
+    return grouped(lists.indices, lists.rows, lists.weights, columns)
+
+
+def grouped(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
+    """Group fewer than 2^32 entries by row. Within a row they keep their order."""
+    keys = rows.astype(np.uint64) << np.uint64(32) | np.arange(len(rows), dtype=np.uint32)
+    keys.sort()
+    order = keys.astype(np.uint32)
+    sizes = np.bincount(rows, minlength=count)
+    return Csr.of_sizes(sizes, indices[order], None if weights is None else weights[order])
+
+
+def _picked(lists: Csr, offsets: NDArray[np.int64], at: slice | NDArray[np.intp]) -> Csr:
+    weights = None if lists.weights is None else lists.weights[at]
+    return Csr(
+        offsets, lists.indices[at], weights, None if lists.times is None else lists.times[at]
+    )

@@ -46,3 +46,7 @@ def chunks(begin: int, end: int, step: int) -> Iterator[range]:
 def even_split(total: int, part: int, parts: int) -> range:
     """Returns one of `parts` nearly equal slices of range(total)."""
     return range(total * part // parts, total * (part + 1) // parts)
+
+
+def as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop)

@@ -16,7 +16,7 @@ from shardwalk.arrays import RowArray
 from shardwalk.config.loading import locate_input
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, empty_lists
 from shardwalk.data.sources import Inputs, id_list, inputs_of
 from shardwalk.durable import sync_file, writing_to
 from shardwalk.errors import UserError, excerpt, nearest_hint
@@ -28,7 +28,7 @@ from shardwalk.parallel import Pool, chunks
 from shardwalk.serving.approximate import Index
 from shardwalk.serving.nodes import IdList, Nodes
 from shardwalk.serving.queries import candidates_of
-from shardwalk.serving.ranking import empty_lists, top_k
+from shardwalk.serving.ranking import top_k
 from shardwalk.training.locate import output_folder
 from shardwalk.training.new_data import NewData
 from shardwalk.units import plural

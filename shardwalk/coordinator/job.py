@@ -276,6 +276,7 @@ class Job:
             next_count=scheduler.episode_size(at.first + at.count),
             workers=len(self._workers.last_heard),
             notes=at.notes,
+            salt=at.warm_start.salt if at.warm_start else 0,
             manifest=msgspec.json.encode(self._restore_from) if restoring else b"",
         )
 

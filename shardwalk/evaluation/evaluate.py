@@ -22,7 +22,7 @@ from shardwalk.events import log
 from shardwalk.formats.embeddings import EmbeddingsReader
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.export import GraphOpener
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 from shardwalk.serving.ranking import hits_in, looked_up, places_of, score_lists, top_k
 
 _AUC_COMPARISONS = 400_000
@@ -193,7 +193,7 @@ def _link_auc(sources: Floats, items: Floats, answers: Csr, seen: Csr) -> float 
     owners, rights, rivals = owners[fair], answers.indices[pairs][fair], rivals[fair]
     signs = 0.0
     for span in chunks(0, len(owners), (1 << 19) // items.shape[1]):
-        at = slice(span.start, span.stop)
+        at = as_slice(span)
         signs += np.sign(
             np.einsum("ij,ij->i", sources[owners[at]], items[rights[at]] - items[rivals[at]])
         ).sum()

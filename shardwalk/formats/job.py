@@ -94,6 +94,9 @@ class WarmStart(msgspec.Struct, frozen=True):
 
     source: str
     types: dict[str, NodeChanges]
+    salt: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    """A hash of the first rows. It changes the seed, or each night would repeat the last one's
+    samples, and learn those by heart."""
 
 
 class Position(msgspec.Struct):

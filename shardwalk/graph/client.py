@@ -26,7 +26,7 @@ from shardwalk.graph.ownership import Ownership
 from shardwalk.graph.routing import make_router
 from shardwalk.graph.store import Store
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import error_from
 from shardwalk.rpc.codecs import decode_numbers
@@ -191,7 +191,7 @@ class GraphClient:
         )
         drawn = np.empty(len(nodes), np.uint32)
         for span in chunks(0, len(nodes), MESSAGE_BYTES // 8):
-            at, directions = slice(span.start, span.stop), np.full(len(span), number, np.uint16)
+            at, directions = as_slice(span), np.full(len(span), number, np.uint16)
             drawn[at] = router.answer(
                 _native.Ask.AT_QUANTILE, nodes[at], directions, random_bits[at]
             )

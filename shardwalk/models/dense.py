@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, aligned_zeros
+from shardwalk.arrays import Floats, aligned_zeros, lengths
 from shardwalk.machine import instruction_set
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,10 +35,6 @@ def by_rows(pool: Pool, table: Floats, work: Callable[[slice], Result]) -> list[
     return list(in_parallel(pool, work, map(as_slice, chunks(0, len(table), step))))
 
 
-def as_slice(rows: range) -> slice:
-    return slice(rows.start, rows.stop)
-
-
 def empty_like(table: Floats) -> Floats:
     return aligned_zeros(len(table), table.shape[1], np.empty)
 
@@ -58,11 +54,6 @@ def normalise(pool: Pool, table: Floats) -> Floats:
     scales, kernels = np.empty(len(table), np.float32), instruction_set()
     by_rows(pool, table, lambda at: _native.normalise(table[at], scales[at], kernels))
     return scales
-
-
-def lengths(table: Floats) -> Floats:
-    squares: Floats = np.einsum("ij,ij->i", table, table)
-    return np.sqrt(squares)
 
 
 def gram(

@@ -19,7 +19,7 @@ from shardwalk.formats.checkpoint import Checkpoint, PartRows
 from shardwalk.graph.client import GraphClient
 from shardwalk.ids import Ids
 from shardwalk.models.stored_ids import StoredIdMatcher
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 
 GraphOpener = Callable[[], contextlib.AbstractContextManager[GraphClient]]
 _CHUNK_VALUES = 1 << 20
@@ -85,7 +85,7 @@ class Export:
             return
         placed, is_new = self.placed(graph, tables)
         for node_type, run, ids in runs_of(graph, self.config.embed_size):
-            at = slice(run.start, run.stop)
+            at = as_slice(run)
             yield ExportChunk(
                 node_type,
                 run,

@@ -9,7 +9,7 @@ from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.graph.client import GraphClient
-from shardwalk.parallel import chunks
+from shardwalk.parallel import as_slice, chunks
 
 _DRAWS_AT_ONCE = 1 << 14
 
@@ -41,7 +41,7 @@ def neighbour_means(
     ways = [one.relation for one in graph.summary.directions if one.relation.source == node_type]
     rng = np.random.default_rng(0)
     for span in chunks(0, len(nodes) if ways else 0, _DRAWS_AT_ONCE // draws):
-        at = slice(span.start, span.stop)
+        at = as_slice(span)
         drawn = np.hstack([_draw_evenly(graph, way, nodes[at], draws) for way in ways])
         usable = drawn != NO_ROW
         usable[usable] = ~is_new[drawn[usable]]

@@ -28,6 +28,8 @@ class WarmStartPolicy:
 
     propagates = False
     """Whether a node's embedding depends on other nodes' rows."""
+    shrinkage = 0.0
+    """The share by which the rows are shortened as they are copied, unless they are frozen."""
 
     def __init__(self, table: str, has_fixed_length: bool = False) -> None:
         self.tables: tuple[str, ...] = (table,)

@@ -31,6 +31,8 @@ class Work:
     count: int
     total: int
     """The items in the whole job."""
+    seed: int
+    """What training draws its samples from. It is the config's seed, except in a warm job."""
     part: int = 0
     parts: int = 1
     workers: int = 1

@@ -17,7 +17,7 @@ from shardwalk.errors import JobError, StaleError
 from shardwalk.formats import checkpoint
 from shardwalk.formats.job import TableLayout, moments_of
 from shardwalk.ids import Ids
-from shardwalk.parallel import Pool, chunks, even_split
+from shardwalk.parallel import Pool, as_slice, chunks, even_split
 from shardwalk.params.relay import Relay
 from shardwalk.rpc import params_pb2 as pb
 from shardwalk.rpc.calls import MAX_MESSAGE_BYTES, require
@@ -136,7 +136,7 @@ class Tables:
         tables = [self.values[name] for name in (table, *moments_of(table))]
 
         def apply(run: range) -> None:
-            at = slice(run.start, run.stop)
+            at = as_slice(run)
             _native.apply_adam(
                 step.rate, step.momentum, step.step, places[at], gradients[at], *tables
             )

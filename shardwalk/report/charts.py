@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwalk.arrays import unit_rows
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.serving.ranking import unit_rows
 
 WIDTH, HEIGHT = 400, 150
 MAP_SIDE = 400

@@ -10,10 +10,9 @@ import msgspec
 import numpy as np
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, aligned_zeros, padded_width
-from shardwalk.csr import Csr
+from shardwalk.arrays import Floats, aligned_zeros, inverse_lengths, padded_width, unit_rows
+from shardwalk.csr import Csr, merged
 from shardwalk.machine import instruction_set
-from shardwalk.serving.ranking import inverse_lengths, unit_rows
 
 WeightingKind = Literal["none", "log", "raw"]
 MAX_LATER = 255
@@ -51,23 +50,6 @@ class FoldIn(msgspec.Struct, frozen=True):
     half_life: float = 4.0
     ridge: float = 0.3
     """Of the fit, as a share of the items' mean eigenvalue."""
-
-
-def merged(lists: Csr) -> Csr:
-    """Make one entry of each pair in sorted lists, with its total weight and its latest time."""
-    is_first = np.ones(len(lists.indices) + 1, bool)
-    np.not_equal(lists.indices[1:], lists.indices[:-1], out=is_first[1:-1])
-    is_first[lists.offsets] = True
-    if is_first.all():
-        return lists
-    starts = np.flatnonzero(is_first)
-    weights = (
-        np.diff(starts).astype(np.float32)
-        if lists.weights is None
-        else np.add.reduceat(lists.weights, starts[:-1])
-    )
-    times = None if lists.times is None else np.minimum.reduceat(lists.times, starts[:-1])
-    return Csr(np.searchsorted(starts, lists.offsets), lists.indices[starts[:-1]], weights, times)
 
 
 def recency_weights(lists: Csr, half_life: float) -> Floats:

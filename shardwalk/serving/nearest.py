@@ -1,7 +1,8 @@
 """Finds the nodes nearest to a few, among vectors that come a piece at a time."""
 
+from shardwalk.arrays import inverse_lengths, unit_rows
 from shardwalk.formats.embeddings import Vectors
-from shardwalk.serving.ranking import inverse_lengths, search, unit_rows
+from shardwalk.serving.ranking import search
 from shardwalk.serving.results import Neighbour, RankedLists
 
 

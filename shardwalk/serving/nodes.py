@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, inverse_lengths
 from shardwalk.data.float_ids import canonical_ids
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.serving.ranking import inverse_lengths
 
 Id = str | int
 

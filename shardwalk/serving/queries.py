@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, unit_rows
 from shardwalk.config.schema import Relation
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, empty_lists
 from shardwalk.errors import UserError, excerpt
 from shardwalk.ids import Ids
 from shardwalk.serving.nodes import Id, Nodes, ids_of
-from shardwalk.serving.ranking import empty_lists, search, unit_rows
+from shardwalk.serving.ranking import search
 from shardwalk.serving.results import RankedList, RankedLists
 from shardwalk.serving.run import LoadedRun
 

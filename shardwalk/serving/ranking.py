@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, empty_lists
 from shardwalk.machine import allowed_cores, instruction_set
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 
 _MIN_QUERIES_PER_TASK, _MAX_QUERIES_PER_TASK = 48, 768
 
@@ -23,17 +23,6 @@ class RankingScores:
     recall: float
     ndcg: float
     hit_rate: float
-
-
-def unit_rows(values: Floats) -> Floats:
-    lengths = np.linalg.norm(values, axis=1, keepdims=True)
-    return np.divide(values, lengths, out=np.zeros_like(values), where=lengths > 0)
-
-
-def inverse_lengths(values: Floats) -> Floats:
-    """Returns the factors that turn dot products with these rows into cosines."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", values, values))
-    return np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
 
 def search(
@@ -57,7 +46,7 @@ def search(
     kernels, factors = instruction_set(), np.empty(0, np.float32) if scales is None else scales
 
     def rank(rows: range) -> None:
-        at, offsets = slice(rows.start, rows.stop), lists.offsets[rows.start : rows.stop + 1]
+        at, offsets = as_slice(rows), lists.offsets[rows.start : rows.stop + 1]
         _native.top_k(
             queries[at],
             items,
@@ -84,10 +73,6 @@ def search(
 def top_k(queries: Floats, items: Floats, seen: Csr, k: int, pool: Pool) -> RowArray:
     """Returns just the lists that `search` finds."""
     return search(queries, items, k, seen, pool=pool)[0]
-
-
-def empty_lists(count: int) -> Csr:
-    return Csr(np.zeros(count + 1, np.int64), np.empty(0, np.uint32))
 
 
 def places_of(chosen: NDArray[np.integer], count: int) -> RowArray:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, lengths
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.csr import Csr
 from shardwalk.errors import UserError, nearest_hint
@@ -178,7 +178,7 @@ class LoadedRun:
             rule = FoldIn(mean_degree=max(1, self.manifest.edges.get(name, 0) / len(items)))
             units = FoldInSolver(rule, sources.values).vectors_of_pairs(lists.take(reached))
             # A vector's length stands for popularity, and a new node has little.
-            length = np.quantile(np.linalg.norm(items.published_values[:_SAMPLE], axis=1), 0.25)
+            length = np.quantile(lengths(items.published_values[:_SAMPLE]), 0.25)
             ids = given.destinations.take(new[reached])
             run = run.with_vectors(relation.destination, ids, units * np.float32(length))
         return run

@@ -53,12 +53,13 @@ def run_leases(trainer: Trainer, access: TableAccess, session: Session) -> Check
     return Checkpoint(Path(lease.folder), msgspec.json.decode(lease.manifest, type=Manifest))
 
 
-def _work_of(lease: pb.Lease) -> Work:
+def _work_of(lease: pb.Lease, seed: int) -> Work:
     """Return the part of a lease that a trainer sees."""
     return Work(
         first=lease.first,
         count=lease.count,
         total=lease.total,
+        seed=seed ^ lease.salt,
         part=0 if lease.members else lease.unit,
         parts=1 if lease.members else lease.units,
         workers=lease.workers,
@@ -72,7 +73,8 @@ def _work_of(lease: pb.Lease) -> Work:
 def _carry_out(lease: pb.Lease, trainer: Trainer, access: TableAccess, session: Session) -> None:
     # A claim of nothing raises StaleError once the group has lost a member.
     link = Link(access.parameters, lease, partial(session.claim, lease), session.timing)
-    work, tables = _work_of(lease), access.under(lease, Group(link if lease.members else None))
+    work = _work_of(lease, trainer.context.config.seed)
+    tables = access.under(lease, Group(link if lease.members else None))
     result, warm_start = PhaseResult(), None
     if lease.kind == lease.TRAIN:
         trainer.train(work, tables, session)

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from shardwalk import _native
 from shardwalk.config.schema import Relation
+from shardwalk.csr import filtered, merged
 from shardwalk.graph.connect import open_local_graph
 from shardwalk.models.lightgcn.method import LightGcn
 from shardwalk.models.ranking import matrix, softmax
-from shardwalk.models.ranking.edges import Edges, filtered
+from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.parallel import Pool, chunks
-from shardwalk.serving.fold_in import merged
 
 POOL, TARGET = Pool(2), Relation.parse("u2i")
 seeds = st.integers(0, 2**32)

@@ -21,6 +21,7 @@ from jobs import run_alone
 from shardwalk.command import Flags
 from shardwalk.errors import UserError
 from shardwalk.graph4rec import vectors as vector_text
+from shardwalk.training import loop
 from shardwalk.training.warm.drift import warm_report
 from shardwalk.training.worker import train_alone
 
@@ -178,6 +179,33 @@ def test_latest_starts_cold_after_a_change_of_size():
     _, after = run("tonight", warm_start_from="latest", embed_size=16)
     assert {len(vector) for vector in after["item"].values()} == {16}
     assert community_hit_rate() > 0.9
+
+
+@pytest.mark.parametrize("model", ["metapath2vec", "lightgcn"])
+def test_each_warm_night_draws_its_own_samples_but_the_same_night_repeats(model, monkeypatch):
+    seeds, train = [], loop._work_of
+    monkeypatch.setattr(loop, "_work_of", lambda *a: seeds.append(train(*a).seed) or train(*a))
+
+    def night(**settings):
+        vectors = run("tonight", model=model, seed=7, **settings)[1]
+        return seeds[-1], np.stack(list(vectors["user"].values()))
+
+    assert night(warm_start_from="latest")[0] == 7
+    once, again = (night(warm_start_from="checkpoints/job", task_name=name) for name in "ab")
+    assert once[0] == again[0] and np.array_equal(once[1], again[1])
+    assert len({7, once[0], night(warm_start_from="checkpoints/a", task_name="c")[0]}) == 3
+
+
+def test_a_walk_model_keeps_its_recall_over_many_warm_nights():
+    rng = np.random.default_rng(0)
+    # Users of 30 groups each take a few of their group's items, mostly the popular ones.
+    users = np.arange(1500).repeat(12)
+    items = (100 * rng.random(len(users)) ** 2).astype(int) * 30 + users % 30
+    items = np.where(rng.random(len(users)) < 0.4, rng.integers(3000, size=len(users)), items)
+    files = {"user2item": write_edges("shop.tsv", zip(users, items, strict=True))}
+    settings = {"warm_start_from": "latest", "eval": {"hold_out": 0.2}, "embed_size": 64}
+    recalls = [run("tonight", etype2files=files, **settings)[0].eval["recall"] for _ in range(10)]
+    assert min(recalls) > 0.95 * recalls[0]
 
 
 def test_lightgcn_does_not_learn_its_edges_by_heart_over_many_warm_nights():

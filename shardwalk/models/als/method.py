@@ -24,13 +24,13 @@ from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
 from shardwalk.machine import instruction_set
-from shardwalk.models.dense import as_slice, gram, in_parallel, product, transform
+from shardwalk.models.dense import gram, in_parallel, product, transform
 from shardwalk.models.ranking.matrix import Entries, Factors, GraphMatrix
 from shardwalk.models.ranking.method import Method, product_cost
 from shardwalk.models.ranking.search import Search, Trial
 from shardwalk.models.ranking.split import Split
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.parallel import even_split
+from shardwalk.parallel import as_slice, even_split
 from shardwalk.sizing.graph_size import GraphSize
 
 ALL_PAIRS = 15.0

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats, padded_width
+from shardwalk.arrays import Floats, lengths, padded_width
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, filtered, grouped, transposed
 from shardwalk.models.als.method import Als
-from shardwalk.models.dense import as_slice, lengths, normalise
+from shardwalk.models.dense import normalise
 from shardwalk.models.ease.teacher import Teacher, item_count
-from shardwalk.models.ranking.edges import Edges, filtered, grouped, transposed
+from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.method import AdamMethod, rate_share
 from shardwalk.models.ranking.recency import apply_time
@@ -28,7 +28,7 @@ from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.split_loss import split_gradient
 from shardwalk.models.ranking.state import K, RankingState
 from shardwalk.models.seeds import pick_pairs
-from shardwalk.parallel import even_split
+from shardwalk.parallel import as_slice, even_split
 from shardwalk.sizing.graph_size import GraphSize
 
 LIST_LENGTH, NEGATIVES = 80, 1024
@@ -99,7 +99,7 @@ class Ease(AdamMethod):
         split.of_type(table, target.destination)[:] /= self._item_length
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
-        rng = np.random.default_rng([self.config.seed, number])
+        rng = np.random.default_rng([self.seed, number])
         # A longer job takes smaller steps, so that it fits the lists more finely.
         shrink, split = np.float32(min(1, self.steps / total)), self.split
         decays = np.minimum(self._rates / 4, _WEIGHT_DECAY) * shrink * rate_share(number, total)

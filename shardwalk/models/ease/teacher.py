@@ -11,13 +11,12 @@ import numpy as np
 
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros, padded_width
-from shardwalk.csr import Csr
-from shardwalk.models.dense import as_slice, in_parallel, product
-from shardwalk.models.ranking.edges import filtered, grouped, transposed
+from shardwalk.csr import Csr, filtered, grouped, transposed
+from shardwalk.models.dense import in_parallel, product
 from shardwalk.models.ranking.matrix import GraphMatrix, entries_of
 from shardwalk.models.ranking.recency import trend_ratios, unit_items
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 from shardwalk.serving.fold_in import MAX_LATER, leaned, recency_weights, weighted_sums
 from shardwalk.serving.ranking import places_of
 

@@ -7,9 +7,8 @@ import math
 
 import numpy as np
 
-from shardwalk.arrays import Floats
+from shardwalk.arrays import Floats, unit_rows
 from shardwalk.csr import Csr
-from shardwalk.serving.ranking import unit_rows
 
 _K = 20
 # A predicted vector ranks less well than a trained one, so it gets this share of the places in

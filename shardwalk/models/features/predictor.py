@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats
+from shardwalk.arrays import Floats, lengths
 from shardwalk.data.catalogue import Catalogue
 from shardwalk.ids import Ids
 from shardwalk.models.features.calibration import Lists, best_even_degree, score_metric
@@ -71,7 +71,7 @@ def fit_predictor(
         held, others = searched, searched
     predicted = fitted(others, choices).predict(Rows(columns, catalogue_rows[held]))
     own = vectors[vector_rows[held]]
-    own_size, size = (np.median(np.linalg.norm(one @ metric, axis=1)) for one in (own, predicted))
+    own_size, size = (np.median(lengths(one @ metric)) for one in (own, predicted))
     scale, even_degree = float(own_size / size) if size else 1.0, 0.0
     if held is not others:
         if choices:

@@ -45,12 +45,11 @@ class BatchLoader:
         source: Positives | LabelledNodes,
         sampler: Sampler,
         storage: EmbeddingStorage,
-        seed: int,
         first_row: int,
         reads_ahead: bool,
     ) -> None:
         self._source, self._sampler, self._storage = source, sampler, storage
-        self._seed, self._first_row, self._reads_ahead = seed, first_row, reads_ahead
+        self._first_row, self._reads_ahead = first_row, reads_ahead
         self._sampling, self._reading = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def steps(
@@ -68,7 +67,7 @@ class BatchLoader:
         steps = max(1, round(len(pairs) / step_pairs))
 
         def sample(number: int) -> Step:
-            rng = np.random.default_rng([self._seed, work.first, work.part, number])
+            rng = np.random.default_rng([work.seed, work.first, work.part, number])
             batch = self._source.batch(_cut(pairs, number, steps), split, rng)
             found = self._sampler.sample(batch.nodes, split, rng, frozen)
             dropout = DropoutRng(int(rng.integers(1 << 63)), self._first_row)

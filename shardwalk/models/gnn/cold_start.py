@@ -12,11 +12,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, lengths, unit_rows
 from shardwalk.config.schema import NodeType
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.fold_in import neighbour_means
-from shardwalk.serving.ranking import unit_rows
 
 # With fewer examples than this, a fit would say little but their mean.
 MIN_EXAMPLES, _MAX_EXAMPLES = 50, 8192
@@ -84,7 +83,7 @@ class ColdStart:
             values[self._examples[usable]]
             for values in (self._outputs.vectors, self._outputs.example_weights)
         )
-        targets = unit_rows(vectors) * np.median(np.linalg.norm(vectors, axis=1))
+        targets = unit_rows(vectors) * np.median(lengths(vectors))
         return _ridge(
             inputs[usable],
             targets,

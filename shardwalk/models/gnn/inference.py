@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, unit_rows
 from shardwalk.config.schema import NodeType
 from shardwalk.errors import UserError
 from shardwalk.events import log
@@ -35,8 +35,7 @@ from shardwalk.models.gnn.sampling import Sample, Sampler
 from shardwalk.models.gnn.tables import EMBEDDING
 from shardwalk.models.gnn.weights import Weights
 from shardwalk.models.numbering import SLOTS, WEIGHTS
-from shardwalk.parallel import chunks
-from shardwalk.serving.ranking import unit_rows
+from shardwalk.parallel import as_slice, chunks
 
 _ISOLATED_AT_ONCE = 1 << 14
 Encoded = Iterator[tuple[ExportChunk, Floats]]
@@ -135,7 +134,7 @@ class _Inference:
             return self._model.embed(sample, rows, self._slots_of(sample.features))
 
         for node_type, run, ids in runs_of(self._graph, self._columns):
-            at = slice(run.start, run.stop)
+            at = as_slice(run)
             rows = {name: table[at] for name, table in tables.items()}
             vectors = np.concatenate(list(map(encode, chunks(run.start, run.stop, at_once))))
             yield ExportChunk(node_type, run, ids, rows, is_new[at]), vectors
@@ -170,7 +169,7 @@ class _Inference:
             np.reciprocal(self._normalisation.factors),
         )
         for chunk, vectors in chain([first], linked):
-            at = slice(chunk.rows.start, chunk.rows.stop)
+            at = as_slice(chunk.rows)
             outputs.vectors[at] = vectors.reshape(len(vectors), -1)
             outputs.is_new[at] = chunk.is_new
             outputs.units[at] = unit_rows(main_vectors(vectors))

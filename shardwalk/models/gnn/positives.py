@@ -18,7 +18,7 @@ from shardwalk.models.gnn.normalisation import Normalisation
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.models.seeds import derive_seed
 from shardwalk.models.walks import WalkConfig, WalkStyle, pairs_of
-from shardwalk.parallel import even_split
+from shardwalk.parallel import as_slice, even_split
 
 Pairs = tuple[TypeRows, RowArray, RowArray, int | None]
 """The targets' type, the sources, the targets, and for edges their relation's number."""
@@ -41,7 +41,7 @@ class PairBatch:
             2 * sum(self.group_pairs[:at]) + at * self.negatives
             for at in (groups.start, groups.stop)
         )
-        own = slice(groups.start, groups.stop)
+        own = as_slice(groups)
         return PairBatch(
             self.nodes[begin:end],
             self.group_pairs[own],

@@ -174,9 +174,9 @@ class GradientTrainer(Trainer):
             log.info("%d workers split the %d columns.", group.size, self._config.embed_size)
         sampler, self._validation_sampler = self._samplers()
         self._storage = self._choose_storage()
-        seed, first_row = self._config.seed, self._held_nodes()[group.rank].start
+        first_row = self._held_nodes()[group.rank].start
         self._loader = BatchLoader(
-            self._source, sampler, self._storage, seed, first_row, self._is_asynchronous
+            self._source, sampler, self._storage, first_row, self._is_asynchronous
         )
         return self._loader
 

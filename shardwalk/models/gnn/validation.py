@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, lengths, unit_rows
 from shardwalk.config.schema import Relation
 from shardwalk.csr import Csr
 from shardwalk.graph.client import GraphClient
 from shardwalk.models.gnn.validation_split import ValidationSplit
 from shardwalk.parallel import Pool
-from shardwalk.serving.ranking import score_lists, top_k, unit_rows
+from shardwalk.serving.ranking import score_lists, top_k
 
 K = 20
 MAX_CANDIDATES = 50_000
@@ -19,8 +19,7 @@ _CALIBRATION_PAIRS, _CALIBRATION_NEGATIVES = 4096, 1024
 
 def with_length_power(vectors: Floats, power: float) -> Floats:
     """Raise each vector's length to a power. With 0 a dot product is a cosine."""
-    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
-    return vectors * lengths ** np.float32(power - 1)
+    return vectors * lengths(vectors)[:, None].clip(min=1e-12) ** np.float32(power - 1)
 
 
 @dataclass(frozen=True)

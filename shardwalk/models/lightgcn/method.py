@@ -17,7 +17,7 @@ from shardwalk.arrays import Floats, padded_width
 from shardwalk.config.schema import Relation
 from shardwalk.config.settings import Config
 from shardwalk.models.als.method import Als
-from shardwalk.models.dense import as_slice, by_rows, gram, normalise, product, transform
+from shardwalk.models.dense import by_rows, gram, normalise, product, transform
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, sampled_entries
 from shardwalk.models.ranking.method import AdamMethod, product_cost
 from shardwalk.models.ranking.search import Search, Trial
@@ -25,7 +25,7 @@ from shardwalk.models.ranking.softmax import Negatives, SoftmaxLoss
 from shardwalk.models.ranking.split import columns_that_fit
 from shardwalk.models.ranking.split_loss import split_gradient
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.parallel import chunks
+from shardwalk.parallel import as_slice, chunks
 from shardwalk.sizing.graph_size import GraphSize
 
 NEGATIVES, RATE = 512, 0.02
@@ -167,10 +167,10 @@ class LightGcn(AdamMethod):
         by_rows(pool, table, mix)
 
     def step(self, tables: Sequence[Floats], number: int, total: int) -> float:
-        rng = np.random.default_rng([self.config.seed, number])
+        rng = np.random.default_rng([self.seed, number])
         # The rows have been propagated by the time that their array is needed for the gradient.
         columns = self.split.to_columns(tables[0], self._of_units)
-        sample = self.graph.sample(self.config.seed, number) if columns.size else None
+        sample = self.graph.sample(self.seed, number) if columns.size else None
         gradient, loss = self.gradient(columns, rng, sample)
         del sample
         gradient, length = self.split.to_rows(gradient), self.state.row_length

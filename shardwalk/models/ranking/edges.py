@@ -5,15 +5,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwalk import _native
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import RowArray
 from shardwalk.config.schema import NodeType, Relation
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, grouped, merged, sliced, transposed
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.store import Store
-from shardwalk.serving.fold_in import Weighting, WeightingKind, merged
+from shardwalk.serving.fold_in import Weighting, WeightingKind
 
 Windows = tuple[RowArray, RowArray]
 """For each row, the first column to keep and how many. After the last column comes the first."""
@@ -126,35 +125,3 @@ def merged_within(
         lists.offsets, lists.indices, lists.weights, columns, weights, ages, windows
     )
     return Csr(offsets, indices, totals if weights else None, None if ages is None else latest)
-
-
-def sliced(lists: Csr, rows: range) -> Csr:
-    """Return consecutive rows, which share the arrays of `lists`."""
-    offsets = lists.offsets[rows.start : rows.stop + 1]
-    return _picked(lists, offsets - offsets[0], slice(offsets[0], offsets[-1]))
-
-
-def filtered(lists: Csr, is_kept: NDArray[np.bool_]) -> Csr:
-    """Return the same rows with only some of their entries."""
-    kept = np.flatnonzero(is_kept)
-    return _picked(lists, np.searchsorted(kept, lists.offsets), kept)
-
-
-def transposed(lists: Csr, columns: int) -> Csr:
-    return grouped(lists.indices, lists.rows, lists.weights, columns)
-
-
-def _picked(lists: Csr, offsets: NDArray[np.int64], at: slice | NDArray[np.intp]) -> Csr:
-    weights = None if lists.weights is None else lists.weights[at]
-    return Csr(
-        offsets, lists.indices[at], weights, None if lists.times is None else lists.times[at]
-    )
-
-
-def grouped(rows: RowArray, indices: RowArray, weights: Floats | None, count: int) -> Csr:
-    """Group fewer than 2^32 entries by row. Within a row they keep their order."""
-    keys = rows.astype(np.uint64) << np.uint64(32) | np.arange(len(rows), dtype=np.uint32)
-    keys.sort()
-    order = keys.astype(np.uint32)
-    sizes = np.bincount(rows, minlength=count)
-    return Csr.of_sizes(sizes, indices[order], None if weights is None else weights[order])

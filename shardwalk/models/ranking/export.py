@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from shardwalk._native import NO_ROW
 from shardwalk.arrays import Floats, aligned_zeros, padded_width
 from shardwalk.config.schema import NodeType
+from shardwalk.csr import merged
 from shardwalk.formats.embeddings import Vectors
 from shardwalk.graph.client import GraphClient
 from shardwalk.ids import IdIndex, Ids
-from shardwalk.models.dense import as_slice, typical_length
+from shardwalk.models.dense import typical_length
 from shardwalk.models.export import Export, on_disk, runs_of
 from shardwalk.models.gnn.export import check_graph, tables_of
 from shardwalk.models.ranking.edges import Edges
@@ -24,7 +25,8 @@ from shardwalk.models.ranking.recency import apply_time
 from shardwalk.models.ranking.split import columns_that_fit
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.warm_start import KEPT
-from shardwalk.serving.fold_in import FoldInSolver, merged
+from shardwalk.parallel import as_slice
+from shardwalk.serving.fold_in import FoldInSolver
 
 
 @dataclass

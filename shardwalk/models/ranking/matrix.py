@@ -16,12 +16,12 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, sliced
 from shardwalk.machine import allowed_memory, instruction_set
-from shardwalk.models.dense import as_slice, by_rows, in_parallel
-from shardwalk.models.ranking.edges import Edges, Windows, merged_within, sliced
+from shardwalk.models.dense import by_rows, in_parallel
+from shardwalk.models.ranking.edges import Edges, Windows, merged_within
 from shardwalk.models.ranking.state import RankingState
-from shardwalk.parallel import Pool, chunks
+from shardwalk.parallel import Pool, as_slice, chunks
 
 Factors = Mapping[Relation, tuple[Floats, Floats]]
 """For each direction, a factor for each source and one for each destination. An entry's value is

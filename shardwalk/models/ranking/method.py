@@ -84,6 +84,8 @@ class Method(ABC):
     ) -> None:
         self.graph, self.config, self.state, self.frozen = graph, config, state, frozen
         self.target = graph.target
+        self.seed = config.seed
+        """What the steps draw their samples from."""
         self.split = split or Split(graph.types, padded_width(config.embed_size), Group())
 
     @staticmethod

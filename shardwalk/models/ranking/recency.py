@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 
 from shardwalk.arrays import Floats
-from shardwalk.models.dense import as_slice, empty_like, in_parallel, normalise
+from shardwalk.models.dense import empty_like, in_parallel, normalise
 from shardwalk.models.ranking.matrix import GraphMatrix
 from shardwalk.models.ranking.state import RankingState
 from shardwalk.models.ranking.validation import AGES
+from shardwalk.parallel import as_slice
 from shardwalk.serving.fold_in import leaned
 
 # Each item is taken to have this many more edges at average times, so that few show no trend.

@@ -13,13 +13,11 @@ import numpy as np
 from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, empty_lists, sliced
 from shardwalk.machine import instruction_set
-from shardwalk.models.dense import as_slice, by_rows, in_parallel
-from shardwalk.models.ranking.edges import sliced
+from shardwalk.models.dense import by_rows, in_parallel
 from shardwalk.models.ranking.matrix import Factors, GraphMatrix, Sample, entries_of
-from shardwalk.parallel import chunks
-from shardwalk.serving.ranking import empty_lists
+from shardwalk.parallel import as_slice, chunks
 
 # The sources that share their negatives. Larger groups spend less of their time fetching those.
 _MIN_GROUP, _MAX_GROUP = 48, 384

@@ -14,8 +14,8 @@ from shardwalk import _native
 from shardwalk.arrays import Floats, RowArray, aligned_zeros
 from shardwalk.config.schema import NodeType
 from shardwalk.machine import allowed_memory, instruction_set
-from shardwalk.models.dense import as_slice, by_rows, normalise
-from shardwalk.parallel import Pool, even_split
+from shardwalk.models.dense import by_rows, normalise
+from shardwalk.parallel import Pool, as_slice, even_split
 from shardwalk.params.group import Array, Group, cut
 from shardwalk.rpc.params_pb2 import BFLOAT16
 

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardwalk.arrays import Floats, padded_width
+from shardwalk.arrays import Floats, lengths, padded_width
 from shardwalk.config.schema import Relation, Schema
 from shardwalk.config.settings import Config
 from shardwalk.errors import UserError
@@ -30,7 +30,7 @@ from shardwalk.models.als.treatment import (
     trial_of,
 )
 from shardwalk.models.base import Diverged, Trainer, WorkerContext
-from shardwalk.models.dense import lengths, typical_length
+from shardwalk.models.dense import typical_length
 from shardwalk.models.meter import Meter
 from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.matrix import GraphMatrix
@@ -139,6 +139,7 @@ class RankingTrainer(Trainer):
         with contextlib.ExitStack() as stack:
             with meter.timing("sampling"):
                 method = self._take_method(RankingState.decode(work.state), tables)
+            method.seed = work.seed
             with meter.timing("transfer"):
                 arrays = [
                     stack.enter_context(tables.edit(name, method.split.rows, name != EMBEDDING))

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from shardwalk.arrays import Floats, RowArray
 from shardwalk.config.schema import NodeType, Relation
 from shardwalk.config.settings import Config
-from shardwalk.csr import Csr
+from shardwalk.csr import Csr, filtered, merged
 from shardwalk.machine import allowed_memory
-from shardwalk.models.ranking.edges import Edges, filtered
+from shardwalk.models.ranking.edges import Edges
 from shardwalk.models.ranking.state import K
 from shardwalk.models.seeds import pick_pairs
 from shardwalk.parallel import Pool
-from shardwalk.serving.fold_in import MAX_LATER, merged
+from shardwalk.serving.fold_in import MAX_LATER
 from shardwalk.serving.ranking import hits_in, top_k
 
 _HELD_SHARE, _LATEST_SHARE = 0.15, 0.1

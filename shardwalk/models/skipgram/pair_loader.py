@@ -44,6 +44,7 @@ class PairLoader:
 
     def load(self, work: Work) -> tuple[pb.PairGrid, list[_native.PairBlock]]:
         """Return the pairs whose inputs are in the work's partition, and their grid."""
+        self._plan.seed = work.seed
         order = self._order(work, work.first, work.count)
         if self._graph.is_local:
             # The same cores would do the work, so nothing is gained by starting early.

@@ -18,9 +18,9 @@ from shardwalk.config.settings import Config
 from shardwalk.csr import Csr
 from shardwalk.graph.client import GraphClient
 from shardwalk.machine import instruction_set
-from shardwalk.models.dense import as_slice, by_rows, gram, normalise, transform
+from shardwalk.models.dense import by_rows, gram, normalise, transform
 from shardwalk.models.skipgram.planning import WalkJob
-from shardwalk.parallel import Pool
+from shardwalk.parallel import Pool, as_slice
 
 # Costs are counted in pairs of training that take as long.
 _MAX_ROUND_PAIRS, _FREE_PAIRS, _PAIRS_A_SECOND = 1 << 23, 1 << 21, 1 << 24

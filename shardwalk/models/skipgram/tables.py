@@ -8,19 +8,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardwalk.arrays import Floats, RowArray
+from shardwalk.arrays import Floats, RowArray, inverse_lengths
 from shardwalk.config.schema import NodeType
 from shardwalk.config.settings import Config
 from shardwalk.formats.job import TableSpec
 from shardwalk.formats.summary import GraphSummary
 from shardwalk.models.warm_start import PUBLISHED, WarmStartPolicy
-from shardwalk.serving.ranking import inverse_lengths
 
 INPUT, OUTPUT, VISITS = "input", "output", "visits"
 # Popular destinations get slightly longer vectors, which puts back what negative sampling removes.
 _POPULARITY_POWER = np.float32(0.15)
 # Vectors grow as training goes on. At one fixed length, a classifier's defaults suit any job.
 _PLAIN_LENGTH = 2
+# Training adds up from night to night, so each warm start shrinks the rows by this share.
+_SHRINKAGE, _USUAL_RATE = 0.25, 0.025
 
 
 def table_specs(config: Config) -> list[TableSpec]:
@@ -59,6 +60,7 @@ class SkipGramWarmStart(WarmStartPolicy):
     def __init__(self, config: Config, summary: GraphSummary, visits: Callable[[], Floats]) -> None:
         super().__init__(INPUT, has_fixed_length=bool(config.walk_times or config.epochs))
         self.tables = (INPUT, OUTPUT)
+        self.shrinkage = _SHRINKAGE * min(1, (config.lr or _USUAL_RATE) / _USUAL_RATE)
         self._summary, self._visits = summary, visits
 
     def published_table(self, node_type: NodeType) -> str:

@@ -179,7 +179,7 @@ class SkipGramTrainer(Trainer):
             samplers[partition],
             self._config.neg_num or DEFAULT_NEGATIVES,
             self._job.draws_inputs(samplers.grid),
-            derive_seed(self._config.seed, walk, work.part, partition, *slices),
+            derive_seed(work.seed, walk, work.part, partition, *slices),
         )
 
     def _rate_at(self, work: Work, task: Task, share_done: float) -> float:

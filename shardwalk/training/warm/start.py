@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from shardwalk._native import NO_ROW
@@ -65,7 +66,7 @@ def start_warm(
     share = _training_share(earlier, initializer.kept, trainer.context.graph.summary.edges)
     warm = replace(cold, notice=f"Warm start from {earlier.place}. {counts}.")
     shortened = policy.shorten_schedule(warm.applied_to(work), share, earlier.manifest)
-    return warm.then(shortened), WarmStart(str(earlier.place), changes)
+    return warm.then(shortened), WarmStart(str(earlier.place), changes, initializer.salt)
 
 
 def _mismatch(
@@ -107,6 +108,7 @@ class _TableInitializer:
         self._config, self._graph = trainer.context.config, trainer.context.graph
         self._policy, self._numbering, self._tables = trainer.warm_start, trainer.numbering, tables
         self.kept = np.zeros(self._graph.summary.nodes, bool)
+        self.salt = 0
 
     def copy_from(self, earlier: WarmStartSource) -> dict[NodeType | None, int]:
         """Copy the rows of the ids that both jobs have, and count the source's ids of each type.
@@ -179,8 +181,12 @@ class _TableInitializer:
             rows = all_rows[wanted]
             earlier = {name: values[wanted] for name, values in chunk.tables.items()}
             tables = self._policy.init_from(of_type.name, rows, earlier)
-            tables[ORIGIN] = tables[self._policy.published_table(of_type.name)][:, :origin_columns]
-            tables[KEPT] = np.ones((len(rows), 1), np.float32)
+            origin = tables[self._policy.published_table(of_type.name)][:, :origin_columns]
+            self.salt = self.salt or xxhash.xxh32_intdigest(origin.tobytes())
+            if self._policy.shrinkage and of_type.name not in self._config.freeze:
+                scale = np.float32(1 - self._policy.shrinkage)
+                tables = {name: values * scale for name, values in tables.items()}
+            tables |= {ORIGIN: origin, KEPT: np.ones((len(rows), 1), np.float32)}
             for name, values in tables.items():
                 self._tables.write(name, rows, values)
             self.kept[rows[rows < len(self.kept)]] = True
