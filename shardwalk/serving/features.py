@@ -100,6 +100,7 @@ class _Header(msgspec.Struct, frozen=True):
     specs: list[FeatureSpec] = []
     views: list[tuple[Part, ...]] = []
     scale: float = 1.0
+    is_centred: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class FeatureModel:
     weights: list[Floats] = field(default_factory=list)
     scale: float = 1.0
     """It gives predicted vectors their fair place beside trained ones."""
+    is_centred: bool = False
+    """Whether vectors are scaled about the intercept. Scaling does not lift a negative score."""
 
     @staticmethod
     def file_name(node_type: str) -> str:
@@ -126,8 +129,12 @@ class FeatureModel:
         pieces = [self.predict(Rows(columns, rows)) for rows in in_pieces(columns, every_row)]
         return np.concatenate([np.empty((0, len(self.intercept)), np.float32), *pieces])
 
+    @property
+    def centre(self) -> Floats:
+        return self.intercept * self.is_centred
+
     def predict(self, rows: Rows) -> Floats:
-        result = np.tile(self.intercept, (rows.count, 1))
+        result = np.tile(self.intercept - self.centre, (rows.count, 1))
         for view, weights in zip(self.views, self.weights, strict=True):
             features = view.features(rows)
             if isinstance(features, Csr):
@@ -138,11 +145,15 @@ class FeatureModel:
                 result += features @ weights
         # Features tell a direction more surely than a length, so lengths are evened out by half.
         sizes = np.linalg.norm(result @ self.metric, axis=1, keepdims=True)
-        return result * (np.float32(self.scale) / np.sqrt(sizes.clip(1e-30)))
+        return self.centre + result * (np.float32(self.scale) / np.sqrt(sizes.clip(1e-30)))
 
     def encode(self) -> bytes:
         header = _Header(
-            FORMAT_VERSION, self.specs, [view.parts for view in self.views], self.scale
+            FORMAT_VERSION,
+            self.specs,
+            [view.parts for view in self.views],
+            self.scale,
+            self.is_centred,
         )
         arrays = {"header": np.frombuffer(msgspec.json.encode(header), np.uint8)}
         for number, (view, weights) in enumerate(zip(self.views, self.weights, strict=True)):
@@ -164,7 +175,13 @@ class FeatureModel:
                 views[int(number)].arrays[name] = array
         weights = [view.arrays.pop("weights") for view in views]
         return FeatureModel(
-            header.specs, stored["intercept"], stored["metric"], views, weights, header.scale
+            header.specs,
+            stored["intercept"],
+            stored["metric"],
+            views,
+            weights,
+            header.scale,
+            header.is_centred,
         )
 
 

@@ -157,11 +157,16 @@ def test_each_kind_of_column_places_new_items(kind):
     assert set(Path("embeddings/job/item.inferred").read_text().split()) == set(map(str, NEW))
 
 
-@pytest.mark.parametrize("model", ["auto", "lightgcn", "metapath2vec", "graphsage"])
-def test_new_items_are_neither_buried_nor_on_top(model):
+@pytest.mark.parametrize(
+    ("model", "seed"),
+    [("auto", 0), ("lightgcn", 0), ("graphsage", 0), *(("metapath2vec", n) for n in range(4))],
+)
+def test_new_items_are_neither_buried_nor_on_top(model, seed):
     short = {"epochs": 4, "sample_num_list": [4]} if model == "graphsage" else {}
-    run_alone(config_of(model=model, features=catalogue("text"), **short))
+    run_alone(config_of(model=model, features=catalogue("text"), seed=seed, **short))
     assert hit_rate() > 0.9
+    stored = FeatureModel.decode(Path("embeddings/job/item.features.safetensors").read_bytes())
+    assert stored.is_centred == (model == "metapath2vec")
     users, user_vectors, items, item_vectors = tables()
     scores = user_vectors @ item_vectors.T
     for line in (

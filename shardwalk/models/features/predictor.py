@@ -20,7 +20,7 @@ _HALF_TRUSTED_DEGREE = 20
 # The fit takes the nodes with most edges, within these limits. The text's grows with the table.
 _MAX_EXAMPLES, _MIN_EXAMPLES = 200_000, 1000
 _TEXT_BYTES, _TEXT_SHARE, _NUMBER_BYTES = 4 << 20, 0.02, 32 << 20
-_SEARCH_EXAMPLES = 6000
+_SEARCH_EXAMPLES, _SCORED = 6000, 500
 _MIN_HELD, _MAX_COLD_SAMPLE = 10, 20_000
 
 
@@ -50,11 +50,14 @@ def fit_predictor(
     columns, metric = catalogue.columns, score_metric(partners)
     vector_rows, catalogue_rows = ids.positions_of(edges.ids), catalogue.ids.positions_of(edges.ids)
     nodes = np.flatnonzero((vector_rows != NO_ROW) & (catalogue_rows != NO_ROW))
+    # A walk model's scores lie far below 0, and its best ones near 0.
+    scores = partners[:_SCORED] @ vectors[:_SCORED].T
+    is_centred = bool(scores.mean() < -scores.std() / 2)
 
     def fitted(some: NDArray[np.intp], chosen: list[Choice]) -> FeatureModel:
         weights = edges.degrees[some] / (edges.degrees[some] + _HALF_TRUSTED_DEGREE) + 1e-6
         rows, targets = Rows(columns, catalogue_rows[some]), vectors[vector_rows[some]]
-        return fit_model(rows, targets, weights, chosen, metric)
+        return replace(fit_model(rows, targets, weights, chosen, metric), is_centred=is_centred)
 
     by_degree = nodes[np.argsort(-edges.degrees[nodes], kind="stable")]
     examples = by_degree[: _affordable_examples(catalogue)]
@@ -69,16 +72,21 @@ def fit_predictor(
     others = np.setdiff1d(examples, held)[: max(_SEARCH_EXAMPLES, len(examples) // 4)]
     if min(len(held), len(others)) < _MIN_HELD:
         held, others = searched, searched
-    predicted = fitted(others, choices).predict(Rows(columns, catalogue_rows[held]))
-    own = vectors[vector_rows[held]]
+    # Moving all vectors alike changes no list, so the scale is found about the centre.
+    centre, unaware = model.centre, fitted(others, choices)
+    predicted = unaware.predict(Rows(columns, catalogue_rows[held])) - unaware.centre
+    own = vectors[vector_rows[held]] - centre
     own_size, size = (np.median(lengths(one @ metric)) for one in (own, predicted))
     scale, even_degree = float(own_size / size) if size else 1.0, 0.0
     if held is not others:
         if choices:
-            even_degree = best_even_degree(predicted, edges.held_edges.take(held), partners, metric)
+            even_degree = best_even_degree(
+                centre + scale * predicted, edges.held_edges.take(held), partners, metric
+            )
         if edges.is_ranked:
             sampled = vector_rows[:SAMPLED_NODES]
-            sample = vectors[np.where(sampled == NO_ROW, 0, sampled)] * (sampled != NO_ROW)[:, None]
+            sample = vectors[np.where(sampled == NO_ROW, 0, sampled)] - centre
+            sample[sampled == NO_ROW] = 0
             lists = Lists(partners[: len(edges.seen)], sample, edges.seen, len(edges.ids))
             scale = lists.fair_scale(predicted) or scale
             if count := math.ceil(len(cold_rows) * len(sample) / len(edges.ids)):
@@ -87,7 +95,7 @@ def fit_predictor(
                 cold = np.vstack(
                     [model.predict(Rows(columns, one)) for one in in_pieces(columns, some)]
                 )
-                scale = min(scale, lists.max_scale(cold) or scale)
+                scale = min(scale, lists.max_scale(cold - centre) or scale)
     return Predictor(replace(model, scale=scale), even_degree, choices)
 
 
