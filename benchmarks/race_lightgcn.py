@@ -1,4 +1,4 @@
-"""LightGCN on Gowalla: our whole command against PyTorch Geometric with the paper's settings."""
+"""LightGCN on Gowalla: Shardwalk against PyTorch Geometric, both with the paper's settings."""
 
 import tempfile
 from pathlib import Path
@@ -7,7 +7,7 @@ import click
 from datasets import dataset
 from measure import PEERS, print_header, print_machine, print_ratio, print_row, run_job, timed
 
-PUBLISHED_RECALL, PUBLISHED_EPOCHS, EDGES, PAPER_BATCH = 0.1824, 879, 810_128, 2048
+PUBLISHED_RECALL, PAPER_BATCH = 0.1824, 2048
 
 
 @click.command(help=__doc__)
@@ -21,7 +21,6 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
     paper = {"loss": "bpr", "batch_size": PAPER_BATCH, "lr": 0.001, "max_time": cap}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ours = run_job(folder, **settings)
         script = PEERS / "pyg_lightgcn.py"
         theirs = timed([peer_python, script, *files, PUBLISHED_RECALL, cap, threads], folder).result
         alike = run_job(folder, **settings, **paper)
@@ -31,9 +30,6 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
     their_step = theirs["seconds"] / theirs["steps"]
     print_machine()
     print_header("System", "Seconds", "Recall@20", "Milliseconds a step")
-    print_row(
-        "Shardwalk, defaults", f"{ours.seconds:.0f}", f"{ours.result['eval']['recall']:.4f}", ""
-    )
     for system, seconds, recall, step in (
         (
             "Shardwalk, the paper's settings",
@@ -44,19 +40,7 @@ def main(data: Path, peer_python: str, cap: int, threads: int) -> None:
         ("PyTorch Geometric", theirs["seconds"], theirs["recall"], their_step),
     ):
         print_row(system, f"{seconds:.0f}", f"{recall:.4f}", f"{1000 * step:.0f}")
-    needed, capped = theirs["seconds"], theirs["recall"] < PUBLISHED_RECALL
-    if capped:
-        needed = their_step * PUBLISHED_EPOCHS * EDGES / PAPER_BATCH
-        print(
-            f"\nThe peer was capped. The paper's {PUBLISHED_EPOCHS} epochs project to "
-            f"{needed / 3600:.0f} hours at its speed."
-        )
-    gain, by_code = needed / ours.seconds, their_step / our_step
-    print_ratio(f"LightGCN against PyTorch Geometric{', projected' * capped}", gain)
-    print(
-        f"\nA factor of {by_code:.1f} is the code, "
-        f"and {gain / by_code:.0f} the loss and its large batches."
-    )
+    print_ratio("A step of LightGCN against PyTorch Geometric", their_step / our_step)
 
 
 if __name__ == "__main__":

@@ -29,11 +29,12 @@ def plot(page: str) -> None:
     labels, shown = zip(*_RATIO.findall(page), strict=True)
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardwalk"})
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.35 * len(labels)), layout="constrained")
-    axes.bar_label(
-        axes.barh(labels, [float(one.replace(",", "")) for one in shown]), shown, padding=3
-    )
+    # Bars start at 1, so that a loss points to the left.
+    bars = axes.barh(labels, [float(one.replace(",", "")) - 1 for one in shown], left=1)
+    axes.bar_label(bars, shown, padding=3)
+    axes.margins(x=0.12)
     axes.set(xscale="log", xlabel="Times as fast")
-    axes.set_xlim(left=1)
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
