@@ -27,24 +27,28 @@ PHASES = {
 
 
 def run_in_phases(folder: Path) -> dict[str, float]:
-    """Print a row as each phase ends, and return the job's totals."""
+    """Print each phase's row and the whole command's, and return the job's totals."""
     argv = list(map(str, shardwalk("run", "--conf", "job.yaml", "--json")))
     started = last = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(argv, cwd=folder, text=True, **pipes) as job:
-        waiting = dict(PHASES)
+        waiting, ended = dict(PHASES), []
         for line in job.stderr:
             now = time.perf_counter()
             click.echo(f"{now - started:.0f} s: {line}", nl=False, err=True)
             for name in [name for name, start in waiting.items() if re.match(start, line)]:
                 peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
-                print_row(name, f"{now - last:.0f}", size_text(int(peak[1]) << 10) if peak else "")
+                ended.append((name, now - last, int(peak[1]) << 10 if peak else None))
                 last = now
                 del waiting[name]
         result = job.stdout.read()
     if job.returncode:
         raise click.ClickException("The job failed.")
-    return json.loads(result)["run"] | {"seconds": time.perf_counter() - started}
+    used = json.loads(result)["run"] | {"seconds": time.perf_counter() - started}
+    # A job that had exited when its last line was read has only its own record of the peak.
+    for name, seconds, held in [*ended, ("The whole command", used["seconds"], None)]:
+        print_row(name, f"{seconds:.0f}", size_text(held or used["peak_bytes"]))
+    return used
 
 
 @click.command(help=__doc__)
@@ -59,7 +63,6 @@ def main(edges: int, nodes: int) -> None:
         print_machine()
         print_header("Phase", "Seconds", "Peak memory so far")
         used = run_in_phases(folder)
-        print_row("The whole command", f"{used['seconds']:.0f}", size_text(used["peak_bytes"]))
         users, items = log.tables(folder / "embeddings/job")
         print(
             f"\nThe file has {size_text(path.stat().st_size)}, and the job took "

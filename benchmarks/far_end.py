@@ -6,7 +6,7 @@ import click
 import numpy as np
 from generated import TimedShop, load_shop
 from generator import Numbers
-from measure import print_machine
+from measure import print_header, print_machine, print_row
 
 from shardwalk import _native
 from shardwalk.graph.store import Store
@@ -45,9 +45,10 @@ def main(edges: int) -> None:
     store, cost = load_shop(shop, symmetry=False)
     print(
         f"{cost.stored_edges:,} entries in {size_text(cost.adjacency_bytes)}, with a peak of "
-        f"{size_text(cost.peak_bytes)}, in {cost.cpu_seconds:.0f} CPU seconds"
+        f"{size_text(cost.peak_bytes)}, in {cost.cpu_seconds:.0f} CPU seconds.\n"
     )
     assert cost.stored_edges == edges
+    print_header("The list from entry", "Edges", "Chi-square for each degree of freedom")
     ids, users = ids_of(store), store.summary.type("user")
     for row, user in enumerate(shop.watched, len(ids) - WATCHED):
         drawn = shop.items_of(user)
@@ -62,11 +63,8 @@ def main(edges: int) -> None:
         found = np.bincount(np.searchsorted(items, steps), minlength=len(items))
         chi_square = ((found - expected) ** 2 / expected).sum() / (len(items) - 1)
         assert abs(chi_square - 1) < 6 * (2 / len(items)) ** 0.5
-        print(
-            f"The list from entry {store.lists[0].starts[2 * (row - users.first)]:,} is the "
-            f"generator's {len(drawn):,} edges. {WALKS:,} walks all follow them, "
-            f"with a chi-square of {chi_square:.3f} for each degree of freedom."
-        )
+        start = store.lists[0].starts[2 * (row - users.first)]
+        print_row(f"{start:,}", f"{len(drawn):,}", f"{chi_square:.3f}")
 
 
 def ids_of(store: Store) -> Numbers:
