@@ -24,7 +24,7 @@ def with_figures(page: str, command: str, figures: str) -> str:
 
 
 def plot(page: str) -> None:
-    from matplotlib import pyplot, rcParams
+    from matplotlib import pyplot, rcParams, ticker
 
     labels, shown = zip(*_RATIO.findall(page), strict=True)
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardwalk"})
@@ -32,8 +32,11 @@ def plot(page: str) -> None:
     # Bars start at 1, so that a loss points to the left.
     bars = axes.barh(labels, [float(one.replace(",", "")) - 1 for one in shown], left=1)
     axes.bar_label(bars, shown, padding=3)
-    axes.margins(x=0.12)
+    axes.margins(x=0.16)
     axes.set(xscale="log", xlabel="Times as fast")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
