@@ -208,7 +208,8 @@ def _logging(verbose: bool, staging: Staging) -> Iterator[None]:
 
     def reword(record: logging.LogRecord) -> bool:
         record.msg, record.args = staging.in_users_words(record.getMessage()), ()
-        return True
+        # A file in the scratch folder is gone by the time that anyone could look for it.
+        return record.levelno > logging.INFO or str(staging.folder) not in record.msg
 
     level, propagates, handlers = log.level, log.propagate, list(log.handlers)
     show_on_console(supervised=False).setLevel(logging.INFO if verbose else logging.WARNING)

@@ -336,6 +336,14 @@ def test_features_in_memory_place_new_items_in_their_community(catalogue):
         assert int(found.similar("item", item, 1, only=range(320))[0].id) % 8 == item % 8
 
 
+def test_the_log_names_only_files_that_last(capsys):
+    shardwalk.fit(clicks(), "als")
+    said = capsys.readouterr().err
+    assert "Graph: nodes" in said and "Wrote" not in said and "shardwalk-" not in said
+    shardwalk.fit(clicks(), "als", output_dir="kept")
+    assert f"Wrote to {Path('kept').resolve()}" in capsys.readouterr().err
+
+
 def test_default_walks_join_an_item_to_its_brand_s_sector():
     brands = [(item, item // 3) for item in range(360)]
     sectors = [(brand, brand % 6) for brand in range(120)]
