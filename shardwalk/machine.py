@@ -54,6 +54,23 @@ def share_one_heap() -> None:
         _native.share_one_heap()
 
 
+class ReusedHeap:
+    """Has malloc keep freed pages for the next large buffer, because new pages are slow to get.
+
+    Small allocations cut the freed space into holes that no such buffer fits. A long job would
+    grow by those holes, so all free pages go back to the system now and then.
+    """
+
+    def __init__(self, trim_seconds: float = 20) -> None:
+        _native.keep_freed_memory()
+        self._trim_seconds, self._trimmed = trim_seconds, time.monotonic()
+
+    def trim_if_due(self) -> None:
+        if (now := time.monotonic()) - self._trimmed >= self._trim_seconds:
+            self._trimmed = now
+            _native.return_freed_memory()
+
+
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
     """Yields a file's words in our cgroup and each ancestor. For cgroup v2, `controller` is ""."""
     for line in _OUR_CGROUPS.read_text().splitlines():
