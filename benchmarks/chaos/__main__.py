@@ -32,7 +32,7 @@ def main(stages: tuple[str, ...], faults: int, seed: int, at_once: int) -> None:
     for name, counts in rows.items():
         print_row(name, *counts, sum(counts))
     repeats, seconds = sum(one.repeated_pushes for one in outcomes), time.monotonic() - started
-    print(f"\nIt took {seconds:.0f} s. {repeats} pushes came twice, and none was applied twice.")
+    print(f"\nIt took {seconds:.0f} s. Repeated pushes: {repeats}, and none was applied twice.")
 
 
 main()
