@@ -14,6 +14,7 @@ from shardwalk.errors import UserError, nearest_hint
 
 _KERNELS_VARIABLE = "SHARDWALK_KERNELS"
 _CGROUPS, _OUR_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_last_trim = -math.inf
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -54,21 +55,17 @@ def share_one_heap() -> None:
         _native.share_one_heap()
 
 
-class ReusedHeap:
+def reuse_freed_memory(trim_seconds: float = 20) -> None:
     """Has malloc keep freed pages for the next large buffer, because new pages are slow to get.
 
-    Small allocations cut the freed space into holes that no such buffer fits. A long job would
-    grow by those holes, so all free pages go back to the system now and then.
+    Call it before each piece of work. Small allocations cut the freed space into holes that no
+    such buffer fits, so a call returns all free pages to the system once in `trim_seconds`.
     """
-
-    def __init__(self, trim_seconds: float = 20) -> None:
+    global _last_trim
+    if (now := time.monotonic()) - _last_trim >= trim_seconds:
+        _last_trim = now
         _native.keep_freed_memory()
-        self._trim_seconds, self._trimmed = trim_seconds, time.monotonic()
-
-    def trim_if_due(self) -> None:
-        if (now := time.monotonic()) - self._trimmed >= self._trim_seconds:
-            self._trimmed = now
-            _native.return_freed_memory()
+        _native.return_freed_memory()
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:

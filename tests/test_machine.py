@@ -5,13 +5,14 @@ import sys
 
 HOLES = """
 import sys
-from shardwalk.machine import ReusedHeap, memory_status
+from shardwalk.machine import memory_status, reuse_freed_memory
 
-heap, before = ReusedHeap(float(sys.argv[1])), memory_status("RssAnon")
+reuse_freed_memory()
+before = memory_status("RssAnon")
 buffers = [b"x" * (4 << 20) for _ in range(25)]
 # The last stays, so that the freed space is a hole and not the heap's end.
 del buffers[:-1]
-heap.trim_if_due()
+reuse_freed_memory(float(sys.argv[1]))
 print((memory_status("RssAnon") - before) >> 20)
 """
 

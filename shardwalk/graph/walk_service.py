@@ -13,7 +13,7 @@ from shardwalk.arrays import RawWalks, pack, unpack
 from shardwalk.graph.pair_cache import Block, PairCache
 from shardwalk.graph.routing import make_router
 from shardwalk.graph.store import Store
-from shardwalk.machine import ReusedHeap, allowed_memory, memory_status
+from shardwalk.machine import allowed_memory, memory_status, reuse_freed_memory
 from shardwalk.rpc import graph_pb2 as pb
 from shardwalk.rpc.calls import Busy, Unreachable, checking_request, require
 from shardwalk.rpc.codecs import encode_numbers
@@ -50,7 +50,6 @@ class WalkService:
         self._calls = threading.Semaphore(_MAX_CALLS)
         self._peer_calls = ThreadPoolExecutor(walkers * max(1, len(peers)))
         self._cache: PairCache | None = None
-        self._heap: ReusedHeap | None = None
         self._lock = threading.Lock()
         self.steps = 0
 
@@ -80,6 +79,7 @@ class WalkService:
             request.key,
             request.keep_chances,
         )
+        reuse_freed_memory()
         cache = self._open_cache()
         cache.drop_before(episode)
         with self._admitted(store, walks):
@@ -94,9 +94,6 @@ class WalkService:
 
     def _open_cache(self) -> PairCache:
         with self._lock:
-            # Each call needs what the last has freed.
-            self._heap = self._heap or ReusedHeap()
-            self._heap.trim_if_due()
             if self._cache is None:
                 free = allowed_memory() - memory_status("RssAnon")
                 self._cache = PairCache(max(0, int(_CACHE_SHARE * free)))

@@ -10,7 +10,7 @@ from shardwalk import _native
 from shardwalk.arrays import unpack
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.walk_service import cut_walks, native_grid
-from shardwalk.machine import ReusedHeap
+from shardwalk.machine import reuse_freed_memory
 from shardwalk.models.seeds import derive_seed
 from shardwalk.models.skipgram.planning import WalkJob
 from shardwalk.models.work import Work
@@ -35,8 +35,6 @@ class PairLoader:
     ) -> None:
         self._graph, self._pool, self._plan, self._job = graph, pool, plan, job
         self._keep_chances = keep_chances
-        # An episode's pairs then reuse the pages of the last but one.
-        self._heap = None if graph.is_local else ReusedHeap()
         self._fetchers = Pool(len(graph.servers) * max(2, pool.threads // 4))
         self._episode_first: int | None = None
         self._ordered: _Order | None = None
@@ -44,14 +42,14 @@ class PairLoader:
 
     def load(self, work: Work) -> tuple[pb.PairGrid, list[_native.PairBlock]]:
         """Return the pairs whose inputs are in the work's partition, and their grid."""
-        if self._heap:
-            self._heap.trim_if_due()
         self._plan.seed = work.seed
         order = self._order(work, work.first, work.count)
         if self._graph.is_local:
             # The same cores would do the work, so nothing is gained by starting early.
             fetch = partial(self._fetch, order, work.first)
             return order.grid, list(self._pool.stream(fetch, self._chunks(order)))
+        # An episode's pairs then reuse the pages of the last but one.
+        reuse_freed_memory()
         is_new_episode, self._episode_first = self._episode_first != work.first, work.first
         coming = []
         if self._ordered == order:
