@@ -44,7 +44,8 @@ def main(edges: int, file: Path | None, limit: int) -> None:
                 print_row(start, f"{time.perf_counter() - started:.1f}")
                 server.terminate()
         (shard,) = folder.glob("cache/*/shard-*")
-        print(f"\nThe cache takes {size_text(shard.stat().st_size)}. The limit was {limit} MiB.")
+        size = size_text(shard.stat().st_size)
+        print(f"\nThe cache takes {size}. The server's own memory was limited to {limit} MiB.")
 
 
 if __name__ == "__main__":

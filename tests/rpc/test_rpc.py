@@ -114,11 +114,19 @@ def test_tls(processes):
             ["openssl", *make.split(), *names], cwd=folder, check=True, capture_output=True
         )
         shutil.copy(f"{folder}/cert.pem", f"{folder}/ca.pem")
-    write_config(walk_times=1)
+    edges = [(n, n * 7 % 50) for n in range(500)]
+    write_config(walk_times=1, etype2files={"user2item": write_edges("edges.tsv", edges[1:])})
     write_ip_list(graph_servers=2, param_servers=1)
-    for module, server_id in (("graph_server", 0), ("graph_server", 1), ("param_server", 0)):
+    servers = [
         processes.server(module, server_id, "--tls_dir", "tls")
+        for module, server_id in (("graph_server", 0), ("graph_server", 1), ("param_server", 0))
+    ]
+    first_load = [server.wait_for("is ready") for server in servers][0].said
+    # Servers that start apart may load alone, but a job makes them reload at the same time.
+    write_edges("edges.tsv", edges)
     shardwalk("run", *ON_CLUSTER, "--tls_dir", "tls")
+    reload = servers[0].said.removeprefix(first_load)
+    assert "together with graph server 1" in reload and "starts again" not in reload
     assert (
         "TLS handshake failed"
         in shardwalk("run", *ON_CLUSTER, "--tls_dir", "stranger", code=2).stderr
