@@ -121,7 +121,9 @@ def test_tls(processes):
         processes.server(module, server_id, "--tls_dir", "tls")
         for module, server_id in (("graph_server", 0), ("graph_server", 1), ("param_server", 0))
     ]
-    first_load = [server.wait_for("is ready") for server in servers][0].said
+    for server in servers:
+        server.wait_for("is ready")
+    first_load = servers[0].said
     # Servers that start apart may load alone, but a job makes them reload at the same time.
     write_edges("edges.tsv", edges)
     shardwalk("run", *ON_CLUSTER, "--tls_dir", "tls")
