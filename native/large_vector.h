@@ -24,7 +24,8 @@ struct LargeAllocator {
     void* block =
         mmap(nullptr, mapped(count), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (block == MAP_FAILED) throw std::bad_alloc();
-    madvise(block, mapped(count), MADV_HUGEPAGE);
+    // A huge page for the rest could double the memory of a small block.
+    madvise(block, (count * sizeof(T)) & -kHugePage, MADV_HUGEPAGE);
     return static_cast<T*>(block);
   }
 

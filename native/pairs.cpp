@@ -235,7 +235,6 @@ std::vector<std::vector<uint8_t>> cut_pairs(std::span<const Row> nodes,
 PairBlock::PairBlock(std::span<const uint8_t> bytes, const Grid& grid)
     : input_bits_(grid.input_bits), output_bits_(grid.output_bits) {
   require(bytes.size() >= kCountBytes + grid.cells() + kBitPadding, "the pairs are cut short");
-  pairs_ = bytes.data() + kCountBytes;
   const uint64_t pairs = load_word(bytes.data()) & UINT32_MAX;
   const size_t end = bytes.size();
   size_t at = sizes_offset(pairs, input_bits_ + output_bits_);
@@ -249,13 +248,15 @@ PairBlock::PairBlock(std::span<const uint8_t> bytes, const Grid& grid)
     starts_[cell + 1] = static_cast<uint32_t>(total);
   }
   require(total == pairs && at == end, "the cells do not add up to the pairs");
+  pairs_.assign(bytes.begin() + kCountBytes,
+                bytes.begin() + sizes_offset(pairs, input_bits_ + output_bits_));
 }
 
 void PairBlock::read(size_t first, size_t count, uint32_t input_base, uint32_t output_base,
                      uint32_t* inputs, uint32_t* outputs) const {
   with_fast_bits([&] {
-    read_fields(pairs_, position(first), count, input_bits_, output_bits_, input_base, output_base,
-                inputs, outputs);
+    read_fields(pairs_.data(), position(first), count, input_bits_, output_bits_, input_base,
+                output_base, inputs, outputs);
   });
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bits.h"
+#include "large_vector.h"
 #include "types.h"
 
 namespace shardwalk {
@@ -49,8 +50,8 @@ std::vector<std::vector<uint8_t>> cut_pairs(std::span<const Row> nodes,
                                             std::span<const uint16_t> lengths, const Grid& grid,
                                             uint32_t window, uint64_t key);
 
-// One input partition's pairs from one batch of walks. The bytes belong to the caller: the count of
-// pairs in 32 bits, the bit-packed pairs cell by cell, padding, and each cell's size as a varint.
+// One input partition's pairs from one batch of walks. Its bytes are the count of pairs in 32 bits,
+// the bit-packed pairs cell by cell, padding, and each cell's size as a varint.
 class PairBlock {
  public:
   // Refuses bytes that do not fit the grid. It does not check the indexes in the pairs.
@@ -66,12 +67,14 @@ class PairBlock {
   // Unpacks consecutive pairs, and adds the bases of their ranges.
   void read(size_t first, size_t count, uint32_t input_base, uint32_t output_base, uint32_t* inputs,
             uint32_t* outputs) const;
-  void prefetch(size_t pair) const { __builtin_prefetch(pairs_ + position(pair) / 8); }
+  void prefetch(size_t pair) const { __builtin_prefetch(pairs_.data() + position(pair) / 8); }
 
  private:
   uint64_t position(size_t pair) const { return pair * (input_bits_ + output_bits_); }
 
-  const uint8_t* pairs_;
+  // A worker holds its blocks for two episodes. On the heap, small allocations would settle between
+  // them, and a long job would grow by the holes.
+  LargeVector<uint8_t> pairs_;
   unsigned input_bits_, output_bits_;
   std::vector<uint32_t> starts_;
 };

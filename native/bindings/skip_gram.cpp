@@ -36,7 +36,7 @@ void bind_pairs(nb::module_& module) {
           [](PairBlock* block, Vector<const uint8_t> bytes, const Grid& grid) {
             without_gil([&] { new (block) PairBlock(span_of(bytes), grid); });
           },
-          "packed"_a.noconvert(), "grid"_a, nb::keep_alive<1, 2>())
+          "packed"_a.noconvert(), "grid"_a)
       .def("__len__", &PairBlock::size)
       .def(
           "rows",

@@ -25,6 +25,7 @@ from shardwalk.coordinator.leases import LeaseScheduler
 from shardwalk.formats.job import Plan, Position, TableLayout, TableSpec
 from shardwalk.formats.summary import TypeRows
 from shardwalk.graph.pair_cache import PairCache
+from shardwalk.machine import memory_status
 from shardwalk.models.skipgram.tasks import cut_bucket, run_apart
 from shardwalk.models.walks import pairs_of
 from shardwalk.parallel import Pool
@@ -99,6 +100,16 @@ def test_bytes_that_are_cut_short_or_for_another_grid_are_refused():
     ):
         with pytest.raises(ValueError, match=r"cut short|add up"):
             _native.PairBlock(data, other)
+
+
+def test_a_large_block_leaves_no_hole_in_the_heap():
+    grid = _native.Grid(1, 0, 1, [0, 1 << 20])
+    nodes = np.random.default_rng(0).integers(0, 1 << 20, 400_000, np.uint32)
+    (packed,) = _native.cut_pairs(nodes, np.full(4000, 100, np.uint16), grid, 3, 0)
+    blocks = [_native.PairBlock(packed.copy(), grid) for _ in range(10)]
+    holding = memory_status("RssAnon")
+    del blocks[:-1]
+    assert holding - memory_status("RssAnon") > 8 * packed.nbytes
 
 
 def test_negatives_are_drawn_exactly_and_within_their_range():

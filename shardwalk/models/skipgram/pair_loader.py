@@ -10,7 +10,6 @@ from shardwalk import _native
 from shardwalk.arrays import unpack
 from shardwalk.graph.client import GraphClient
 from shardwalk.graph.walk_service import cut_walks, native_grid
-from shardwalk.machine import reuse_freed_memory
 from shardwalk.models.seeds import derive_seed
 from shardwalk.models.skipgram.planning import WalkJob
 from shardwalk.models.work import Work
@@ -48,8 +47,6 @@ class PairLoader:
             # The same cores would do the work, so nothing is gained by starting early.
             fetch = partial(self._fetch, order, work.first)
             return order.grid, list(self._pool.stream(fetch, self._chunks(order)))
-        # An episode's pairs then reuse the pages of the last but one.
-        reuse_freed_memory()
         is_new_episode, self._episode_first = self._episode_first != work.first, work.first
         coming = []
         if self._ordered == order:
