@@ -340,6 +340,7 @@ def test_the_log_names_only_files_that_last(capsys):
     shardwalk.fit(clicks(), "als")
     said = capsys.readouterr().err
     assert "Graph: nodes" in said and "Wrote" not in said and "shardwalk-" not in said
+    assert "the table of user2item: source" in said
     shardwalk.fit(clicks(), "als", output_dir="kept")
     assert f"Wrote to {Path('kept').resolve()}" in capsys.readouterr().err
 

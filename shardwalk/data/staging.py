@@ -77,6 +77,8 @@ class Staging:
         """Replaces each scratch path in a message with what it stands for."""
         if f"{self.folder}/input-" in text:
             for path in sorted(self._names, key=len, reverse=True):
+                # The scratch file's format is our own choice, and says nothing of the user's table.
+                text = text.replace(f"{path}: Parquet;", f"{path}:")
                 text = text.replace(path, self._names[path])
         return text
 
