@@ -1,7 +1,7 @@
 """What the three kinds of server do alike: find their line in the list, listen, and wait."""
 
 import contextlib
-import threading
+import time
 from collections.abc import Callable, Iterator
 
 from shardwalk.cluster import ranks
@@ -46,4 +46,7 @@ class ServerProcess:
             serving_metrics(self.config, self._role.process, self.number, metrics),
         ):
             yield
-            threading.Event().wait()
+            # Python handles a signal only when this thread wakes. An endless wait would miss one
+            # that came just before it, or that went to another thread.
+            while True:
+                time.sleep(0.2)

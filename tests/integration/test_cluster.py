@@ -1,6 +1,7 @@
 """Servers that are started by hand, and the ways to set them up wrong."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -8,6 +9,7 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import (
     TOY,
@@ -315,6 +317,17 @@ def test_a_signal_to_every_process_at_once_leaves_a_checkpoint(processes, pause)
     assert newest.position.first > 0
     assert {part.file[:10] for part in newest.parts} == {"part-00000", "part-00001"}
     shardwalk("infer", "--conf", "job.yaml", "--infer_from", Path("checkpoints/job", newest.name))
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_a_server_stops_whichever_thread_takes_the_signal(processes, how):
+    write_config()
+    for server in processes.cluster(graph_servers=1, param_servers=1):
+        main = psutil.Process(server.pid)
+        wait_until(lambda main=main: main.status() == psutil.STATUS_SLEEPING, "an idle server")
+        # Linux offers a process's signal first to the thread whose id it was sent to.
+        os.kill(next(one.id for one in main.threads() if one.id != server.pid), how)
+        server.ends_with(0, seconds=20)
 
 
 def test_a_server_that_is_evicted_has_the_job_saved_and_the_job_resumes_on_its_return(processes):
