@@ -116,13 +116,7 @@ def test_tls(processes):
         shutil.copy(f"{folder}/cert.pem", f"{folder}/ca.pem")
     edges = [(n, n * 7 % 50) for n in range(500)]
     write_config(walk_times=1, etype2files={"user2item": write_edges("edges.tsv", edges[1:])})
-    write_ip_list(graph_servers=2, param_servers=1)
-    servers = [
-        processes.server(module, server_id, "--tls_dir", "tls")
-        for module, server_id in (("graph_server", 0), ("graph_server", 1), ("param_server", 0))
-    ]
-    for server in servers:
-        server.wait_for("is ready")
+    servers = processes.cluster(graph_servers=2, param_servers=1, flags=("--tls_dir", "tls"))
     first_load = servers[0].said
     # Servers that start apart may load alone, but a job makes them reload at the same time.
     write_edges("edges.tsv", edges)

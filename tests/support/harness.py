@@ -157,11 +157,11 @@ class Processes(contextlib.ExitStack):
     def worker(self, *words, conf="job.yaml", ip_config="cluster.txt", **options):
         return self.start("trainer", "--conf", conf, "--ip_config", ip_config, *words, **options)
 
-    def cluster(self, graph_servers=1, param_servers=0, **options):
+    def cluster(self, graph_servers=1, param_servers=0, flags=(), **options):
         """Starts the servers of a new cluster.txt, graph servers first, and waits for them."""
         write_ip_list(graph_servers, param_servers)
-        servers = [self.server("graph_server", i, **options) for i in range(graph_servers)]
-        servers += [self.server("param_server", i, **options) for i in range(param_servers)]
+        servers = [self.server("graph_server", i, *flags, **options) for i in range(graph_servers)]
+        servers += [self.server("param_server", i, *flags, **options) for i in range(param_servers)]
         return [server.wait_for("is ready") for server in servers]
 
 
